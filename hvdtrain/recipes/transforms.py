@@ -1,0 +1,118 @@
+"""Transforms of one image, shared by the recipes.
+
+They run inside tf.data once per image, where each op has a fixed cost. So a random transform takes
+its numbers from one `draw` instead of calling a generator of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from hvdtrain.training.recipe import Task
+
+IMAGENET_MEAN = (123.68, 116.78, 103.94)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+#: The share of the short side that evaluation keeps: 224 of 256.
+CENTRAL_SHARE = 0.875
+
+
+def draw(seed: tf.Tensor, count: int) -> tf.Tensor:
+    """Return `count` numbers in [0, 1) that depend on `seed` alone."""
+    import tensorflow as tf
+
+    return tf.random.stateless_uniform([count], seed, alg="philox")
+
+
+def resize(image: tf.Tensor, size: int, *, antialias: bool = False) -> tf.Tensor:
+    """Stretch an image to a float32 square."""
+    import tensorflow as tf
+
+    if image.shape[:2] == (size, size):
+        return tf.cast(image, tf.float32)
+    return tf.ensure_shape(tf.image.resize(image, (size, size), antialias=antialias), (size, size, 3))
+
+
+def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
+    """Flip left to right if `chance` is at least a half and the task allows it."""
+    import tensorflow as tf
+
+    if not task.mirror:
+        return image
+    # An empty list of axes flips nothing, at less cost than a conditional.
+    axes = tf.range(1, tf.cast(1.5 + chance, tf.int32))
+    return tf.ensure_shape(tf.reverse(image, axes), image.shape)
+
+
+def square_crop(image: tf.Tensor, size: int, place: tf.Tensor | float = 0.5) -> tf.Tensor:
+    """Cut a square of 87.5% of the short side and resize it. `place` is from 0 to 1, down and across."""
+    import tensorflow as tf
+
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    side = tf.math.ceil(tf.reduce_min(sides) * CENTRAL_SHARE)
+    return _cut(image, tf.stack([side, side]), sides, place, size)
+
+
+def central_crop(image: tf.Tensor, size: int) -> tf.Tensor:
+    """Cut the central 87.5% of each side and stretch it to a square."""
+    import tensorflow as tf
+
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    return _cut(image, tf.math.ceil(sides * CENTRAL_SHARE), sides, 0.5, size)
+
+
+def area_crop(image: tf.Tensor, size: int, draws: tf.Tensor, *, least_area: float) -> tf.Tensor:
+    """Cut a random share of the area at an aspect from 3/4 to 4/3, and resize it. Takes four draws."""
+    import tensorflow as tf
+
+    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    area = tf.reduce_prod(sides) * (least_area + (1 - least_area) * draws[0])
+    aspect = tf.exp((2 * draws[1] - 1) * [-math.log(4 / 3), math.log(4 / 3)])
+    box = tf.minimum(tf.math.ceil(tf.sqrt(area * aspect)), sides)
+    return _cut(image, box, sides, draws[2:4], size)
+
+
+def _cut(
+    image: tf.Tensor, box: tf.Tensor, sides: tf.Tensor, place: tf.Tensor | float, size: int
+) -> tf.Tensor:
+    import tensorflow as tf
+
+    corner = tf.cast(tf.round((sides - box) * place), tf.int32)
+    extent = tf.concat([tf.cast(box, tf.int32), [3]], 0)
+    return resize(tf.slice(image, tf.concat([corner, [0]], 0), extent), size)
+
+
+def jitter(
+    image: tf.Tensor, draws: tf.Tensor, *, brightness: float, contrast: float, saturation: float
+) -> tf.Tensor:
+    """Vary the colours of a float32 image by up to the given shares. Takes three draws."""
+    import tensorflow as tf
+
+    shift, stretch, colour = tf.unstack((2 * draws - 1) * [brightness, contrast, saturation], 3)
+    # All three are linear in the pixel, so they make one 3x3 matrix and an offset.
+    to_grey = tf.constant([[0.299] * 3, [0.587] * 3, [0.114] * 3])
+    mix = (1 + stretch) * ((1 + colour) * tf.eye(3) - colour * to_grey)
+    pixels = tf.reshape(image, (-1, 3)) @ mix + (shift - stretch) * tf.reduce_mean(image)
+    return tf.reshape(tf.clip_by_value(pixels, 0.0, 255.0), image.shape)
+
+
+def standardized(image: tf.Tensor, task: Task) -> tf.Tensor:
+    """Resize, then scale to a mean of 0 and a variance of 1: the usual CIFAR input."""
+    import tensorflow as tf
+
+    return tf.image.per_image_standardization(resize(image, task.image_size, antialias=True))
+
+
+def shifted_and_standardized(image: tf.Tensor, seed: tf.Tensor, task: Task) -> tf.Tensor:
+    """The usual CIFAR augmentation: pad by an eighth (4 of 32), crop at random, flip, standardize."""
+    import tensorflow as tf
+
+    size, pad = task.image_size, task.image_size // 8
+    draws = draw(seed, 3)
+    padded = tf.pad(resize(image, size, antialias=True), [[pad, pad], [pad, pad], [0, 0]])
+    corner = tf.cast(draws * [2 * pad + 1.0, 2 * pad + 1.0, 0.0], tf.int32)
+    cropped = tf.slice(padded, corner, (size, size, 3))
+    return tf.image.per_image_standardization(mirror(cropped, draws[2], task))
