@@ -1,0 +1,192 @@
+"""The ranks of a job, and the small collectives that keep them in step."""
+
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import groupby
+from typing import Any, TypeVar
+
+from hvdtrain.cluster import signals
+from hvdtrain.cluster.progress import Progress
+from hvdtrain.errors import HvdtrainError, InputError
+
+T = TypeVar("T")
+
+_READY_TAG = 32001
+_OBJECT_TAG = 32002
+_LONGEST_NAP = 0.005
+
+
+class World:
+    """This rank's view of the job. `World()` is a world of one, with no MPI.
+
+    Every rank must call the collectives in the same order, from one thread. They take any picklable
+    object, of any size, and sleep while they wait.
+    """
+
+    def __init__(self, comm: Any = None, progress: Progress | None = None) -> None:
+        self.comm = comm
+        self.progress = progress or Progress()
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
+        self.is_chief = self.rank == 0
+        self.host = socket.gethostname()
+        self._hooks: list[Callable[[], object]] = []
+        if comm is not None:
+            from mpi4py.util import pkl5
+
+            self._objects = pkl5.Intracomm(comm)
+        self.hosts: tuple[str, ...] = tuple(self.allgather(self.host))
+        self.local_rank = self.hosts[: self.rank].count(self.host)
+        self.local_size = self.hosts.count(self.host)
+        self.ring = ring_order(self.hosts)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether USR1, TERM or INT has reached this rank."""
+        return signals.received()
+
+    def beat(self, phase: str) -> None:
+        """Tell the watchdog that one more step or batch of `phase` is under way."""
+        self.progress.beat(phase)
+
+    def slow(self, work: str) -> AbstractContextManager[None]:
+        """Mark a block as long work that is no stall."""
+        return self.progress.slow(work)
+
+    def on_shutdown(self, hook: Callable[[], object]) -> None:
+        """Call `hook` after all ranks have met and before MPI ends. The newest hook runs first."""
+        self._hooks.append(hook)
+
+    def run_shutdown_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop()()
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self._sleep_until(self.comm.Ibarrier())
+
+    # MPI's blocking calls spin, so each one below starts only once its peers are known to be there.
+
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
+        if self.size == 1:
+            return value
+        self.barrier()
+        result: Any = self._objects.bcast(value if self.is_chief else None)
+        return value if self.is_chief else result
+
+    def allgather(self, value: T) -> list[T]:
+        """Return every rank's value, by rank."""
+        if self.size == 1:
+            return [value]
+        # Through rank 0, because pkl5's allgather sends a message for every pair of ranks.
+        return self.broadcast(self.gather(value))
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list elsewhere."""
+        if self.size == 1:
+            return [value]
+        self.barrier()
+        return self._objects.gather(value) or []
+
+    def send(self, value: object, to: int) -> None:
+        """Send to another rank, and return once it has called `receive`."""
+        self._sleep_until(self.comm.Issend(b"", to, _READY_TAG))
+        self._objects.send(value, to, _OBJECT_TAG)
+
+    def receive(self, source: int) -> Any:
+        self._sleep_until(self.comm.Irecv(bytearray(), source, _READY_TAG))
+        return self._objects.recv(None, source, _OBJECT_TAG)
+
+    def _sleep_until(self, request: Any) -> None:
+        began = time.monotonic()
+        with self.progress.wait():
+            while not request.Test():
+                time.sleep(min((time.monotonic() - began) / 10, _LONGEST_NAP))
+
+    def on_chief(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone. Every rank gets its result, or its HvdtrainError."""
+        result: Any = None
+        error = None
+        if self.is_chief:
+            try:
+                with self.slow("rank 0's own work"):
+                    result = work()
+            except HvdtrainError as caught:
+                error = caught
+        result, packed = self.broadcast((result, _pack(error)))
+        if packed:
+            raise _agreed(*packed) from error
+        return result
+
+    @contextmanager
+    def agree(self) -> Iterator[None]:
+        """Raise any rank's HvdtrainError on all ranks, at the end of a block that has no collectives."""
+        error = None
+        try:
+            yield
+        except HvdtrainError as caught:
+            error = caught
+        failures = {rank: packed for rank, packed in enumerate(self.allgather(_pack(error))) if packed}
+        if failures:
+            kind, message = first = next(iter(failures.values()))
+            ranks = [rank for rank, packed in failures.items() if packed == first]
+            if len(ranks) < self.size:
+                message = f"{name_ranks(ranks, self.hosts)}: {message}"
+            raise _agreed(kind, message) from error
+
+    def require_same(self, values: Mapping[str, object]) -> None:
+        """Refuse to go on unless every rank has the same values as rank 0."""
+        everyone = self.gather(dict(values))
+        message = self.broadcast(_differences(everyone, self.hosts) if self.is_chief else "")
+        if message:
+            raise _agreed(InputError, message)
+
+
+def ring_order(hosts: tuple[str, ...]) -> tuple[int, ...]:
+    """Order the ranks host by host, so that a ring crosses the network once per host."""
+    place = {host: index for index, host in enumerate(dict.fromkeys(hosts))}
+    return tuple(sorted(range(len(hosts)), key=lambda rank: place[hosts[rank]]))
+
+
+def name_ranks(ranks: Iterable[int], hosts: tuple[str, ...]) -> str:
+    """Return text such as `rank 1 on a, ranks 4-6 on b`."""
+    by_host: dict[str, list[int]] = {}
+    for rank in sorted(ranks):
+        by_host.setdefault(hosts[rank], []).append(rank)
+    names = []
+    for host, local in by_host.items():
+        runs = [[rank for _, rank in run] for _, run in groupby(enumerate(local), lambda p: p[1] - p[0])]
+        text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+        names.append(f"rank{'s' * (len(local) > 1)} {text} on {host}")
+    return ", ".join(names)
+
+
+def is_agreed(error: BaseException) -> bool:
+    """Whether every rank raised this error together, so that the job can end in good order."""
+    return getattr(error, "agreed", False)
+
+
+def _agreed(kind: type[HvdtrainError], message: str) -> HvdtrainError:
+    # Not kind(message), because a subclass may take other arguments.
+    error = kind.__new__(kind, message)
+    vars(error)["agreed"] = True
+    return error
+
+
+def _pack(error: HvdtrainError | None) -> tuple[type[HvdtrainError], str] | None:
+    return None if error is None else (type(error), str(error))
+
+
+def _differences(everyone: list[dict[str, object]], hosts: tuple[str, ...]) -> str:
+    lines = []
+    for key in dict.fromkeys(key for values in everyone for key in values):
+        groups: dict[str, list[int]] = {}
+        for rank, values in enumerate(everyone):
+            groups.setdefault(str(values.get(key, "missing")), []).append(rank)
+        if len(groups) > 1:
+            sides = (f"{value[:200]} ({name_ranks(ranks, hosts)})" for value, ranks in groups.items())
+            lines.append(f"  {key}: {' but '.join(sides)}")
+    return "\n".join(["the ranks must agree, but these differ:", *lines]) if lines else ""

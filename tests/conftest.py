@@ -1,0 +1,14 @@
+"""Give every test, and every process it starts, a launch-ready environment and a cache of its own."""
+
+import pytest
+
+from tests.launch import launch_environment
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _test_environment(tmp_path_factory):
+    settings = launch_environment({"XDG_CACHE_HOME": tmp_path_factory.mktemp("cache")})
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
