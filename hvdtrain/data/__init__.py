@@ -1,0 +1,7 @@
+"""Data sets: one reader per format, one index of examples, and the batches that each rank takes."""
+
+from hvdtrain.data.images import check_corrupt_share
+from hvdtrain.data.index import Dataset, Examples
+from hvdtrain.data.opening import open_dataset
+
+__all__ = ["Dataset", "Examples", "check_corrupt_share", "open_dataset"]

@@ -1,0 +1,84 @@
+"""The index of examples that every reader produces."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from hvdtrain.data.images import CorruptImage
+from hvdtrain.data.stores import Files, Pixels
+
+#: How many image files of each split lend their contents to the fingerprint.
+SAMPLED_FILES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Labelled images: example i is row `rows[i]` of the store, and has class `labels[i]`."""
+
+    store: Files | Pixels
+    rows: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, store: Files | Pixels, labels: np.ndarray) -> Examples:
+        """Take every image of a store, in order."""
+        return cls(store, np.arange(len(labels), dtype=np.int32), labels.astype(np.int32, copy=False))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, example: int) -> str:
+        return self.store.name(int(self.rows[example]))
+
+    def select(self, keep: np.ndarray | slice) -> Examples:
+        return Examples(self.store, self.rows[keep], self.labels[keep])
+
+    def at(self, root: str) -> Examples:
+        """Return the same examples, read from another copy of the folder."""
+        return replace(self, store=replace(self.store, root=root)) if isinstance(self.store, Files) else self
+
+    def digest(self) -> bytes:
+        """Hash the index, and the images themselves: all if in memory, else an even sample."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.rows).data)
+        digest.update(np.ascontiguousarray(self.labels).data)
+        if isinstance(self.store, Pixels):
+            digest.update(self.store.images.reshape(-1).data)
+            return digest.digest()
+        digest.update(self.store.names.data)
+        digest.update(self.store.spans.reshape(-1).data)
+        for row in self.sample():
+            try:
+                digest.update(self.store.read(row))
+            except CorruptImage:
+                digest.update(b"unreadable")
+        return digest.digest()
+
+    def sample(self) -> list[int]:
+        """Return a few rows of the store, spread evenly over the examples."""
+        count = min(len(self), SAMPLED_FILES)
+        return self.rows[np.linspace(0, len(self) - 1, count).astype(np.int64)].tolist()
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A training set and a validation set over the same classes."""
+
+    format: str
+    classes: tuple[str, ...]
+    train: Examples
+    val: Examples
+    #: False where a left-right flip changes an image's meaning.
+    mirror: bool = True
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identify the data, whatever its folder's path and its files' times."""
+        names = "\n".join(self.classes).encode(errors="surrogateescape")
+        return hashlib.sha256(names + self.train.digest() + self.val.digest()).hexdigest()[:32]
+
+    def at(self, root: str) -> Dataset:
+        return replace(self, train=self.train.at(root), val=self.val.at(root))

@@ -1,0 +1,207 @@
+"""From an index to batches of tensors. This is the only module of the package that loads TensorFlow."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.data.images import CorruptImage, decode, for_tensorflow
+from hvdtrain.data.index import Examples
+from hvdtrain.data.sharding import Share, training_shares, validation_shares
+from hvdtrain.data.stores import Files, Pixels, read_file
+from hvdtrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+#: Images (float32), labels (int32) and weights (float32).
+Batch = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+_Transform = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+#: Batches made ahead of the trainer. A fixed number keeps memory flat.
+_AHEAD = 2
+
+
+def training_batches(
+    examples: Examples,
+    transform: _Transform,
+    *,
+    rank: int,
+    size: int,
+    global_batch: int,
+    seed: int,
+    epoch: int,
+    consumed: int,
+    epoch_size: int | None = None,
+) -> Iterator[Batch]:
+    """Yield this rank's batches from `(epoch, consumed)` on, through all later epochs.
+
+    Each has `ceil(global_batch / size)` rows. Padding and corrupt images weigh 0 and repeat real images.
+    """
+    shares = partial(
+        training_shares,
+        len(examples),
+        rank=rank,
+        size=size,
+        global_batch=global_batch,
+        seed=seed,
+        epoch=epoch,
+        consumed=consumed,
+        epoch_size=epoch_size or len(examples),
+    )
+    return iter(_Batches(examples, transform, shares, rows=-(-global_batch // size), pad=True))
+
+
+def validation_batches(
+    examples: Examples, transform: Callable[[tf.Tensor], tf.Tensor], *, rank: int, size: int, batch: int
+) -> Iterable[Batch]:
+    """Return this rank's batches, to be iterated once per evaluation.
+
+    The last may be short: nothing is padded, so a weight of 0 always means a corrupt image.
+    """
+    shares = partial(validation_shares, len(examples), rank=rank, size=size, batch=batch)
+    return _Batches(examples, lambda image, _: transform(image), shares, rows=batch, pad=False)
+
+
+def load_image(path: str | os.PathLike[str]) -> np.ndarray:
+    """Decode one file to H x W x 3 uint8, as training would."""
+    try:
+        return decode(read_file(os.fspath(path)))
+    except OSError as error:
+        raise InputError(f"Cannot read the image {path}: {error.strerror}.") from error
+    except CorruptImage as error:
+        raise InputError(f"Cannot read the image {path}: {error}.") from error
+
+
+class _Batches:
+    """Python reads each step's bytes; tf.data decodes and transforms them in the background.
+
+    Every image carries its slot in the step, so one that fails leaves a gap and never shifts a later step.
+    """
+
+    def __init__(
+        self,
+        examples: Examples,
+        transform: _Transform,
+        shares: Callable[[], Iterator[Share]],
+        *,
+        rows: int,
+        pad: bool,
+    ) -> None:
+        self._examples = examples
+        self._rows = rows
+        self._pad = pad
+        self._reported: set[int] = set()
+        threads = tf.config.threading.get_intra_op_parallelism_threads() or os.cpu_count() or 1
+        steps = partial(_read_steps, examples, shares, threads)
+        self._dataset = _transform_steps(examples.store, steps, transform, rows, threads)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for chosen, counted, slots, images in self._dataset:
+            yield self._complete(chosen.numpy(), bool(counted), slots.numpy(), images)
+
+    def _complete(self, chosen: np.ndarray, counted: bool, slots: np.ndarray, images: tf.Tensor) -> Batch:
+        """Fill the rows that have no image of their own with repeats, at weight 0."""
+        rows = self._rows if self._pad else len(chosen)
+        good = slots[slots >= 0]
+        weights = np.zeros(rows, np.float32)
+        weights[good] = counted
+        if counted and len(good) < len(chosen):
+            for example in np.delete(chosen, good).tolist():
+                self._report(example)
+        source = np.arange(rows) % len(slots)
+        source[good] = np.arange(len(good))
+        if len(good) < rows:
+            with tf.device("CPU"):
+                images = tf.gather(images, source)
+        return images, tf.constant(self._examples.labels[chosen[slots[source]]]), tf.constant(weights)
+
+    def _report(self, example: int) -> None:
+        if example in self._reported:
+            return
+        self._reported.add(example)
+        reason = "it cannot be decoded"
+        try:
+            assert isinstance(self._examples.store, Files)
+            decode(self._examples.store.read(int(self._examples.rows[example])))
+        except CorruptImage as error:
+            reason = str(error)
+        log.warning("Skipping the corrupt image %s: %s.", self._examples.name(example), reason)
+
+
+def _read_steps(examples: Examples, shares: Callable[[], Iterator[Share]], threads: int) -> Iterator[tuple]:
+    store = examples.store
+    with ThreadPoolExecutor(threads, "hvdtrain-read") as pool:
+        for share in shares():
+            rows = examples.rows[share.examples]
+            if isinstance(store, Pixels):
+                contents = store.images[rows]
+            else:
+                parts = (map if threads == 1 else pool.map)(
+                    partial(_read, store), np.array_split(rows, threads)
+                )
+                contents = np.array([data for part in parts for data in part], object)
+            yield share.examples, share.counted, share.seeds, contents
+
+
+def _read(files: Files, rows: np.ndarray) -> list[bytes]:
+    contents = []
+    for row in rows.tolist():
+        try:
+            contents.append(for_tensorflow(files.read(row)))
+        except CorruptImage:
+            contents.append(b"")  # Fails in the decoder, so all corrupt images take one route.
+    return contents
+
+
+def _transform_steps(
+    store: Files | Pixels,
+    steps: Callable[[], Iterator[tuple]],
+    transform: _Transform,
+    rows: int,
+    threads: int,
+) -> tf.data.Dataset:
+    parallel = threads if threads > 1 else None
+    if isinstance(store, Pixels):
+        stored, shape = tf.TensorSpec((None, *store.images.shape[1:]), tf.uint8), store.images.shape[1:]
+    else:
+        stored, shape = tf.TensorSpec([None], tf.string), (64, 64, 3)
+
+    def decode_one(slot: tf.Tensor, seed: tf.Tensor, data: tf.Tensor) -> tuple:
+        # The op takes PNG too. Its default DCT is a rougher one than Pillow's.
+        return slot, seed, tf.io.decode_jpeg(data, channels=3, dct_method="INTEGER_ACCURATE")
+
+    def transform_one(slot: tf.Tensor, seed: tf.Tensor, image: tf.Tensor) -> tuple:
+        return slot, tf.cast(transform(image, seed), tf.float32)
+
+    def make_batch(
+        chosen: tf.Tensor, counted: tf.Tensor, seeds: tf.Tensor, contents: tf.Tensor
+    ) -> tf.data.Dataset:
+        images = tf.data.Dataset.from_tensor_slices((tf.range(tf.size(chosen)), seeds, contents))
+        if isinstance(store, Files):
+            images = images.map(decode_one, parallel).ignore_errors()
+            # A step whose images all fail still needs a batch: it gets a grey image, in slot -1.
+            grey = tf.data.Dataset.from_tensors((-1, seeds[0], tf.fill(shape, tf.constant(128, tf.uint8))))
+            images = images.concatenate(grey).enumerate().filter(lambda n, item: (item[0] >= 0) | (n == 0))
+            images = images.map(lambda _, item: transform_one(*item), parallel)
+        else:
+            images = images.map(transform_one, parallel)
+        return images.batch(rows).map(lambda slots, batch: (chosen, counted, slots, batch))
+
+    signature = (
+        tf.TensorSpec([None], tf.int32),
+        tf.TensorSpec([], tf.bool),
+        tf.TensorSpec([None, 2], tf.int64),
+        stored,
+    )
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.threading.private_threadpool_size = threads
+    options.threading.max_intra_op_parallelism = 1
+    dataset = tf.data.Dataset.from_generator(steps, output_signature=signature)
+    return dataset.prefetch(1).flat_map(make_batch).prefetch(_AHEAD).with_options(options)

@@ -1,0 +1,81 @@
+"""Which examples a rank takes at each step: a pure function of the seed and the position in the data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Share(NamedTuple):
+    """One rank's part of a step."""
+
+    examples: np.ndarray
+    #: Two integers per example, for its augmentation.
+    seeds: np.ndarray
+    #: False when the step is too short to reach this rank, and the examples are other ranks' as padding.
+    counted: bool
+
+
+def training_shares(
+    count: int,
+    *,
+    rank: int,
+    size: int,
+    global_batch: int,
+    seed: int,
+    epoch: int,
+    consumed: int,
+    epoch_size: int,
+) -> Iterator[Share]:
+    """Yield a rank's share of every step from `(epoch, consumed)` on, without end.
+
+    The data is an endless chain of permutations, or sweeps, which epochs cut into lengths of `epoch_size`.
+    """
+
+    @lru_cache(maxsize=2)
+    def sweep(number: int) -> tuple[np.ndarray, int]:
+        # RandomState's stream is frozen, so hosts and later runs agree whatever their NumPy.
+        random = np.random.RandomState([seed & 0xFFFFFFFF, (seed >> 32) & 0xFFFFFFFF, number])
+        order = np.arange(count, dtype=np.int32)
+        random.shuffle(order)
+        return order, int(random.randint(2**31))
+
+    def take(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        examples = np.empty(stop - start, np.int32)
+        seeds = np.empty((stop - start, 2), np.int64)
+        for number in range(start // count, (stop - 1) // count + 1):
+            order, key = sweep(number)
+            first, last = max(start, number * count), min(stop, (number + 1) * count)
+            examples[first - start : last - start] = order[first - number * count : last - number * count]
+            seeds[first - start : last - start, 0] = key
+        # Spread out, so that a transform's `seed + 1` is not the next example's seed.
+        seeds[:, 1] = examples.astype(np.int64) * 0x9E3779B1 % 2**31
+        return examples, seeds
+
+    for current in itertools.count(epoch):
+        end = (current + 1) * epoch_size
+        for start in range(current * epoch_size + (consumed if current == epoch else 0), end, global_batch):
+            length = min(global_batch, end - start)
+            first, last = _slice(length, rank, size)
+            if first < last:
+                yield Share(*take(start + first, start + last), True)
+            else:
+                yield Share(*take(start, start + min(length, -(-global_batch // size))), False)
+
+
+def validation_shares(count: int, *, rank: int, size: int, batch: int) -> Iterator[Share]:
+    """Yield a rank's batches of one pass. Over the ranks, each example comes exactly once."""
+    first, last = _slice(count, rank, size)
+    for start in range(first, last, batch):
+        examples = np.arange(start, min(start + batch, last), dtype=np.int32)
+        yield Share(examples, np.zeros((len(examples), 2), np.int64), True)
+
+
+def _slice(length: int, rank: int, size: int) -> tuple[int, int]:
+    each, extra = divmod(length, size)
+    first = rank * each + min(rank, extra)
+    return first, first + each + (rank < extra)

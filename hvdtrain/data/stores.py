@@ -1,0 +1,134 @@
+"""Where the images are: decoded in memory, or encoded in files and inside archives."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zlib
+from array import array
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from hvdtrain.data.images import MAX_FILE_BYTES, CorruptImage
+
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+
+
+class Packing(IntEnum):
+    """How an image lies inside a larger file."""
+
+    PLAIN = 0
+    ZIP_STORED = 1
+    ZIP_DEFLATED = 2
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Decoded images of one size, as an N x H x W x 3 array of uint8."""
+
+    images: np.ndarray
+
+    def name(self, row: int) -> str:
+        return f"image {row}"
+
+
+@dataclass(frozen=True)
+class Files:
+    """Encoded images. A few flat arrays describe them, so a million cost no Python objects."""
+
+    root: str
+    #: Every image's name, joined; `ends[row]` is where one stops. Names are relative to `root`.
+    names: np.ndarray
+    ends: np.ndarray
+    #: `(archive, offset, length, packing)` per row; archive -1, or no rows at all, means a file of its own.
+    spans: np.ndarray
+    archives: tuple[str, ...]
+
+    def name(self, row: int) -> str:
+        start = self.ends[row - 1] if row else 0
+        return os.path.join(self.root, os.fsdecode(self.names[start : self.ends[row]].tobytes()))
+
+    def read(self, row: int) -> bytes:
+        """Return an image's encoded bytes, or raise `CorruptImage`."""
+        try:
+            if len(self.spans) and self.spans[row, 0] >= 0:
+                return self._read_span(*self.spans[row].tolist())
+            return read_file(self.name(row))
+        except OSError as error:
+            raise CorruptImage(error.strerror or str(error)) from error
+        except (zlib.error, struct.error) as error:
+            raise CorruptImage("its zip entry is damaged") from error
+
+    def _read_span(self, archive: int, offset: int, length: int, packing: int) -> bytes:
+        _check_length(length)
+        with open(os.path.join(self.root, self.archives[archive]), "rb", buffering=0) as file:
+            if packing != Packing.PLAIN:
+                magic, name, extra = _ZIP_HEADER.unpack(os.pread(file.fileno(), _ZIP_HEADER.size, offset))
+                if magic != b"PK\x03\x04":
+                    raise CorruptImage("its zip entry is damaged")
+                offset += _ZIP_HEADER.size + name + extra
+            data = os.pread(file.fileno(), length, offset)
+        if packing == Packing.ZIP_DEFLATED:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, MAX_FILE_BYTES + 1)
+            _check_length(len(data))
+        return data
+
+
+def read_file(path: str) -> bytes:
+    """Read one image file. Bare descriptors halve the cost of a small one."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        length = os.fstat(descriptor).st_size
+        _check_length(length)
+        return os.read(descriptor, length)
+    finally:
+        os.close(descriptor)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_FILE_BYTES:
+        raise CorruptImage(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+class FilesBuilder:
+    """Collects a reader's entries straight into flat arrays."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._names = bytearray()
+        self._ends = array("q")
+        self._spans = array("q")
+        self._labels = array("i")
+        self._archives: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def add(self, name: str, label: int) -> None:
+        self._names += os.fsencode(name)
+        self._ends.append(len(self._names))
+        self._labels.append(label)
+
+    def add_span(self, name: str, label: int, archive: str, offset: int, length: int, packing: int) -> None:
+        self._fill_spans()
+        self.add(name, label)
+        number = self._archives.setdefault(archive, len(self._archives))
+        self._spans.extend((number, offset, length, packing))
+
+    def _fill_spans(self) -> None:
+        self._spans.extend(array("q", (-1, 0, 0, 0)) * (len(self._ends) - len(self._spans) // 4))
+
+    def finish(self) -> tuple[Files, np.ndarray]:
+        """Return the images and their labels."""
+        if self._archives:
+            self._fill_spans()
+        files = Files(
+            self._root,
+            np.frombuffer(self._names, np.uint8),
+            np.frombuffer(self._ends, np.int64),
+            np.frombuffer(self._spans, np.int64).reshape(-1, 4),
+            tuple(self._archives),
+        )
+        return files, np.frombuffer(self._labels, np.int32)
