@@ -1,0 +1,5 @@
+import sys
+
+from hvdtrain.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""Writes that either happen whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.errors import HvdtrainError
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full or failing disk into one message."""
+    try:
+        yield
+    except OSError as error:
+        raise HvdtrainError(
+            f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are untouched: "
+            "mend this, and the same command resumes from the last one"
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which becomes `path` if the block succeeds."""
+    scratch = path.with_name(f".partial-{path.name}")
+    with writing(path):
+        try:
+            yield scratch
+            sync(scratch)
+            scratch.replace(path)
+            sync(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

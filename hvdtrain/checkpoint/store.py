@@ -1,0 +1,195 @@
+"""Checkpoints on disk, in the format that docs/checkpoints.md describes."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from hvdtrain.checkpoint.files import sync, write_json, writing
+from hvdtrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    #: Higher is better. None when this step was not evaluated.
+    score: float | None
+    #: Whatever the saver needs besides arrays, as JSON.
+    info: dict[str, Any]
+    #: The SHA-256 of each part's file, by the part's name.
+    parts: dict[str, str]
+
+    def read(self, part: str) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load_file(_file(self.path, part))
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Store:
+    """The checkpoints in one folder. Only one process may write to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(
+        self, step: int, parts: Iterable[tuple[str, Arrays]], info: dict[str, Any], score: float | None
+    ) -> None:
+        """Write a checkpoint, holding one part in memory at a time."""
+        final = self._path(step)
+        scratch = final.with_name(f"{final.name}.partial")
+        with writing(final):
+            scratch.mkdir(parents=True, exist_ok=True)
+            try:
+                digests = {name: _write_part(_file(scratch, name), arrays) for name, arrays in parts}
+                _write_manifest(Checkpoint(scratch, step, score, info, digests))
+            except BaseException:
+                # Give the space back. The empty folder tells the next run that a save failed.
+                for file in scratch.iterdir():
+                    file.unlink()
+                raise
+            scratch.rename(final)
+            sync(self.folder)
+
+    def amend(self, step: int, info: dict[str, Any], score: float | None) -> None:
+        """Update what a checkpoint says about itself, as when its step has been evaluated."""
+        old = _read_manifest(self._path(step))
+        _write_manifest(Checkpoint(old.path, step, score, {**old.info, **info}, old.parts))
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the last `keep` checkpoints and the best."""
+        paths = self._newest_first()
+        for path in set(paths[keep:]) - set(self._best_first()[:1]):
+            with writing(path):
+                # Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint.
+                shutil.rmtree(path.rename(path.with_name(f"{path.name}.deleted")))
+
+    def last(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole, or None if none was ever finished."""
+        return self._first_whole(self._newest_first())
+
+    def best(self) -> Checkpoint | None:
+        return self._first_whole(list(dict.fromkeys(self._best_first() + self._newest_first())))
+
+    def tidy(self, resumed_step: int) -> None:
+        """Clear the way for saves after `resumed_step`."""
+        with writing(self.folder):
+            for path in self.folder.glob("step-*.partial"):
+                log.warning("the save of %s did not finish; going on from step %d", path.stem, resumed_step)
+                shutil.rmtree(path)
+            for path in self.folder.glob("step-*.deleted"):
+                shutil.rmtree(path)
+            for path in self._newest_first():
+                if _step(path) > resumed_step:
+                    aside = path.with_name(f"{path.name}.damaged")
+                    shutil.rmtree(aside, ignore_errors=True)
+                    path.rename(aside)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _newest_first(self) -> list[Path]:
+        paths = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(paths, key=_step, reverse=True)
+
+    def _best_first(self) -> list[Path]:
+        scores = {}
+        for path in self._newest_first():
+            try:
+                if (score := _read_manifest(path).score) is not None:
+                    scores[path] = score
+            except _Damaged:
+                continue
+        return sorted(scores, key=scores.__getitem__, reverse=True)
+
+    def _first_whole(self, paths: list[Path]) -> Checkpoint | None:
+        problems: list[str] = []
+        for path in paths:
+            try:
+                checkpoint = _verified(_read_manifest(path))
+            except _Damaged as error:
+                problems.append(f"{path} is damaged ({error})")
+                continue
+            for problem in problems:
+                log.warning("%s; using %s instead", problem, path.name)
+            return checkpoint
+        if problems:
+            raise InputError(
+                f"no checkpoint is usable: {'; '.join(problems)}. "
+                "Restore one from a backup, or start afresh with --restart"
+            )
+        return None
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def _file(folder: Path, part: str) -> Path:
+    return folder / f"{part}.safetensors"
+
+
+def _write_part(path: Path, arrays: Arrays) -> str:
+    content = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    return hashlib.sha256(content).hexdigest()
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _write_manifest(checkpoint: Checkpoint) -> None:
+    content = {name: getattr(checkpoint, name) for name in ("step", "score", "parts", "info")}
+    content = json.loads(json.dumps(content))  # As it will be read: keys become text, which sorts otherwise.
+    manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(content), **content}
+    write_json(checkpoint.path / _MANIFEST, manifest)
+
+
+def _read_manifest(path: Path) -> Checkpoint:
+    try:
+        content = json.loads((path / _MANIFEST).read_bytes())
+        if (version := content.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this hvdtrain reads up to {FORMAT_VERSION}: "
+                "upgrade hvdtrain"
+            )
+        if content.pop("sha256") != _digest(content):
+            raise _Damaged(f"{_MANIFEST} fails its checksum")
+        return Checkpoint(path=path, **content)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _Damaged(f"{_MANIFEST} cannot be read: {error}") from error
+
+
+def _verified(checkpoint: Checkpoint) -> Checkpoint:
+    for part, expected in checkpoint.parts.items():
+        path = _file(checkpoint.path, part)
+        try:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise _Damaged(f"{path.name}: {error.strerror}") from error
+        if digest != expected:
+            raise _Damaged(f"{path.name} fails its checksum")
+    return checkpoint

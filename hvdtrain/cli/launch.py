@@ -1,0 +1,31 @@
+"""Run a command on every rank, so that bad usage is reported once."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from hvdtrain import cluster
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.reporting import logs
+
+Job = TypeVar("Job")
+
+
+def on_all_ranks(
+    parse: Callable[[], tuple[Job, float]], work: Callable[[cluster.World, Job], int]
+) -> int:
+    """`parse` returns the job and its stall timeout. It runs before MPI starts, so `--help` starts nothing."""
+    failure, stall_timeout = None, 300.0
+    try:
+        job, stall_timeout = parse()
+    except HvdtrainError as error:
+        # Exiting now would let the launcher kill rank 0 before it has printed the message.
+        failure = error
+
+    def main(world: cluster.World) -> int:
+        with world.agree():
+            if failure:
+                raise failure
+        return work(world, job)
+
+    logs.to_console(cluster.launched_rank())
+    return cluster.run(main, stall_timeout=stall_timeout)

@@ -1,0 +1,62 @@
+"""The `hvdtrain` command: pick a subcommand and import only that one."""
+
+import importlib
+import os
+import sys
+
+from hvdtrain import __version__
+from hvdtrain.cli.parser import suggestion
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.recipes import RECIPES
+
+COMMANDS = {
+    "train": "train your own recipe: hvdtrain train my_module:recipe",
+    "benchmark": "measure a model's throughput and scaling efficiency",
+    "evaluate": "score a run's model on validation data",
+    "predict": "name the class of each image",
+    "export": "write a SavedModel that includes the preprocessing",
+    "data": "check a data folder, or fetch CIFAR-10",
+    "doctor": "check the hosts, MPI and the link between them",
+    "build-horovod": "build Horovod for the TensorFlow and MPI installed here",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except HvdtrainError as error:
+        print(f"hvdtrain: error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes stdout again on the way out, and would report the closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        raise InputError(f"name a command\n\n{_usage()}")
+    if argv[0] in ("-h", "--help", "help", "--version"):
+        print(f"hvdtrain {__version__}" if argv[0] == "--version" else _usage())
+        return 0
+    command = argv[0].lower().replace("_", "-")
+    if command in RECIPES:
+        command, argv = "train", ["train", command, *argv[1:]]
+    if command not in COMMANDS:
+        hint = suggestion(command, [*RECIPES, *COMMANDS])
+        raise InputError(f"unknown command {argv[0]}{hint} (see `hvdtrain --help`)")
+    return int(importlib.import_module(f"hvdtrain.cli.{command.replace('-', '_')}").main(argv[1:]))
+
+
+def _usage() -> str:
+    def table(rows: dict[str, str]) -> str:
+        return "\n".join(f"  {name:<15}{summary}" for name, summary in rows.items())
+
+    return (
+        "usage: [horovodrun -np N | mpirun -np N] hvdtrain COMMAND [flags]\n\n"
+        "Data-parallel training for TensorFlow and Keras 3, with compressed gradients.\n\n"
+        f"recipes:\n{table(dict(RECIPES))}\n\nother commands:\n{table(COMMANDS)}\n\n"
+        "`hvdtrain COMMAND --help` lists a command's flags."
+    )

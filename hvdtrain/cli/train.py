@@ -1,0 +1,56 @@
+"""`hvdtrain RECIPE` and `hvdtrain train MODULE:RECIPE`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from hvdtrain import cluster
+from hvdtrain.cli import config_file
+from hvdtrain.cli.aliases import translate
+from hvdtrain.cli.launch import on_all_ranks
+from hvdtrain.cli.parser import Parser
+from hvdtrain.errors import InputError
+from hvdtrain.recipes import RECIPES, load_recipe
+from hvdtrain.training.recipe import Recipe
+from hvdtrain.training.settings import DECLARED, Settings, recipe_defaults, resolve
+
+_DESCRIPTION = "Train on every rank of the launcher, or alone. Running the same command again resumes."
+
+
+def main(argv: list[str]) -> int:
+    def parse() -> tuple[tuple[Recipe, Settings], float]:
+        recipe, settings = parse_training(argv)
+        return (recipe, settings), settings.stall_timeout
+
+    def work(world: cluster.World, job: tuple[Recipe, Settings]) -> int:
+        from hvdtrain.reporting.listeners import listeners_for
+        from hvdtrain.training.run import train
+
+        recipe, settings = job
+        return train(world, argv[0], recipe, settings, listeners_for(world, settings))
+
+    return on_all_ranks(parse, work)
+
+
+def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:
+    """Read a recipe's name and the flags after it."""
+    if not argv or argv[0].startswith("-"):
+        training_parser("train MODULE:RECIPE", asdict(Settings())).parse_known_args(argv)
+        raise InputError("name the recipe first, as in `hvdtrain train my_module:recipe --epochs 5`")
+    name, recipe = argv[0], load_recipe(argv[0])
+    command = name if name in RECIPES else "train"
+    defaults = {**asdict(Settings()), **recipe_defaults(recipe)}
+    parser = training_parser(name if name in RECIPES else f"train {name}", defaults)
+    return recipe, resolve(recipe, chosen_settings(parser, translate(command, argv[1:])))
+
+
+def training_parser(command: str, defaults: dict[str, Any]) -> Parser:
+    parser = Parser(prog=f"hvdtrain {command}", usage="%(prog)s [flags]", description=_DESCRIPTION)
+    parser.add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags win over it")
+    parser.add_settings(DECLARED, defaults)
+    return parser
+
+
+def chosen_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
+    flags = vars(parser.parse_args(argv))
+    path = flags.pop("config")
+    return flags if path is None else config_file.under_flags(path, flags)

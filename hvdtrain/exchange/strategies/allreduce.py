@@ -1,0 +1,63 @@
+"""Every rank applies the same sum of all ranks' gradients."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.exchange.engines import Engine
+from hvdtrain.exchange.gradients import GradientExchange
+from hvdtrain.exchange.strategies import StepInput, UpdateRule
+
+_EXACT, _PORTABLE = "exchange/", "residual/"
+
+
+class Allreduce:
+    def __init__(self, engine: Engine, rule: UpdateRule, wire: str, controls: int) -> None:
+        self._rule, self._ranks = rule, engine.world.size
+        shapes = [tuple(weight.shape) for weight in rule.weights]
+        self.exchange = GradientExchange(engine, shapes, wire, controls=controls)
+        self._coded = self.exchange.wire.startswith("q")
+        # Momentum after the codes would amplify their error tenfold before feedback cancels it. So each
+        # rank keeps a velocity of its own and sends that; their mean is the velocity of one big machine.
+        self.per_rank = rule.velocities if self._coded else ()
+
+    def update(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._sum_velocities(step) if self.per_rank else self._sum_gradients(step)
+
+    def _sum_gradients(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
+        sums, controls, finite = self.exchange.sum(step.gradients, step.controls, exact=step.exact)
+
+        def apply() -> None:
+            # How many images were corrupt is known only now. Most steps have none, and skip this pass.
+            factor = step.examples / tf.maximum(controls[0], 1.0)
+            means = tf.cond(factor == 1.0, lambda: list(sums), lambda: [s * factor for s in sums], strict=True)
+            self._rule.apply(means, step.rate)
+
+        tf.cond(finite, apply, lambda: None)
+        return controls, finite
+
+    def _sum_velocities(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
+        directions, velocities = self._rule.accelerate([each * self._ranks for each in step.gradients])
+        sums, controls, finite = self.exchange.sum(directions, step.controls, exact=step.exact)
+
+        def apply() -> None:
+            self._rule.descend(sums, step.rate / self._ranks)
+            for variable, velocity in zip(self._rule.velocities, velocities, strict=True):
+                variable.assign(velocity)
+
+        tf.cond(finite, apply, lambda: None)
+        return controls, finite
+
+    def state(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        if not self._coded:
+            return {}, {}
+        exact = {_EXACT + name: array for name, array in self.exchange.state().items()}
+        return exact, {f"{_PORTABLE}{index}": array for index, array in enumerate(self.exchange.residual())}
+
+    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        exact = {name.removeprefix(_EXACT): a for name, a in arrays.items() if name.startswith(_EXACT)}
+        if exact:
+            self.exchange.load_state(exact)
+        elif self._coded and f"{_PORTABLE}0" in arrays:
+            self.exchange.load_residual([arrays[f"{_PORTABLE}{i}"] for i in range(len(self._rule.weights))])

@@ -1,0 +1,99 @@
+"""The optimizers, on TensorFlow's fused kernels.
+
+Keras's own are not used: they make several passes over each weight, their SGD keeps the rate inside the
+velocity (wrong whenever the rate changes), and their weight decay is decoupled where the recipes' is not.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tensorflow as tf
+
+from hvdtrain.training.settings import Settings
+
+_ops = tf.raw_ops
+_EPSILON = 1e-7
+_FIRST_ACCUMULATOR = 0.1
+
+
+def _accumulator(weight: tf.Tensor) -> tf.Tensor:
+    return tf.fill(weight.shape, _FIRST_ACCUMULATOR)
+
+
+def _ftrl_linear(weight: tf.Tensor) -> tf.Tensor:
+    # FTRL derives each weight from this sum. Starting it at zero would wipe out the initial weights.
+    return -weight * _FIRST_ACCUMULATOR**0.5
+
+
+_Slots = dict[str, Callable[[tf.Tensor], tf.Tensor]]
+_ADAM = partial(_ops.ResourceApplyAdam, beta1=0.9, beta2=0.999, epsilon=_EPSILON)
+#: Each optimizer's kernel, and how its slots start. A slot has the name of the kernel's argument.
+_KERNELS: dict[str, tuple[Callable[..., object], _Slots]] = {
+    "sgd": (lambda var, grad, lr: _ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad), {}),
+    "momentum": (_ops.ResourceApplyMomentum, {"accum": tf.zeros_like}),
+    "nesterov": (partial(_ops.ResourceApplyMomentum, use_nesterov=True), {"accum": tf.zeros_like}),
+    "adam": (_ADAM, {"m": tf.zeros_like, "v": tf.zeros_like}),
+    "adamw": (_ADAM, {"m": tf.zeros_like, "v": tf.zeros_like}),
+    "adadelta": (
+        partial(_ops.ResourceApplyAdadelta, rho=0.95, epsilon=_EPSILON),
+        {"accum": tf.zeros_like, "accum_update": tf.zeros_like},
+    ),
+    "adagrad": (partial(_ops.ResourceApplyAdagradV2, epsilon=_EPSILON), {"accum": _accumulator}),
+    "ftrl": (
+        partial(_ops.ResourceApplyFtrl, l1=0.0, l2=0.0, lr_power=-0.5, multiply_linear_by_lr=True),
+        {"accum": _accumulator, "linear": _ftrl_linear},
+    ),
+    "rmsprop": (
+        partial(_ops.ResourceApplyRMSProp, rho=0.9, momentum=0.0, epsilon=_EPSILON),
+        {"ms": tf.zeros_like, "mom": tf.zeros_like},
+    ),
+}
+
+
+class Optimizer:
+    """Implements `UpdateRule`. `decayed` tells, for each weight, whether weight decay applies to it."""
+
+    def __init__(self, settings: Settings, weights: Sequence[tf.Variable], decayed: Sequence[bool]) -> None:
+        self.weights = weights
+        self._name, self._momentum = settings.optimizer, settings.momentum
+        self._decays = [settings.weight_decay * applies for applies in decayed]
+        self._kernel, slots = _KERNELS[self._name]
+        self._slots = {name: [tf.Variable(start(w)) for w in weights] for name, start in slots.items()}
+        self._updates = tf.Variable(0, dtype=tf.int64)
+        self.velocities = self._slots["accum"] if self._name in ("momentum", "nesterov") else []
+
+    def variables(self) -> dict[str, tf.Variable]:
+        slots = {f"{name}/{i}": slot for name, each in self._slots.items() for i, slot in enumerate(each)}
+        return {"updates": self._updates, **slots}
+
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+        shared = {"lr": rate}
+        if self.velocities:
+            shared["momentum"] = self._momentum
+        if self._kernel is _ADAM:
+            count = tf.cast(self._updates.assign_add(1), tf.float32)
+            shared.update(beta1_power=0.9**count, beta2_power=0.999**count)
+        if self._name == "adamw":
+            for weight, decay in zip(self.weights, self._decays, strict=True):
+                if decay:
+                    weight.assign_sub(rate * decay * weight)
+        else:
+            gradients = self._decayed(gradients)
+        for index, (weight, gradient) in enumerate(zip(self.weights, gradients, strict=True)):
+            slots = {name: each[index].handle for name, each in self._slots.items()}
+            self._kernel(var=weight.handle, grad=gradient, **slots, **shared)
+
+    def accelerate(self, gradients: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        decayed = self._decayed(gradients)
+        velocities = [self._momentum * old + g for old, g in zip(self.velocities, decayed, strict=True)]
+        if self._name == "nesterov":
+            return [g + self._momentum * new for new, g in zip(velocities, decayed, strict=True)], velocities
+        return velocities, velocities
+
+    def descend(self, directions: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+        for weight, direction in zip(self.weights, directions, strict=True):
+            _ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate, delta=direction)
+
+    def _decayed(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        rows = zip(gradients, self.weights, self._decays, strict=True)
+        return [gradient + decay * weight if decay else gradient for gradient, weight, decay in rows]

@@ -1,0 +1,82 @@
+"""Parsers for the values of flags. Each raises `ValueError` saying what it expected."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def integer(least: int, most: int = 2**53) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[+-]?[0-9]+(_[0-9]+)*", text.strip()) or int(text) < least:
+            raise ValueError(f"expected a whole number, {least} or more")
+        if int(text) > most:
+            raise ValueError(f"the limit is {most:,}")
+        return int(text)
+
+    return parse
+
+
+def _number(expected: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and allowed(value)):
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return parse
+
+
+positive = _number("a number above 0", lambda x: x > 0)
+non_negative = _number("a number, 0 or more", lambda x: x >= 0)
+below_one = _number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+share = _number("a share between 0 and 1, such as 0.1 or 10%", lambda x: 0 < x < 1)
+accuracy = _number("an accuracy above 0 and at most 1, such as 0.6 or 60%", lambda x: 0 < x <= 1)
+
+
+def one_of(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        name = text.strip().lower().replace("-", "_")
+        if name not in names:
+            raise ValueError(f"expected one of {', '.join(names)}")
+        return name
+
+    return parse
+
+
+def bits(text: str) -> int:
+    return int(one_of("1", "2", "4", "8", "16", "32")(text))
+
+
+def switch(text: str) -> bool:
+    return one_of("true", "false", "yes", "no", "1", "0")(text) in ("true", "yes", "1")
+
+
+def path(text: str) -> str:
+    if not text.strip():
+        raise ValueError("expected a path; is a shell variable unset?")
+    return os.path.expanduser(text)
+
+
+def duration(text: str) -> float:
+    """Read `90`, `90s`, `15m`, `2h`, `1d` or `1:30:00` as seconds."""
+    seconds = 0.0
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text.strip()):
+        seconds = 3600.0 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    elif plain := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([smhd]?)", text.strip().lower()):
+        seconds = float(plain[1]) * _SECONDS[plain[2]]
+    if seconds <= 0:
+        raise ValueError("expected a time above 0, such as 90, 15m, 2h or 1:30:00")
+    return seconds
+
+
+def step_range(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)[:,-](\d+)", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise ValueError("expected FIRST:LAST, such as 10:20")
+    return int(found[1]), int(found[2])
