@@ -1,7 +1,7 @@
 """AlexNet (Krizhevsky et al., 2012) without groups, trained as in AndyShen105/disAlexNet.
 
-Departures: all of the data's classes are used unless `--num-classes` says otherwise, and weights start
-from Keras's Glorot initializer.
+Departures: all of the data's classes are used unless `--num-classes` says otherwise, weights start
+from Keras's Glorot initializer, an epoch visits each image once, and evaluation takes the central crop.
 """
 
 from __future__ import annotations
@@ -60,9 +60,7 @@ def preprocess(image: tf.Tensor, task: Task) -> tf.Tensor:
 
 
 def augment(image: tf.Tensor, seed: tf.Tensor, task: Task) -> tf.Tensor:
-    draws = transforms.draw(seed, 3)
-    image = transforms.square_crop(image, task.image_size, draws[:2])
-    return transforms.mirror(image, draws[2], task) - transforms.IMAGENET_MEAN
+    return transforms.square_crop(image, task.image_size, transforms.draw(seed, 2)) - transforms.IMAGENET_MEAN
 
 
 recipe = Recipe(
@@ -76,7 +74,7 @@ recipe = Recipe(
         "dropout": DROPOUT,
         "epochs": 10,
         "batch_size": 128,
-        "optimizer": "adam",
+        "optimizer": "sgd",
         "learning_rate": 1e-4,
         "lr_schedule": "constant",
         "warmup_epochs": 0.0,

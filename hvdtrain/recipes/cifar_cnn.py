@@ -1,7 +1,8 @@
 """The CIFAR-10 model of mesh-umn/TF.AKO, after Ako (Watcharapichat et al., 2016).
 
 Its 17 MB of gradient for little arithmetic make it the hard case for a network.
-Departures: inputs are standardized per image, and weights start from Keras's Glorot initializer.
+Departures: the batch is 128 instead of 104, inputs are standardized per image, weights start from
+Keras's Glorot initializer, and there is no time limit unless `--time-limit` sets one.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ recipe = Recipe(
     defaults={
         "image_size": 32,
         "dropout": DROPOUT,
-        "epochs": 20,
+        "epochs": 10,
         "batch_size": 128,
         "optimizer": "adam",
         "learning_rate": 1e-3,

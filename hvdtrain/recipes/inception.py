@@ -1,7 +1,7 @@
 """InceptionV3 (Szegedy et al., 2015), trained as in CNTK's `InceptionV3_ImageNet_Distributed.py`.
 
-Departures: CNTK's unit-gain rate of 0.45 is written as Keras's 0.045, and is scaled with the global
-batch from 32. Batch-norm momentum is 0.9. A crop that does not fit is clipped instead of drawn again.
+CNTK's unit-gain rate of 0.45 is 0.045 in Keras. Departures: a rate that is scaled up for a batch above 32
+is reached over one epoch, batch-norm momentum is 0.9, and a crop that does not fit is clipped to the image.
 """
 
 from __future__ import annotations
