@@ -1,0 +1,1 @@
+"""Building Horovod, which pip alone cannot do against current TensorFlow."""
