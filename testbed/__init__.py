@@ -1,0 +1,1 @@
+"""Throwaway clusters on one Linux machine, for the tests and benchmarks."""
