@@ -1,8 +1,10 @@
 """What the launcher's environment says about this process, read without MPI."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,6 @@ _LAUNCHERS = (
     ("a PMIx launcher", "PMIX_RANK", "PMIX_RANK", _OWN_MPIRUN),
 )
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE", "SLURM_STEP_NUM_TASKS")
-# Slurm's step number for the shell that salloc opens. It is no launch of ranks.
-_INTERACTIVE_STEP = str(0xFFFFFFFA)
 
 
 def find_launch(env: Mapping[str, str] = os.environ) -> Launch | None:
@@ -41,14 +41,38 @@ def find_launch(env: Mapping[str, str] = os.environ) -> Launch | None:
     for launcher, marker, rank, cure in _LAUNCHERS:
         if marker not in env or rank not in env:
             continue
-        if launcher == "srun" and env.get("SLURM_STEP_ID") in (_INTERACTIVE_STEP, "-6"):
-            continue
+        if launcher == "srun" and _is_slurm_shell(env):
+            return None
         size = next((int(env[name]) for name in _SIZES if name in env), None)
         return Launch(launcher, int(env[rank]), size, cure)
     return None
+
+
+def _is_slurm_shell(env: Mapping[str, str]) -> bool:
+    """Whether this step is the terminal of `srun --pty` or `salloc`, and so no launch of ranks."""
+    return "SLURM_PTY_PORT" in env and os.isatty(0)
+
+
+def lacks_process_manager(launch: Launch, env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the ranks have no means to find each other. Open MPI aborts in MPI_Init on that."""
+    means = ("PMIX_RANK", "PMI_RANK", "PMI_FD", "I_MPI_PMI_LIBRARY", "OMPI_COMM_WORLD_RANK")
+    return launch.launcher in ("srun", "horovodrun --gloo") and not any(name in env for name in means)
 
 
 def launched_rank() -> int:
     """Return this process's rank according to the launcher, or 0 if there is none."""
     launch = find_launch()
     return launch.rank if launch else 0
+
+
+def stopped_neighbours() -> list[int]:
+    """Return the ranks on this host that are stopped (SIGSTOP, a debugger), as far as Linux tells."""
+    ranks = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+            if state in "Tt" and int(parent) == os.getppid():
+                entries = stat.with_name("environ").read_text(errors="replace").split("\0")
+                launch = find_launch(dict(entry.partition("=")[::2] for entry in entries))
+                ranks += [launch.rank] if launch else []
+    return sorted(ranks)

@@ -1,55 +1,173 @@
 """Start the job, and end it: in good order when all ranks agree, and by Abort when one fails."""
 
 import atexit
+import contextlib
+import os
+import socket
 import sys
-import traceback
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-from hvdtrain.cluster import library
-from hvdtrain.cluster.launcher import find_launch
+from hvdtrain.cluster import failure, library
+from hvdtrain.cluster.launcher import Launch, find_launch, lacks_process_manager, launched_rank
+from hvdtrain.cluster.network import interface_advice
+from hvdtrain.cluster.progress import Progress
 from hvdtrain.cluster.signals import catch_signals
+from hvdtrain.cluster.versions import core_versions
+from hvdtrain.cluster.watchdog import Watchdog, turn_to_speak
 from hvdtrain.cluster.world import World, is_agreed
-from hvdtrain.errors import HvdtrainError
+from hvdtrain.errors import HvdtrainError, InputError
 
-_world: World | None = None
+
+@dataclass(frozen=True)
+class _Job:
+    world: World
+    watchdog: Watchdog | None
+    owns_mpi: bool
+    pid: int
+
+
+_job: _Job | None = None
+
+
+def run(
+    main: Callable[[World], int],
+    *,
+    stall_timeout: float = 300,
+    interruptible: bool = True,
+    same_versions: bool = True,
+) -> int:
+    """Call `main` on this rank of the job, report any error once, and return the exit status.
+
+    With `interruptible`, USR1, TERM and INT only set `world.interrupted`, which `main` must act on.
+    A `stall_timeout` of 0 never times out.
+    """
+    if interruptible:
+        catch_signals()
+    try:
+        world = _join(stall_timeout)
+        if same_versions:
+            _check_versions(world)
+        status = main(world)
+    except BaseException as error:
+        clean_exit = isinstance(error, SystemExit) and not error.code
+        status = 0 if clean_exit else _handle(error)
+    stop()
+    return status
 
 
 def start(*, stall_timeout: float = 300) -> World:
-    """Join the job, once."""
-    global _world
-    if _world is None:
-        _world = World(library.initialize() if find_launch() else None)
-        atexit.register(stop)
-    return _world
+    """Join the job, once. From then on an uncaught error ends all ranks, and a normal exit calls `stop`."""
+    if _job is not None:
+        return _job.world
+    previous_hook = sys.excepthook
+
+    def end_job(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if find_launch() is None and not isinstance(error, HvdtrainError):
+            previous_hook(kind, error, trace)
+            return
+        status = _handle(error)
+        if isinstance(error, HvdtrainError):
+            sys.exit(status)
+
+    sys.excepthook = end_job
+    world = _join(stall_timeout)
+    atexit.register(stop)
+    _check_versions(world)
+    world.rest()
+    return world
 
 
 def stop() -> None:
-    """Meet the other ranks, run the shutdown hooks and end MPI."""
-    global _world
-    world, _world = _world, None
-    if world is not None:
-        world.barrier()
-        world.run_shutdown_hooks()
-        if world.comm is not None:
-            library.finalize()
-
-
-def run(main: Callable[[World], int], *, stall_timeout: float = 300) -> int:
-    """Call `main` on this rank of the job, and return the exit status."""
-    catch_signals()
-    world = start(stall_timeout=stall_timeout)
+    """Meet the other ranks, run the shutdown hooks and end MPI. Later calls do nothing."""
+    global _job
+    job = _job
+    if job is None or job.pid != os.getpid():  # A forked child is no rank.
+        return
+    world, watchdog = job.world, job.watchdog
+    # The launcher kills the other ranks as soon as one exits with a failure, so nothing may stay buffered.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    _job = None
     try:
-        status = main(world)
-    except HvdtrainError as error:
-        status = error.exit_code
-        if world.is_chief or not is_agreed(error):
-            print(f"hvdtrain: {error}", file=sys.stderr, flush=True)
-        if world.size > 1 and not is_agreed(error):
-            world.comm.Abort(status)
-    except Exception:
-        if world.size == 1:
+        world.beat("finalize")
+        if library.is_running():
+            world.meet_at_end()
+        world.run_shutdown_hooks()
+        if watchdog is not None and library.is_running():
+            world.meet_at_end()
+            with watchdog.deadline("finalize", "The run's files were already written."):
+                watchdog.disconnect()
+                if job.owns_mpi:
+                    library.finalize()
+    except BaseException as error:
+        if watchdog is None:
             raise
-        traceback.print_exc()
-        world.comm.Abort(1)
-    stop()
+        watchdog.fail(*failure.explain(error, f"rank {world.rank} on {world.host}"))
+    if watchdog is not None:
+        watchdog.close()
+
+
+def _join(stall_timeout: float) -> World:
+    global _job
+    if _job is not None:
+        return _job.world
+    launch, progress = find_launch(), Progress()
+    owns_mpi = not library.is_running()
+    if launch is None or (launch.size == 1 and lacks_process_manager(launch)):
+        _job = _Job(World(None, progress), None, False, os.getpid())
+        return _job.world
+
+    watchdog = Watchdog(progress, launch.rank, stall_timeout)
+    try:
+        with watchdog.deadline("start-up", interface_advice()):
+            comm = _connect(launch)
+            world = World(comm, progress)
+            watchdog.connect(comm.Dup(), world.hosts)
+    except BaseException:
+        watchdog.close()
+        raise
+    _job = _Job(world, watchdog, owns_mpi, os.getpid())
+    return world
+
+
+def _connect(launch: Launch) -> Any:
+    if not lacks_process_manager(launch):
+        comm = library.initialize()
+        if comm.Get_rank() == launch.rank and launch.size in (None, comm.Get_size()):
+            return comm
+        if comm.Get_size() > 1:  # The variables were inherited from some outer launch.
+            return comm
+        library.finalize()
+    loaded = f" mpi4py loads {library.describe()}." if "mpi4py.MPI" in sys.modules else ""
+    raise InputError(
+        f"{launch.launcher} started {launch.size or 'several'} separate worlds of one rank, which would "
+        f"each train alone.{loaded} {launch.cure}"
+    )
+
+
+def _check_versions(world: World) -> None:
+    if world.size > 1:
+        world.require_same(core_versions())
+
+
+def _handle(error: BaseException) -> int:
+    """Report an error. Return its exit status if the ranks can end in good order, and abort if not."""
+    if _job is None:
+        # There is no world, so no way to learn whether the other ranks have the same to say.
+        launch, rank = find_launch(), launched_rank()
+        message, status = failure.explain(error, f"rank {rank} on {socket.gethostname()}" if launch else "")
+        time.sleep(turn_to_speak(rank))
+        if library.is_running():
+            failure.abort(message, status)
+        failure.report(message)
+        return status
+    world = _job.world
+    if _job.watchdog is not None and world.size > 1 and not is_agreed(error):
+        _job.watchdog.fail(*failure.explain(error, f"rank {world.rank} on {world.host}"))
+    message, status = failure.explain(error, "")
+    (failure.report if world.is_chief else failure.record)(message)
     return status

@@ -11,12 +11,15 @@ class Progress:
         # Grows with every sign of progress: a beat, a finished collective, an edge of slow work.
         self.events = 0
         self.waiting = False
+        # True while a user's own code runs, which owes the watchdog no beats.
+        self.resting = False
         self.slow_work: list[str] = []
         # Extra seconds of silence to allow, for work that holds the GIL.
         self.grace = 0.0
 
     def beat(self, phase: str) -> None:
         self.phase = phase
+        self.resting = False
         self.beats += 1
         self.events += 1
 

@@ -37,6 +37,7 @@ class World:
             from mpi4py.util import pkl5
 
             self._objects = pkl5.Intracomm(comm)
+            self._ending = comm.Dup()
         self.hosts: tuple[str, ...] = tuple(self.allgather(self.host))
         self.local_rank = self.hosts[: self.rank].count(self.host)
         self.local_size = self.hosts.count(self.host)
@@ -55,6 +56,14 @@ class World:
         """Mark a block as long work that is no stall."""
         return self.progress.slow(work)
 
+    def rest(self) -> None:
+        """Expect no progress from this rank until its next beat. Freezing is still a stall."""
+        self.progress.resting = True
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Mark a block that only waits for other ranks, so that a stall is blamed on them."""
+        return self.progress.wait()
+
     def on_shutdown(self, hook: Callable[[], object]) -> None:
         """Call `hook` after all ranks have met and before MPI ends. The newest hook runs first."""
         self._hooks.append(hook)
@@ -66,6 +75,11 @@ class World:
     def barrier(self) -> None:
         if self.size > 1:
             self._sleep_until(self.comm.Ibarrier())
+
+    def meet_at_end(self) -> None:
+        """Wait for every rank to finish. Unlike `barrier`, this never matches another collective."""
+        if self.size > 1:
+            self._sleep_until(self._ending.Ibarrier())
 
     # MPI's blocking calls spin, so each one below starts only once its peers are known to be there.
 

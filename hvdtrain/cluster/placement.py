@@ -1,0 +1,72 @@
+"""Share a host's GPUs and cores among its ranks."""
+
+import contextlib
+import ctypes
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
+
+
+def assign_gpus(visible: Sequence[Sequence[str]]) -> list[int | None]:
+    """Given the identities of the GPUs that each rank of a host sees, return the index that each takes."""
+    load: Counter[str] = Counter()
+    choices: list[int | None] = [None] * len(visible)
+    for rank in sorted(range(len(visible)), key=lambda rank: len(visible[rank])):
+        if visible[rank]:
+            gpu = min(visible[rank], key=load.__getitem__)
+            load[gpu] += 1
+            choices[rank] = visible[rank].index(gpu)
+    return choices
+
+
+def gpu_identities(count: int) -> list[str]:
+    """Identify the visible GPUs by UUID. Under Slurm's cgroups every rank calls its own GPU number 0."""
+    if count == 0:
+        return []
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:  # Another vendor's GPU.
+        listed = os.environ.get("ROCR_VISIBLE_DEVICES", "").split(",")
+        return listed if len(listed) == count else [str(index) for index in range(count)]
+    identities = []
+    for index in range(count):
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        # Only the second version tells the MIG slices of one card apart.
+        failed = driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device)
+        identities.append(str(index) if failed else uuid.raw.hex())
+    return identities
+
+
+def scheduler_gave_gpus(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether Slurm allocated GPUs on this host, and the user has not hidden them on purpose."""
+    if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    listed = env.get("SLURM_JOB_GPUS") or env.get("SLURM_STEP_GPUS")
+    return bool(listed) or env.get("SLURM_GPUS_ON_NODE", "0") != "0"
+
+
+def usable_cpus(pid: int = 0) -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(pid))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def cpu_quota() -> float:
+    """Return how many CPUs' worth of time a container may use. Its affinity mask shows all of the host's."""
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    return math.inf
+
+
+def fair_threads(own: Set[int], masks: Sequence[Set[int]], quota: float = math.inf) -> int:
+    """Return this rank's share of its CPUs, given the masks of all ranks on the host, its own included."""
+    share = sum(1 / sum(cpu in mask for mask in masks) for cpu in own)
+    return max(1, int(min(share, quota / len(masks)) + 1e-6))
+
+
+def is_pinned(own: Set[int], masks: Sequence[Set[int]], offered: Set[int]) -> bool:
+    """Whether this rank has one core (two hardware threads at most) while most of `offered` lies idle."""
+    return len(own) <= 2 and 2 * len(set().union(*masks)) <= len(offered)
