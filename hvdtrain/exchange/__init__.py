@@ -1,0 +1,1 @@
+"""Sums of gradients over the ranks. Start reading at `gradients.py`."""

@@ -1,0 +1,129 @@
+"""How tensors are cut into buckets. It depends on neither the world's size nor the engine."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from hvdtrain.exchange.codecs import BLOCK
+
+# All sizes count values.
+SMALL = 1024  # a smaller tensor is never compressed
+LARGE = 1 << 18  # from here up, a tensor is sent from where it lies instead of being packed
+BUCKET = 1 << 19  # a large tensor is split into buckets of at most this
+FEWEST = 1 << 15  # below this, a bucket's fixed costs outweigh its overlap
+ALIGNMENT = 16  # TensorFlow slices a buffer without copying only at multiples of 64 bytes
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of one flattened tensor."""
+
+    tensor: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Pieces that travel together, and their place in a flat array of all buckets."""
+
+    index: int
+    pieces: tuple[Piece, ...]
+    offset: int
+    size: int
+    coded: bool
+    checked: int  # the leading values that must be finite: all but the controls
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.size)
+
+
+def divide(count: int, parts: int) -> list[slice]:
+    """Cut `range(count)` into consecutive parts whose sizes differ by at most one."""
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+class Layout:
+    """Buckets in the order in which they are sent. The controls count as one more tensor, the last.
+
+    When compressing, only a tensor's whole blocks are coded, so that no block spans two tensors or
+    holds padding. What is left over travels exactly in the last bucket, with the small tensors.
+    """
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], controls: int, *, compress: bool) -> None:
+        self.shapes = [*map(tuple, shapes), (controls,)]
+        self.sizes = [math.prod(shape) for shape in self.shapes]
+        self.buckets: list[Bucket] = []
+        self.size = 0
+        self._cut(compress)
+
+        # A large tensor's buckets are adjacent, so that its sum can be read where it was decoded.
+        # `moves` lists the (source, target) ranges to copy before each tensor lies whole at its home.
+        self.homes = [0] * len(self.sizes)
+        self.moves: list[tuple[slice, slice]] = []
+        for piece, at in self.placed():
+            size = self.sizes[piece.tensor]
+            if piece.start == 0:
+                in_place = piece.stop == size or size >= LARGE
+                self.homes[piece.tensor] = at.start if in_place else self._reserve(size)
+            target = self.homes[piece.tensor] + piece.start
+            if target != at.start:
+                self.moves.append((at, slice(target, target + piece.size)))
+
+    def placed(self) -> Iterator[tuple[Piece, slice]]:
+        """Every piece with its range in the flat array. A tensor's pieces come in their own order."""
+        for bucket in self.buckets:
+            at = bucket.offset
+            for piece in bucket.pieces:
+                yield piece, slice(at, at + piece.size)
+                at += piece.size
+
+    def waves(self) -> list[list[Bucket]]:
+        """The buckets, grouped by the moment of backprop at which they can leave."""
+        last = max((index for index, size in enumerate(self.sizes[:-1]) if size), default=0)
+        groups = groupby(self.buckets, lambda bucket: min(bucket.pieces[-1].tensor, last))
+        return [list(wave) for _, wave in groups]
+
+    def _cut(self, compress: bool) -> None:
+        # A small model still gets a few buckets, so that most of it leaves under backprop.
+        full = min(max(sum(self.sizes[:-1]) // 4, FEWEST), BUCKET)
+        packed: list[Piece] = []
+        rest: list[Piece] = []
+        for tensor, size in enumerate(self.sizes[:-1]):
+            body = size if not compress else size - size % BLOCK if size >= SMALL else 0
+            if body < size:
+                rest.append(Piece(tensor, body, size))
+            if size >= LARGE:
+                home = self._reserve(size)
+                for part in divide(math.ceil(body / BLOCK), math.ceil(body / BUCKET)):
+                    piece = Piece(tensor, part.start * BLOCK, min(part.stop * BLOCK, body))
+                    self._add([piece], compress, home + piece.start)
+            elif body:
+                packed.append(Piece(tensor, 0, body))
+                if sum(piece.size for piece in packed) >= full:
+                    self._add(packed, compress)
+                    packed = []
+        if compress:
+            self._add(packed, True)
+        else:
+            rest = packed
+        controls = Piece(len(self.sizes) - 1, 0, self.sizes[-1])
+        self._add([*rest, controls] if controls.size else rest, False, unchecked=controls.size)
+
+    def _add(self, pieces: list[Piece], coded: bool, offset: int | None = None, unchecked: int = 0) -> None:
+        if size := sum(piece.size for piece in pieces):
+            offset = self._reserve(size) if offset is None else offset
+            self.buckets.append(
+                Bucket(len(self.buckets), tuple(pieces), offset, size, coded, size - unchecked)
+            )
+
+    def _reserve(self, size: int) -> int:
+        offset = self.size
+        self.size += math.ceil(size / ALIGNMENT) * ALIGNMENT
+        return offset

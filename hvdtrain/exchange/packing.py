@@ -1,0 +1,27 @@
+"""TensorFlow ops that the engines share."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from hvdtrain.exchange.layout import Bucket, Piece
+
+
+def pack(bucket: Bucket, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Gather a bucket's values from flat tensors. A bucket of one piece shares its tensor's memory."""
+    return tf.concat([_cut(tensors[piece.tensor], piece) for piece in bucket.pieces], 0)
+
+
+def _cut(tensor: tf.Tensor, piece: Piece) -> tf.Tensor:
+    return tensor if piece.size == tensor.shape[0] else tf.slice(tensor, [piece.start], [piece.size])
+
+
+def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One pass and no temporary: a sum is finite only if all its terms are."""
+    return tf.reduce_all(tf.math.is_finite([0.0, *map(tf.reduce_sum, tensors)]))
+
+
+def new_turnstile() -> tf.Variable:
+    """A variable that only orders ops: tf.function runs the users of one resource in program order."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.Variable(0.0, trainable=False, name="turnstile")
