@@ -19,6 +19,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.csv"
         self.epochs = self.path / "epochs.csv"
+        self.times = self.path / "times.csv"
         self.model = self.path / "model.keras"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -50,12 +51,14 @@ class RunFolder:
     def holds_foreign_files(self) -> bool:
         """Whether a run here would overwrite results that hvdtrain did not write."""
         results = (self.config, self.summary, self.metrics, self.epochs, self.model)
-        return any(path.exists() for path in results) and "hvdtrain" not in _read(self.config).get("versions", {})
+        return any(path.exists() for path in results) and "hvdtrain" not in _read(self.config).get(
+            "versions", {}
+        )
 
     def move_aside(self) -> Path | None:
         """Move the run's own files to `NAME.old-N`. The lock and the user's other files stay."""
-        own = [self.checkpoints, self.summary, self.metrics, self.epochs, self.model, self.tensorboard]
-        present = [path for path in (*own, self.logs, self.config) if path.exists()]
+        own = [self.checkpoints, self.summary, self.metrics, self.epochs, self.times, self.model]
+        present = [path for path in (*own, self.tensorboard, self.logs, self.config) if path.exists()]
         if not present:
             return None
         names = (Path(f"{self.path.resolve()}.old-{number}") for number in itertools.count(1))

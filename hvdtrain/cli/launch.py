@@ -6,15 +6,21 @@ from typing import TypeVar
 from hvdtrain import cluster
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.reporting import logs
+from hvdtrain.training.settings import Settings
 
 Job = TypeVar("Job")
 
 
 def on_all_ranks(
-    parse: Callable[[], tuple[Job, float]], work: Callable[[cluster.World, Job], int]
+    parse: Callable[[], tuple[Job, float]],
+    work: Callable[[cluster.World, Job], int],
+    *,
+    interruptible: bool = True,
 ) -> int:
-    """`parse` returns the job and its stall timeout. It runs before MPI starts, so `--help` starts nothing."""
-    failure, stall_timeout = None, 300.0
+    """`parse` returns the job and its stall timeout. It runs first, so that `--help` starts no MPI."""
+    if interruptible:
+        cluster.catch_signals()
+    failure, stall_timeout = None, Settings.stall_timeout
     try:
         job, stall_timeout = parse()
     except HvdtrainError as error:
@@ -28,4 +34,4 @@ def on_all_ranks(
         return work(world, job)
 
     logs.to_console(cluster.launched_rank())
-    return cluster.run(main, stall_timeout=stall_timeout)
+    return cluster.run(main, stall_timeout=stall_timeout, interruptible=interruptible)

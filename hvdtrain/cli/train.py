@@ -1,6 +1,7 @@
 """`hvdtrain RECIPE` and `hvdtrain train MODULE:RECIPE`."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from hvdtrain import cluster
@@ -10,6 +11,7 @@ from hvdtrain.cli.launch import on_all_ranks
 from hvdtrain.cli.parser import Parser
 from hvdtrain.errors import InputError
 from hvdtrain.recipes import RECIPES, load_recipe
+from hvdtrain.reporting import logs
 from hvdtrain.training.recipe import Recipe
 from hvdtrain.training.settings import DECLARED, Settings, recipe_defaults, resolve
 
@@ -26,7 +28,9 @@ def main(argv: list[str]) -> int:
         from hvdtrain.training.run import train
 
         recipe, settings = job
-        return train(world, argv[0], recipe, settings, listeners_for(world, settings))
+        return train(
+            world, argv[0], recipe, settings, listeners_for(world, settings), partial(logs.to_file, world)
+        )
 
     return on_all_ranks(parse, work)
 

@@ -94,8 +94,8 @@ class Settings:
         None, _count, "STEPS", "evaluate this often, as well as after each epoch")
 
     batch_size: int | None = setting(
-        None, values.integer(1, 2**20), "N", "examples per rank and pass; the global batch grows with the world",
-        section="optimization")
+        None, values.integer(1, 2**20), "N",
+        "examples per rank and pass; the global batch grows with the world", section="optimization")
     global_batch_size: int | None = setting(
         None, values.integer(1, 2**24), "N", "examples per step, over all ranks")
     accumulate: int = setting(1, _count, "N", "forward and backward passes per step")
@@ -119,7 +119,8 @@ class Settings:
     label_smoothing: float = setting(
         0.0, values.below_one, "X", "spread this share of each label over all classes", fixed=True)
     seed: int = setting(
-        0, values.integer(0, 2**31 - 1), "N", "for the weights, data order, augmentation and dropout", fixed=True)
+        0, values.integer(0, 2**31 - 1), "N", "for the weights, data order, augmentation and dropout",
+        fixed=True)
     deterministic: bool = switch("use only TensorFlow kernels that give repeatable results")
 
     compression: str = setting(
@@ -138,7 +139,8 @@ class Settings:
         "", values.path, "DIR", "the run folder, runs/RECIPE by default; a run found there is resumed",
         local=True, section="output")
     restart: bool = switch("start afresh, and move the old run aside", short="-r")
-    checkpoint_every: int | None = setting(None, _count, "STEPS", "save this often, as well as after each epoch")
+    checkpoint_every: int | None = setting(
+        None, _count, "STEPS", "save this often, as well as after each epoch")
     keep_checkpoints: int = setting(3, values.integer(2), "N", "keep the last N checkpoints, and the best")
     log_dir: str | None = setting(
         None, values.path, "DIR", "where the ranks' logs go, if not in the run folder", local=True)

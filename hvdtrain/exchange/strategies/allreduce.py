@@ -31,7 +31,9 @@ class Allreduce:
         def apply() -> None:
             # How many images were corrupt is known only now. Most steps have none, and skip this pass.
             factor = step.examples / tf.maximum(controls[0], 1.0)
-            means = tf.cond(factor == 1.0, lambda: list(sums), lambda: [s * factor for s in sums], strict=True)
+            means = tf.cond(
+                factor == 1.0, lambda: list(sums), lambda: [s * factor for s in sums], strict=True
+            )
             self._rule.apply(means, step.rate)
 
         tf.cond(finite, apply, lambda: None)

@@ -1,0 +1,36 @@
+"""`hvdtrain export RUN`."""
+
+from pathlib import Path
+
+from hvdtrain import cluster
+from hvdtrain.cli.parser import typed
+from hvdtrain.cli.stored import open_run, run_parser
+from hvdtrain.errors import InputError
+from hvdtrain.reporting import logs
+from hvdtrain.training import values
+
+
+def main(argv: list[str]) -> int:
+    parser = run_parser(
+        "export", "Write a SavedModel that takes image files or pixels and gives class names."
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=typed(values.path),
+        metavar="DIR",
+        help="where to write (default: RUN/saved_model)",
+    )
+    flags = parser.parse_args(argv)
+    logs.to_console(0)
+    world = cluster.World()
+    run, recipe = open_run(world, flags)
+    folder = Path(flags.output or Path(flags.run) / "saved_model")
+    if folder.is_file() or (any(folder.glob("*")) and not (folder / "saved_model.pb").exists()):
+        raise InputError(f"--output {folder} holds something other than a SavedModel: give a new folder")
+    cluster.load_tensorflow(world)
+    from hvdtrain.training.serving import Classifier
+
+    Classifier(run.model(world, recipe), recipe, run.task, run.classes).export(folder.resolve())
+    print(f"wrote {folder} from {run.checkpoint.path}")
+    return 0

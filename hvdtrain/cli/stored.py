@@ -1,0 +1,34 @@
+"""What `evaluate`, `predict` and `export` share: naming a run and loading its recipe."""
+
+import argparse
+
+from hvdtrain.cli.parser import Parser, typed
+from hvdtrain.cluster import World
+from hvdtrain.errors import InputError
+from hvdtrain.recipes import load_recipe
+from hvdtrain.training import values
+from hvdtrain.training.recipe import Recipe
+from hvdtrain.training.stored import StoredRun
+
+
+def run_parser(command: str, description: str) -> Parser:
+    parser = Parser(prog=f"hvdtrain {command}", description=description)
+    parser.add_argument("run", metavar="RUN", type=typed(values.path), help="a run folder")
+    parser.add_argument(
+        "--checkpoint",
+        type=typed(values.one_of("last", "best")),
+        default="last",
+        metavar="last|best",
+        help="the newest checkpoint (the default), or the one with the best validation accuracy",
+    )
+    parser.add_argument("--recipe", metavar="MODULE:RECIPE", help="where your own recipe is, if it has moved")
+    return parser
+
+
+def open_run(world: World, flags: argparse.Namespace) -> tuple[StoredRun, Recipe]:
+    run = StoredRun.find(world, flags.run, flags.checkpoint)
+    with world.agree():
+        try:
+            return run, load_recipe(flags.recipe or run.reference)
+        except InputError as error:
+            raise InputError(f"{error}. Say where the run's recipe is with --recipe") from None

@@ -1,0 +1,150 @@
+"""What a person watches: the banner, a bar or periodic lines, and each evaluation."""
+
+import logging
+import statistics
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from hvdtrain.reporting.terminal import terminal_width
+from hvdtrain.training.records import Evaluation, Listener, Started, Step, TimeSpent
+from hvdtrain.training.settings import flag
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+#: A rank that works this much longer than the others' median holds them up.
+_STRAGGLER = 1.15
+
+
+def wire_name(wire: str) -> str:
+    return "fp32" if wire == "none" else f"{wire[1:]}-bit codes" if wire.startswith("q") else wire
+
+
+def size(count: float) -> str:
+    return str(tqdm.format_sizeof(count, "B")) if count else "0B"
+
+
+def _many(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def banner(config: dict[str, Any]) -> list[str]:
+    settings, data, ranks = config["settings"], config["data"], config["world_size"]
+    depth = f"-{settings['depth']}" if settings["depth"] else ""
+    exchange = f"{wire_name(config['compression'])}, {config['engine']} engine, {settings['strategy']}"
+    rate = f"{config['scaled_learning_rate']:.4g}"
+    if config["scaled_learning_rate"] != settings["learning_rate"]:
+        rate += f" ({settings['lr_scaling']} scaling of {settings['learning_rate']:g})"
+    rows = {
+        "model": f"{config['recipe']}{depth}, {config['parameters']:,} parameters, {settings['precision']}",
+        "data": f"{data['format']}: {data['train_examples']:,} training and {data['val_examples']:,} "
+        f"validation images, {len(data['classes']):,} classes",
+        "ranks": f"{ranks} on {_many(len(set(config['hosts'])), 'host')}; rank 0 has {config['devices'][0]}",
+        "exchange": exchange if ranks > 1 else "none, as there is one rank",
+        "training": f"{_many(settings['epochs'], 'epoch')}, global batch {config['global_batch_size']:,}, "
+        f"{settings['optimizer']} at rate {rate}",
+        "output": settings["output_dir"],
+    }
+    return [
+        f"hvdtrain {config['versions']['hvdtrain']}",
+        *(f"  {name:<9}{text}" for name, text in rows.items()),
+    ]
+
+
+def describe_time(ranks: list[TimeSpent]) -> str | None:
+    """Say where the time went, and name a straggler."""
+    parts = {
+        "computing": sum(rank.compute_seconds for rank in ranks),
+        "waiting for the exchange": sum(rank.exchange_seconds for rank in ranks),
+        "waiting for input": sum(rank.input_seconds for rank in ranks),
+    }
+    if not (total := sum(parts.values())):
+        return None
+    text = ", ".join(f"{seconds / total:.0%} {name}" for name, seconds in parts.items())
+    *others, (longest, _, slowest) = sorted((r.compute_seconds + r.input_seconds, r.rank, r) for r in ranks)
+    if others and longest > _STRAGGLER * (usual := statistics.median(busy for busy, *_ in others)) > 0:
+        text += f"; rank {slowest.rank} on {slowest.host} is a straggler, {longest / usual - 1:.0%} slower"
+    return text
+
+
+class Console(Listener):
+    def __init__(self, progress: str) -> None:
+        self._width = terminal_width() if progress in ("auto", "bar") else None
+        self._mode = progress if progress != "auto" else "bar" if self._width else "lines"
+        self._bar: tqdm | None = None
+        self._recent: list[Step] = []
+        self._next_line = 0.0
+        self._time: str | None = None
+
+    def started(self, run: Started) -> None:
+        self._run = run
+        for line in banner(run.config):
+            log.info(line)
+
+    def stepped(self, step: Step) -> None:
+        if self._mode == "bar":
+            self._show_bar(step)
+        self._recent.append(step)
+        if time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._show_line(step)
+
+    def timed(self, ranks: list[TimeSpent]) -> None:
+        self._time = describe_time(ranks)
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        log.info(
+            f"epoch {round(evaluation.epoch, 2):g}/{self._run.config['settings']['epochs']}  "
+            f"step {evaluation.step}  loss {evaluation.train_loss:.4f}  "
+            f"val loss {evaluation.val_loss:.4f}  "
+            f"top-1 {evaluation.val_accuracy:.2%}  top-5 {evaluation.val_top5_accuracy:.2%}"
+        )
+        if self._time:
+            log.log(logging.INFO if self._mode == "lines" else logging.DEBUG, "  time: %s", self._time)
+            self._time = None
+
+    def ended(self, summary: dict[str, Any]) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if summary["status"] == "interrupted":
+            log.info("interrupted, and saved at step %d. The same command resumes.", summary["steps"])
+            return
+        how = "finished" if summary["status"] == "complete" else f"met {flag(summary['stop_reason'])}"
+        log.info(
+            f"{how} after {_many(summary['steps'], 'step')} in {tqdm.format_interval(summary['seconds'])} "
+            f"({summary['images_per_second']:,.0f} images/s, {size(summary['bytes_sent'])} sent by rank 0)"
+        )
+        if summary["skipped_steps"] or summary["corrupt_images"]:
+            steps, images = _many(summary["skipped_steps"], "step"), _many(summary["corrupt_images"], "read")
+            log.info("skipped %s with non-finite gradients, and %s of corrupt images", steps, images)
+        log.info(
+            f"validation accuracy {summary['val_accuracy']:.2%} "
+            f"on {_many(summary['val_examples'], 'image')}; the model is {self._run.folder.model}"
+        )
+
+    def _show_bar(self, step: Step) -> None:
+        if self._bar is None:
+            # Made after the first step, whose tracing would spoil the estimate of the time left.
+            layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} {remaining} left{postfix}"
+            options = {"ncols": self._width or 80, "bar_format": layout, "mininterval": 0.3, "leave": False}
+            self._bar = tqdm(total=self._run.total_steps, initial=step.step - 1, file=sys.stdout, **options)
+        self._bar.set_description_str(f"epoch {step.epoch}", refresh=False)
+        self._bar.set_postfix_str(f"loss {step.loss:.3f}, {step.images_per_second:,.0f} img/s", refresh=False)
+        self._bar.update()
+
+    def _show_line(self, step: Step) -> None:
+        recent, self._recent = self._recent, []
+        seconds = sum(each.step_seconds for each in recent)
+        images = sum(each.images_per_second * each.step_seconds for each in recent)
+        text = (
+            f"step {step.step}/{self._run.total_steps}  epoch {step.epoch}  "
+            f"loss {statistics.fmean(each.loss for each in recent):.4f}  "
+            f"accuracy {statistics.fmean(each.accuracy for each in recent):.2%}  rate {step.learning_rate:.4g}"
+        )
+        if step.step > self._run.step + 1:
+            left = tqdm.format_interval((self._run.total_steps - step.step) * seconds / len(recent))
+            text += f"  {images / seconds:,.0f} images/s  {left} left"
+        log.log(logging.INFO if self._mode == "lines" else logging.DEBUG, text)

@@ -1,0 +1,54 @@
+"""Where log records go: rank 0's news and every rank's warnings to the console, and all to a rank's file."""
+
+import logging
+import logging.handlers
+import os
+import sys
+from pathlib import Path
+
+from hvdtrain.cluster import World
+
+_log = logging.getLogger("hvdtrain")
+#: Holds the records from before the run folder was ready.
+_early = logging.handlers.BufferingHandler(capacity=10_000)
+
+
+class _Console(logging.Handler):
+    def __init__(self, rank: int) -> None:
+        super().__init__(logging.WARNING if rank else logging.INFO)
+        self._who = f" (rank {rank})" if rank else ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # Its `write` keeps a progress bar below the text.
+
+        stream, text = sys.stdout, record.getMessage()
+        if record.levelno >= logging.WARNING:
+            stream, text = sys.stderr, f"hvdtrain: {record.levelname.lower()}{self._who}: {text}"
+        try:
+            tqdm.write(text, file=stream)
+            stream.flush()
+        except OSError:
+            self.setLevel(logging.CRITICAL + 1)  # A closed terminal must not cost the run.
+
+
+def to_console(rank: int) -> None:
+    _log.handlers = [_Console(rank), _early]
+    _log.setLevel(logging.DEBUG)
+    _log.propagate = False
+    logging.raiseExceptions = False  # Else a full disk prints a traceback for each record.
+
+
+def to_file(world: World, folder: Path) -> None:
+    _log.removeHandler(_early)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handler = logging.FileHandler(folder / f"rank-{world.rank}.log", encoding="utf-8", errors="replace")
+    except OSError as error:
+        _log.warning("%s has no log file, as it cannot write to %s: %s", world.host, folder, error.strerror)
+        return
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for record in _early.buffer:
+        handler.handle(record)
+    _early.flush()
+    _log.addHandler(handler)
+    _log.debug("rank %d of %d on %s, process %d", world.rank, world.size, world.host, os.getpid())

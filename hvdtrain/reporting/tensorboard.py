@@ -1,0 +1,60 @@
+"""TensorBoard scalars, written as event records, which needs no tensorboard package."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hvdtrain.checkpoint.files import writing
+from hvdtrain.training.records import Evaluation, Listener, Started, Step
+
+_SECONDS_BETWEEN_FLUSHES = 10
+
+
+class TensorBoard(Listener):
+    def started(self, run: Started) -> None:
+        import tensorflow as tf
+
+        self._tf, self._flushed = tf, time.time()
+        self._path = run.folder.tensorboard / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
+        with self._writing():
+            self._path.parent.mkdir(exist_ok=True)
+            self._writer = tf.io.TFRecordWriter(str(self._path))
+        self._write(file_version="brain.Event:2")
+        # This makes TensorBoard drop what an earlier attempt logged after its last checkpoint.
+        self._write(step=run.step + 1, session_log={"status": "START"})
+
+    def stepped(self, step: Step) -> None:
+        names = ("loss", "accuracy", "learning_rate", "images_per_second")
+        self._scalars(step.step, {f"train/{name}": getattr(step, name) for name in names})
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        names = ("loss", "accuracy", "top5_accuracy")
+        self._flushed = 0
+        self._scalars(evaluation.step, {f"val/{name}": getattr(evaluation, f"val_{name}") for name in names})
+
+    def ended(self, summary: dict[str, Any]) -> None:
+        with self._writing():
+            self._writer.close()
+
+    def _scalars(self, step: int, values: dict[str, float]) -> None:
+        self._write(
+            step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]}
+        )
+
+    def _write(self, **content: Any) -> None:
+        now = time.time()
+        with self._writing():
+            self._writer.write(self._tf.compat.v1.Event(wall_time=now, **content).SerializeToString())
+            if now - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+                self._writer.flush()
+                self._flushed = now
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with writing(self._path):
+            try:
+                yield
+            except self._tf.errors.OpError as error:
+                raise OSError(error.message) from error

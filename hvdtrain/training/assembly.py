@@ -1,0 +1,56 @@
+"""Put a replica together from a plan: the model, its first weights, the engine and the wire format."""
+
+import logging
+from typing import Any
+
+from hvdtrain.cluster import Devices, World
+from hvdtrain.exchange.engines import open_engine
+from hvdtrain.training.auto_wire import measure_and_choose
+from hvdtrain.training.models import build_model, checksum, initialize_from, weight_shapes
+from hvdtrain.training.plan import Plan, refuse_differences
+from hvdtrain.training.replica import Replica
+
+log = logging.getLogger(__name__)
+
+
+def assemble(world: World, devices: Devices, plan: Plan, earlier: dict[str, Any] | None = None) -> Replica:
+    """Collective. `earlier` describes the run that is being resumed, whose weights the caller loads."""
+    settings = plan.settings
+    engine = open_engine(world, settings.engine, devices)
+    with world.slow("building the model"):
+        with world.agree():
+            model = build_model(plan.recipe, plan.task, seed=settings.seed, precision=settings.precision)
+            if earlier and earlier["weight_shapes"] != weight_shapes(model):
+                sizes = f"{earlier['parameters']:,} parameters then, {model.count_params():,} now"
+                refuse_differences(settings, [f"the model's layers have changed ({sizes})"])
+        world.require_same({"the shapes of the model's weights": weight_shapes(model)})
+        if source := None if earlier else world.broadcast(settings.init_from):
+            log.info(world.on_chief(lambda: initialize_from(model, source, plan.task)))
+        # Equal seeds nearly always give equal weights, which spares a slow link the broadcast.
+        if not earlier and len(set(world.allgather(checksum(model.weights)))) > 1:
+            model.set_weights(world.broadcast(model.get_weights() if world.is_chief else None))
+        if settings.sync_batch_norm:
+            from hvdtrain.exchange.sync_batch_norm import synchronize_batch_norm
+
+            synchronize_batch_norm(model, engine)
+
+        wire = settings.wire
+        if wire == "auto" and world.size == 1:
+            wire = "none"
+        elif (
+            wire == "auto"
+            and earlier
+            and earlier["settings"]["compression"] == "auto"
+            and earlier["world_size"] > 1
+        ):
+            wire = earlier["compression"]
+            log.info("--compression auto keeps its earlier choice, %s", wire)
+        elif wire == "auto":
+            wire = measure_and_choose(model, plan, engine)
+        if wire in ("q1", "q2") and settings.adaptive and world.is_chief and world.size > 1:
+            log.warning(
+                "%s-bit codes may train worse with %s than with momentum, as error feedback assumes a linear "
+                "update. If they do, use -q 4 or --distributed-after",
+                *(wire[1:], settings.optimizer),
+            )
+        return Replica(model, plan, engine, wire)

@@ -1,0 +1,63 @@
+"""Score a model on validation data, each example once over all ranks."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster import World
+from hvdtrain.data import Dataset, check_corrupt_share
+from hvdtrain.data.pipeline import validation_batches
+from hvdtrain.training.models import heads
+from hvdtrain.training.recipe import Recipe, Task
+from hvdtrain.training.records import Scores
+
+#: About 256 CIFAR images, or 5 of ImageNet's size: a batch whose activations fit wherever training's do.
+_BATCH_PIXELS = 2**18
+
+
+class Evaluator:
+    def __init__(
+        self, world: World, model: keras.Model, recipe: Recipe, task: Task, dataset: Dataset, batch: int = 1
+    ) -> None:
+        self._world, self._model, self._examples = world, model, len(dataset.val)
+        self._top = min(5, task.num_classes)
+        self._batches = validation_batches(
+            dataset.val,
+            lambda image: recipe.preprocess(image, task),
+            rank=world.rank,
+            size=world.size,
+            batch=max(batch, min(256, _BATCH_PIXELS // task.image_size**2)),
+        )
+        images = tf.TensorSpec((None, *self._input_shape(recipe, task)))
+        signature = [images, tf.TensorSpec([None], tf.int32), tf.TensorSpec([None])]
+        self._sums = tf.function(self._batch_sums, input_signature=signature, autograph=False)
+
+    def __call__(self) -> Scores:
+        """Collective."""
+        world, sums = self._world, np.zeros(4)
+        with world.slow("preparing to evaluate"):
+            self._sums.get_concrete_function()
+        for batch in self._batches:
+            world.beat("evaluation")
+            sums += self._sums(*batch).numpy()
+        count, loss, right, in_top = np.sum(world.allgather(sums), axis=0).tolist()
+        with world.agree():
+            check_corrupt_share(self._examples - round(count), self._examples)
+        count = max(count, 1)
+        return Scores(
+            val_examples=round(count),
+            val_loss=loss / count,
+            val_accuracy=right / count,
+            val_top5_accuracy=in_top / count,
+        )
+
+    @staticmethod
+    def _input_shape(recipe: Recipe, task: Task) -> tuple[int, ...]:
+        return tuple(recipe.preprocess(tf.zeros((task.image_size, task.image_size, 3), tf.uint8), task).shape)
+
+    def _batch_sums(self, images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        logits = heads(self._model, images, training=False)[0]
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        hits = tf.cast(tf.math.top_k(logits, self._top).indices == labels[:, None], tf.float32)
+        columns = tf.stack([tf.ones_like(losses), losses, hits[:, 0], tf.reduce_sum(hits, axis=1)], axis=1)
+        return tf.reduce_sum(tf.cast(tf.where(weights[:, None] > 0, columns, 0.0), tf.float64), axis=0)

@@ -1,0 +1,136 @@
+"""The training loop: step, save, evaluate, stop."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from hvdtrain.checkpoint import Checkpoints, RunFolder
+from hvdtrain.checkpoint.files import replacing
+from hvdtrain.cluster.world import name_ranks
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.models import build_model, checksum, load_weights, main_output_only
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.position import Position, stop_reason
+from hvdtrain.training.records import Evaluation, Listener
+from hvdtrain.training.replica import Replica
+from hvdtrain.training.stepper import Stepper, batches_from
+
+
+class Loop:
+    """`description` goes into each checkpoint. `listeners` is empty except on rank 0."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        plan: Plan,
+        position: Position,
+        checkpoints: Checkpoints,
+        description: dict[str, Any],
+        listeners: Sequence[Listener],
+    ) -> None:
+        self._replica, self._plan, self._position, self._settings = replica, plan, position, plan.settings
+        self._checkpoints, self._description, self._listeners = checkpoints, description, listeners
+        self._world = world = replica.engine.world
+        self._saved_step = position.step
+        with world.slow("building the model"):
+            # Evaluation and model.keras use this float32 copy, so they never touch live state.
+            self._copy = build_model(plan.recipe, plan.task)
+            self._final = main_output_only(self._copy)
+            per_pass = math.ceil(plan.global_batch / world.size / plan.settings.accumulate)
+            self._evaluator = Evaluator(world, self._final, plan.recipe, plan.task, plan.dataset, per_pass)
+
+    def run(self) -> None:
+        """Train until a stop rule is met or a signal arrives."""
+        world, position, settings = self._world, self._position, self._settings
+        batches: Any = batches_from(self._plan, position, world.rank, world.size)
+        with closing(batches):
+            stepper = Stepper(self._replica, self._plan, position, batches)
+            self._evaluate_if_due()  # A run that was killed while evaluating still owes that.
+            while not (stop_reason(position, settings) or stepper.interrupted):
+                step = stepper.step()
+                for listener in self._listeners:
+                    listener.stepped(step)
+                ending = stop_reason(position, settings)
+                if ending and position.skipped == position.step and settings.precision != "mixed_float16":
+                    stepper.fail_on_skips()
+                if position.consumed == 0 or ending or stepper.interrupted:
+                    spent = stepper.time_spent()
+                    for listener in self._listeners:
+                        listener.timed(spent)
+                    self._save()
+                elif settings.checkpoint_every and position.step % settings.checkpoint_every == 0:
+                    self._save()
+                if ending or not stepper.interrupted:
+                    self._evaluate_if_due()
+            spans = stepper.tracer.finish()
+            for listener in self._listeners:
+                listener.traced(spans)
+
+    def export(self, folder: RunFolder, *, write: bool) -> str:
+        """Return the checksum of the model as it stands, and perhaps write it. Collective."""
+        with self._world.slow("saving the model"):
+            load_weights(self._copy, self._replica.consensus())
+
+        def on_chief() -> str:
+            if write:
+                with replacing(folder.model) as scratch:
+                    self._final.save(scratch)
+            return checksum(self._final.weights)
+
+        return self._world.on_chief(on_chief)
+
+    def _evaluate_if_due(self) -> None:
+        position, every = self._position, self._settings.eval_every
+        due = position.consumed == 0 or (every and position.step % every == 0)
+        if position.evaluated_step == position.step or not (due or stop_reason(position, self._settings)):
+            return
+        with self._world.slow("preparing to evaluate"):
+            load_weights(self._copy, self._replica.consensus())
+        scores = position.scores = self._evaluator()
+        position.evaluated_step = position.step
+        loss, right, count, _ = position.tally
+        evaluation = Evaluation(
+            step=position.step,
+            epoch=position.epochs(self._plan.epoch_size),
+            seconds=position.seconds,
+            train_loss=loss / count if count else math.nan,
+            train_accuracy=right / count if count else math.nan,
+            **asdict(scores),
+        )
+        for listener in self._listeners:
+            listener.evaluated(evaluation)
+        is_best = scores.val_accuracy > position.best_accuracy
+        position.best_accuracy = max(position.best_accuracy, scores.val_accuracy)
+        if self._saved_step == position.step:
+            self._checkpoints.amend(position.step, {"position": asdict(position)}, score=scores.val_accuracy)
+        elif is_best or stop_reason(position, self._settings):
+            self._save()
+
+    def _save(self) -> None:
+        position, replica, scores = self._position, self._replica, self._position.current_scores
+        with self._world.slow("saving"):
+            self._check_replicas()
+            self._checkpoints.save(
+                position.step,
+                replica.state(),
+                {**self._description, "position": asdict(position)},
+                mean=replica.mean,
+                layout=replica.layout,
+                score=scores and scores.val_accuracy,
+            )
+        self._saved_step = position.step
+
+    def _check_replicas(self) -> None:
+        world = self._world
+        checksums = world.allgather(self._replica.checksum()) if world.size > 1 else []
+        if strays := [rank for rank, each in enumerate(checksums) if each != checksums[0]]:
+            with world.agree():
+                raise HvdtrainError(
+                    f"the replicas have drifted apart: at step {self._position.step} the weights of "
+                    f"{name_ranks(strays, world.hosts)} differ from rank 0's. Suspect faulty memory, unlike "
+                    "processors, or a layer that changes its own trainable weights. Nothing was saved, and "
+                    "the same command resumes from the last checkpoint"
+                )

@@ -1,0 +1,73 @@
+"""How far a run has come, and the rules that stop it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdtrain.training.records import Scores
+from hvdtrain.training.settings import Settings
+
+FIRST_LOSS_SCALE = 2.0**15
+
+
+@dataclass
+class Position:
+    """Stored with each checkpoint. The same on all ranks, but for `seconds` and `bytes_sent`."""
+
+    step: int = 0
+    #: Whole epochs done, and examples consumed of the next.
+    epoch: int = 0
+    consumed: int = 0
+    #: Time spent in steps. Evaluating and saving are off the clock.
+    seconds: float = 0.0
+    #: Rank 0's `seconds` as all ranks last heard it, so that they agree on a time limit.
+    clock: float = 0.0
+    bytes_sent: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    #: For mixed_float16, with the steps since it last changed.
+    loss_scale: float = FIRST_LOSS_SCALE
+    loss_scale_age: int = 0
+    corrupt: int = 0
+    #: The summed loss, right answers, counted examples and corrupt images of the current epoch.
+    tally: list[float] = field(default_factory=lambda: [0.0] * 4)
+    evaluated_step: int = 0
+    scores: Scores | None = None
+    best_accuracy: float = -1.0
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Position":
+        return cls(**{**stored, "scores": stored["scores"] and Scores(**stored["scores"])})
+
+    @property
+    def current_scores(self) -> Scores | None:
+        """The scores of the weights as they are now, if those were evaluated."""
+        return self.scores if self.evaluated_step == self.step else None
+
+    def epochs(self, epoch_size: int) -> float:
+        return self.epoch + self.consumed / epoch_size
+
+    def examples(self, epoch_size: int) -> int:
+        return self.epoch * epoch_size + self.consumed
+
+
+def stop_reason(position: Position, settings: Settings) -> str | None:
+    """The name of the setting that ends the run here, if one does."""
+    scores = position.current_scores
+    if position.epoch >= settings.epochs:
+        return "epochs"
+    if settings.target_accuracy and scores and scores.val_accuracy >= settings.target_accuracy:
+        return "target_accuracy"
+    if settings.max_steps and position.step >= settings.max_steps:
+        return "max_steps"
+    if settings.time_limit and position.clock >= settings.time_limit:
+        return "time_limit"
+    return None
+
+
+def total_steps(position: Position, settings: Settings, epoch_size: int, global_batch: int) -> int:
+    """The step at which the run ends, unless it meets its target or its time limit first."""
+    this_epoch = math.ceil((epoch_size - position.consumed) / global_batch)
+    later = (settings.epochs - position.epoch - 1) * math.ceil(epoch_size / global_batch)
+    total = position.step + this_epoch + later
+    return max(position.step, min(total, settings.max_steps or total))

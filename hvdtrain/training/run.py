@@ -1,0 +1,183 @@
+"""A training run from start to end: the run folder, resuming, and the files that it leaves."""
+
+import logging
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import hvdtrain
+from hvdtrain.checkpoint import Checkpoint, Checkpoints, RunFolder
+from hvdtrain.checkpoint.files import write_json
+from hvdtrain.cluster import World, load_tensorflow
+from hvdtrain.errors import EXIT_INTERRUPTED, InputError
+from hvdtrain.training.plan import Plan, changes, make_plan
+from hvdtrain.training.position import Position, stop_reason, total_steps
+from hvdtrain.training.recipe import Recipe
+from hvdtrain.training.records import Listener, Scores, Started
+from hvdtrain.training.settings import DECLARED, Settings, flag
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    world: World,
+    reference: str,
+    recipe: Recipe,
+    settings: Settings,
+    listeners: Sequence[Listener],
+    open_log: Callable[[Path], None],
+) -> int:
+    """Train, or resume, and return the exit status. `open_log` is told where this rank's log goes."""
+    require_same_settings(world, recipe, settings)
+    folder = RunFolder(settings.output_dir)
+    world.on_chief(lambda: _claim(folder, settings))
+    world.on_shutdown(folder.unlock)
+    checkpoints = Checkpoints(world, folder.checkpoints, keep=settings.keep_checkpoints)
+    found = None if settings.restart else checkpoints.find()
+    plan = make_plan(world, reference, recipe, settings, found and found.info)
+    position = Position.from_json(found.info["position"]) if found else Position()
+    if world.on_chief(lambda: _already_ended(folder, position, settings)):
+        return 0
+
+    devices = load_tensorflow(world, deterministic=settings.deterministic)
+    from hvdtrain.training.assembly import assemble
+    from hvdtrain.training.loop import Loop
+    from hvdtrain.training.models import weight_shapes
+
+    replica = assemble(world, devices, plan, found and found.info)
+    description = {
+        **plan.describe(),
+        "world_size": world.size,
+        "engine": replica.engine.name,
+        "compression": replica.strategy.exchange.wire,
+        "parameters": replica.model.count_params(),
+        "weight_shapes": weight_shapes(replica.model),
+    }
+    config = {
+        **{key: value for key, value in description.items() if key != "weight_shapes"},
+        "scaled_learning_rate": settings.learning_rate * plan.rate_scale,
+        "hosts": world.hosts,
+        "devices": world.allgather(
+            devices.gpu or f"CPU, {devices.threads} thread{'s' * (devices.threads > 1)}"
+        ),
+        "versions": _versions(),
+        "command": ["hvdtrain", *sys.argv[1:]],
+    }
+
+    # Everything that could be refused has been checked. Only now does the folder change.
+    world.on_chief(lambda: _prepare(folder, settings, config))
+    open_log(Path(settings.log_dir or folder.logs))
+    checkpoints.tidy(position.step)
+    started = Started(
+        folder=folder,
+        config=config,
+        step=position.step,
+        evaluated_step=position.evaluated_step,
+        total_steps=total_steps(position, settings, plan.epoch_size, plan.global_batch),
+    )
+    world.on_chief(lambda: [listener.started(started) for listener in listeners])
+    if found:
+        _log_resume(found, position, description)
+        replica.load_state(checkpoints.restore(found, replica.layout))
+
+    loop = Loop(replica, plan, position, checkpoints, description, listeners)
+    loop.run()
+
+    reason = stop_reason(position, settings)
+    summary = _summary(plan, position, description, reason, loop.export(folder, write=bool(reason)))
+    world.on_chief(lambda: write_json(folder.summary, summary))
+    world.on_chief(lambda: [listener.ended(summary) for listener in listeners])
+    return 0 if reason else EXIT_INTERRUPTED
+
+
+def require_same_settings(world: World, recipe: Recipe, settings: Settings) -> None:
+    shared = {flag(name): value for name, value in asdict(settings).items() if not DECLARED[name]["local"]}
+    world.require_same({"the recipe": recipe.name, **shared})
+
+
+def check_writable(settings: Settings, names: Sequence[str]) -> None:
+    """Refuse now a file that could not be written when the run ends."""
+    for name in names:
+        if (given := getattr(settings, name)) is None:
+            continue
+        path = Path(given).absolute()
+        existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+        wants_folder = existing != path or name.endswith("_dir")
+        if existing.is_dir() != wants_folder or not os.access(existing, os.W_OK):
+            raise InputError(f"cannot write to {flag(name)} {given}")
+
+
+def _claim(folder: RunFolder, settings: Settings) -> None:
+    check_writable(settings, ("summary_csv", "timeline", "log_dir"))
+    folder.lock()
+    if not settings.restart and folder.holds_foreign_files():
+        raise InputError(
+            f"--output-dir {folder.path} holds results that hvdtrain did not write, and would overwrite: "
+            "give another folder, or --restart, which moves them aside"
+        )
+
+
+def _already_ended(folder: RunFolder, position: Position, settings: Settings) -> bool:
+    reason, summary = stop_reason(position, settings), folder.read_summary()
+    recorded = summary.get("steps") == position.step and summary.get("status") != "interrupted"
+    if not (reason and recorded and folder.model.exists() and position.scores):
+        return False
+    log.info(
+        "%s is already finished, at step %d with %.2f%% validation accuracy. Nothing to do: "
+        "a larger %s extends it, and --restart starts afresh.",
+        *(folder.path, position.step, 100 * position.scores.val_accuracy, flag(reason)),
+    )
+    return True
+
+
+def _prepare(folder: RunFolder, settings: Settings, config: dict[str, Any]) -> None:
+    if settings.restart and (aside := folder.move_aside()):
+        log.info("moved the old run to %s", aside)
+    write_json(folder.config, config)
+    folder.summary.unlink(missing_ok=True)
+
+
+def _log_resume(found: Checkpoint, position: Position, description: dict[str, Any]) -> None:
+    log.info(
+        "resuming from step %d (epoch %d, after %d of its examples)",
+        *(position.step, position.epoch + 1, position.consumed),
+    )
+    for change in changes(found.info, description):
+        log.info("changed on resume: %s", change)
+
+
+def _versions() -> dict[str, str]:
+    names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py", "horovod") if name in sys.modules]
+    loaded = {name: str(sys.modules[name].__version__) for name in names}
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        loaded["mpi"] = mpi.Get_library_version().partition("\n")[0].partition(",")[0].strip("\0 ")
+    return {"hvdtrain": hvdtrain.__version__, "python": platform.python_version(), **loaded}
+
+
+def _summary(
+    plan: Plan, position: Position, description: dict[str, Any], reason: str | None, weights_sha256: str
+) -> dict[str, Any]:
+    scores = position.current_scores
+    loss, _, count, _ = position.tally
+    return {
+        "status": {"epochs": "complete", None: "interrupted"}.get(reason, "stopped"),
+        "stop_reason": reason or "signal",
+        **{key: description[key] for key in ("recipe", "world_size", "engine", "compression")},
+        "strategy": plan.settings.strategy,
+        "optimizer": plan.settings.optimizer,
+        "global_batch_size": plan.global_batch,
+        "steps": position.step,
+        "epochs": position.epochs(plan.epoch_size),
+        "seconds": position.seconds,
+        "images_per_second": position.examples(plan.epoch_size) / position.seconds,
+        "bytes_sent": position.bytes_sent,
+        "skipped_steps": position.skipped,
+        "corrupt_images": position.corrupt,
+        "train_loss": loss / count if count else None,
+        **(asdict(scores) if scores else dict.fromkeys(each.name for each in fields(Scores))),
+        "weights_sha256": weights_sha256,
+    }

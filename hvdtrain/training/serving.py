@@ -1,0 +1,57 @@
+"""A trained model together with its preprocessing and its class names."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.errors import InputError
+from hvdtrain.training.models import heads
+from hvdtrain.training.recipe import Recipe, Task
+
+
+class Classifier(tf.Module):
+    """What `hvdtrain predict` runs and `hvdtrain export` saves."""
+
+    def __init__(self, model: keras.Model, recipe: Recipe, task: Task, classes: Sequence[str]) -> None:
+        super().__init__()
+        self.weights = [variable.value for variable in model.variables]
+
+        def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            probabilities = tf.nn.softmax(heads(model, inputs, training=False)[0])
+            ids = tf.argmax(probabilities, axis=-1)
+            return {"probabilities": probabilities, "class_ids": ids, "class_names": tf.gather(classes, ids)}
+
+        def prepare(image: tf.Tensor) -> tf.Tensor:
+            return recipe.preprocess(image, task)
+
+        @tf.function(input_signature=[tf.TensorSpec((None, None, None, 3), tf.uint8, "images")])
+        def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return classify(tf.map_fn(prepare, images, fn_output_signature=tf.float32))
+
+        @tf.function(input_signature=[tf.TensorSpec((None,), tf.string, "files")])
+        def from_files(files: tf.Tensor) -> dict[str, tf.Tensor]:
+            return classify(
+                tf.map_fn(lambda file: prepare(_decode(file)), files, fn_output_signature=tf.float32)
+            )
+
+        self.from_pixels, self.from_files = from_pixels, from_files
+
+    def export(self, folder: Path) -> None:
+        """Write a SavedModel, in place of an earlier one if there is one."""
+        scratch = folder.with_name(f".partial-{folder.name}")
+        signatures = {"serving_default": self.from_files, "from_pixels": self.from_pixels}
+        try:
+            tf.saved_model.save(self, str(scratch), signatures=signatures)
+            shutil.copytree(scratch, folder, dirs_exist_ok=True)
+        except (OSError, tf.errors.OpError) as error:
+            raise InputError(f"cannot write {folder}: {getattr(error, 'message', error)}") from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _decode(content: tf.Tensor) -> tf.Tensor:
+    # The accurate DCT gives the pixels that training saw. Despite its name, this op reads PNG and GIF too.
+    return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")

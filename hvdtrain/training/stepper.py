@@ -1,0 +1,139 @@
+"""Feed the replica, time it, and keep the position. Training and the benchmark both step through this."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import tensorflow as tf
+
+from hvdtrain.data import check_corrupt_share
+from hvdtrain.data.pipeline import training_batches
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.training.backprop import Batch
+from hvdtrain.training.plan import Plan
+from hvdtrain.training.position import Position
+from hvdtrain.training.records import Step, TimeSpent
+from hvdtrain.training.replica import Outcome, Replica
+from hvdtrain.training.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+#: Enough for the loss scale of mixed_float16 to fall from its first value to 1.
+MOST_SKIPS = 20
+_LOSS_SCALE_PATIENCE = 2000
+
+
+def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Iterator[Batch]:
+    recipe, task = plan.recipe, plan.task
+
+    def transform(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        return recipe.augment(image, seed, task) if recipe.augment else recipe.preprocess(image, task)
+
+    return training_batches(
+        plan.dataset.train,
+        transform,
+        rank=rank,
+        size=size,
+        global_batch=plan.global_batch,
+        seed=plan.settings.seed,
+        epoch=position.epoch,
+        consumed=position.consumed,
+        epoch_size=plan.settings.epoch_size,
+    )
+
+
+class Stepper:
+    def __init__(self, replica: Replica, plan: Plan, position: Position, batches: Iterator[Batch]) -> None:
+        self._replica, self._plan, self._position, self._batches = replica, plan, position, batches
+        self._world, self._exchange = replica.engine.world, replica.strategy.exchange
+        self._spent = TimeSpent(rank=self._world.rank, host=self._world.host)
+        self._first = True
+        self.tracer = Tracer(self._world, plan.settings, self._exchange)
+        #: Whether any rank has been asked to stop. All ranks learn it in the same step.
+        self.interrupted = False
+
+    def step(self) -> Step:
+        position, exchange = self._position, self._exchange
+        sent, waited, epoch = exchange.bytes_sent, exchange.wait_seconds, position.epoch + 1
+        self._world.beat("training")
+        with self._world.slow("the first step") if self._first else nullcontext():
+            self.tracer.before(position.step + 1)
+            began = time.perf_counter()
+            batch = next(self._batches)
+            fed = time.perf_counter()
+            outcome = self._replica.step(batch, position)
+            ended = time.perf_counter()
+            self.tracer.after(position.step + 1, began, fed, outcome.marks, ended)
+        sent, waited = exchange.bytes_sent - sent, exchange.wait_seconds - waited
+        if not self._first:  # Tracing the graph is no sign of where the time goes.
+            self._spent.input_seconds += fed - began
+            self._spent.compute_seconds += ended - fed - waited
+            self._spent.exchange_seconds += waited
+        self._first = False
+        position.seconds += ended - began
+        position.bytes_sent += sent
+        self._advance(outcome)
+        totals = outcome.totals
+        return Step(
+            step=position.step,
+            epoch=epoch,
+            learning_rate=outcome.rate,
+            loss=totals.loss / max(totals.examples, 1),
+            accuracy=totals.right / max(totals.examples, 1),
+            step_seconds=ended - began,
+            images_per_second=outcome.examples / (ended - began),
+            bytes_sent=sent,
+            seconds=position.seconds,
+            skipped=int(not outcome.applied),
+        )
+
+    def time_spent(self) -> list[TimeSpent]:
+        """On rank 0, every rank's time since the last call. Collective."""
+        spent, self._spent = self._spent, TimeSpent(rank=self._world.rank, host=self._world.host)
+        spent.step = self._position.step
+        return self._world.gather(spent)
+
+    def _advance(self, outcome: Outcome) -> None:
+        position, totals = self._position, outcome.totals
+        self.interrupted = totals.interrupts > 0
+        position.clock = totals.clock
+        position.step += 1
+        if position.consumed == 0:
+            position.tally = [0.0] * 4
+        corrupt = outcome.examples - round(totals.examples)
+        counted = outcome.applied and math.isfinite(totals.loss)
+        added = [totals.loss, totals.right, totals.examples, corrupt] if counted else [0, 0, 0, corrupt]
+        position.tally = [old + new for old, new in zip(position.tally, added, strict=True)]
+        position.corrupt += corrupt
+        position.consumed += outcome.examples
+        if position.consumed == self._plan.epoch_size:
+            position.epoch, position.consumed = position.epoch + 1, 0
+        if corrupt:
+            with self._world.agree():
+                check_corrupt_share(round(position.tally[3]), self._plan.epoch_size)
+        self._note_skip(not outcome.applied)
+
+    def _note_skip(self, skipped: bool) -> None:
+        position = self._position
+        position.skipped += skipped
+        position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
+        if self._plan.settings.precision == "mixed_float16":
+            position.loss_scale_age += 1
+            if skipped or position.loss_scale_age >= _LOSS_SCALE_PATIENCE:
+                position.loss_scale = max(1.0, position.loss_scale * (0.5 if skipped else 2))
+                position.loss_scale_age = 0
+        elif skipped and position.skipped_in_a_row == 1 and self._world.is_chief:
+            log.warning("step %d had a non-finite gradient, and every rank skipped it", position.step)
+        if position.skipped_in_a_row >= MOST_SKIPS:
+            self.fail_on_skips()
+
+    def fail_on_skips(self) -> None:
+        """Collective."""
+        with self._world.agree():
+            raise HvdtrainError(
+                f"the last {self._position.skipped_in_a_row} steps, up to step {self._position.step}, all "
+                "had non-finite gradients: the run has diverged. Try a lower --learning-rate or a longer "
+                "--warmup-epochs, with --restart"
+            )
