@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from hvdtrain.cluster import placement
@@ -81,8 +80,7 @@ def _take_gpu(world: World, tf: Any, gpus: list[Any]) -> tuple[str | None, bool]
     with world.agree():
         if not gpus and placement.scheduler_gave_gpus():
             raise InputError(f"Slurm gave this job GPUs, but TensorFlow sees none. {CUDA_CURE}")
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or "SLURM_JOB_ID" in os.environ
-    unused = not gpus and not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+    unused = not gpus and placement.host_has_gpus()
     _warn(world, unused, f"The host has a GPU, but TensorFlow sees none for %s. {CUDA_CURE}")
 
     visible = _on_this_host(world, placement.gpu_identities(len(gpus)))

@@ -47,6 +47,12 @@ def scheduler_gave_gpus(env: Mapping[str, str] = os.environ) -> bool:
     return bool(listed) or env.get("SLURM_GPUS_ON_NODE", "0") != "0"
 
 
+def host_has_gpus(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the host has an NVIDIA GPU that neither the user nor a scheduler has withheld."""
+    withheld = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or "SLURM_JOB_ID" in env
+    return not withheld and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def usable_cpus(pid: int = 0) -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(pid))

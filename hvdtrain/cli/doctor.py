@@ -1,0 +1,119 @@
+"""`hvdtrain doctor`: check each host and the link between them, and say how to launch."""
+
+import math
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+
+from hvdtrain import cluster
+from hvdtrain.cli.parser import Parser
+from hvdtrain.cluster.devices import share_cores
+from hvdtrain.cluster.doctor.advice import Finding, compression_advice, find_traps, launch_lines
+from hvdtrain.cluster.doctor.facts import Host, avoid_bridges, examine_host
+from hvdtrain.cluster.world import World, name_ranks
+from hvdtrain.errors import EXIT_FAILED, HvdtrainError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="hvdtrain doctor",
+        description="Check each host and the link between them. Run it alone, or under your launcher. "
+        "It exits with 1 if it finds something that would stop training.",
+    )
+    parser.add_argument("--quick", action="store_true", help="do not load TensorFlow and Horovod")
+    parser.add_argument(
+        "--stall-timeout",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="give up on ranks that do not answer (default: 30)",
+    )
+    misuse, quick, stall_timeout = None, False, 30.0
+    try:
+        flags = parser.parse_args(argv)
+        if not 0 < flags.stall_timeout < math.inf:
+            parser.error("--stall-timeout must be a positive number of seconds")
+        quick, stall_timeout = flags.quick, flags.stall_timeout
+    except HvdtrainError as error:
+        misuse = error
+
+    def examine(world: World) -> int:
+        with world.agree():  # So that bad usage is reported once.
+            if misuse:
+                raise misuse
+        return _examine(world, quick)
+
+    avoid_bridges()
+    return cluster.run(examine, stall_timeout=stall_timeout, interruptible=False, same_versions=False)
+
+
+def _examine(world: World, quick: bool) -> int:
+    def show(*lines: str) -> None:
+        if world.is_chief:
+            sys.stdout.write("\n".join(lines) + "\n\n")
+            sys.stdout.flush()
+
+    threads = world.allgather(share_cores(world))
+    with world.slow("examining the host"):
+        own = examine_host(with_tensorflow=not quick) if world.local_rank == 0 else None
+    hosts = [host for host in world.allgather(own) if host]
+    ranks = Counter(world.hosts)
+    for host in hosts:
+        local = [count for count, name in zip(threads, world.hosts, strict=True) if name == host.name]
+        show(*_describe(host, local))
+
+    findings = find_traps(hosts, ranks)
+    # Before the link is tried: if it hangs, the cure is already on the screen.
+    show("Findings", *(map(_wrap, findings) if findings else ["  none"]))
+    show("Launch with", *(f"  {line}" for line in launch_lines(hosts, ranks, launched=world.size > 1)))
+    if world.size == 1:
+        show("To check other hosts and the link, run `hvdtrain doctor` under your launcher.")
+        return EXIT_FAILED if any(finding.fatal for finding in findings) else 0
+
+    from hvdtrain.cluster.doctor.link import measure_link
+
+    link = measure_link(world)
+    wrong = f"WRONG for {name_ranks(link.wrong_ranks, world.hosts)}. Report this to the site."
+    show(
+        f"Link between {world.size} ranks on {len(hosts)} host{'s' * (len(hosts) > 1)}",
+        f"  allreduce   {wrong if link.wrong_ranks else 'correct'}",
+        f"  latency     {link.latency_seconds * 1e6:.1f} us to {name_ranks([link.far_rank], world.hosts)}",
+        f"  bandwidth   {link.bytes_per_second * 8e-9:.3g} Gbit/s each way, on the ring's slowest hop",
+        f"  advice      {compression_advice(link.bytes_per_second, world.size, len(hosts))}",
+    )
+    return EXIT_FAILED if link.wrong_ranks or any(finding.fatal for finding in findings) else 0
+
+
+def _describe(host: Host, threads: list[int]) -> Iterator[str]:
+    yield f"Host {host.name}"
+    yield f"  interpreter {host.python}"
+    yield f"  versions    {', '.join(f'{name} {version}' for name, version in host.versions.items())}"
+    yield f"  MPI library {host.mpi or 'none'}"
+    yield f"  mpirun      {host.mpirun or 'none'}" + (
+        f" ({host.mpirun_version})" if host.mpirun_version else ""
+    )
+    yield f"  CPUs        {host.cpus}; threads by rank: {', '.join(map(str, threads))}"
+    if host.stack is None:
+        yield "  GPUs        not checked"
+    else:
+        yield f"  GPUs        {', '.join(host.stack.gpus or ['none'])}"
+        if host.stack.nccl is not None:
+            yield f"  Horovod     loads, {'with' if host.stack.nccl else 'without'} NCCL"
+    networks = [
+        f"{each.name} {each.address}" + (f" ({each.megabits / 1000:g} Gbit/s)" if each.megabits else "")
+        for each in host.interfaces
+    ]
+    yield f"  interfaces  {', '.join(networks) or 'loopback only'}"
+
+
+def _wrap(finding: Finding) -> str:
+    label = "  problem     " if finding.fatal else "  note        "
+    return textwrap.fill(
+        finding.text,
+        110,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,109 @@
+"""What one host has: software, devices and networks."""
+
+import json
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import hvdtrain
+from hvdtrain.cluster import library, placement
+from hvdtrain.cluster.network import Interface, list_interfaces
+from hvdtrain.cluster.versions import installed
+from hvdtrain.errors import InputError
+
+_PACKAGES = ("tensorflow", "keras", "numpy", "numba", "mpi4py", "horovod")
+PROBE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What TensorFlow and Horovod said. `gpus` or `nccl` is None where that one did not load."""
+
+    gpus: list[str] | None = None
+    nccl: bool | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    python: str
+    versions: dict[str, str]
+    mpi: str | None
+    mpirun: str | None
+    mpirun_version: str | None
+    cpus: int
+    interfaces: list[Interface]
+    expects_gpus: bool
+    stack: Stack | None
+
+
+def examine_host(*, with_tensorflow: bool) -> Host:
+    try:
+        mpi = library.describe()
+    except InputError:
+        mpi = None
+    mpirun = shutil.which("mpirun")
+    return Host(
+        name=socket.gethostname(),
+        python=sys.executable,
+        versions={
+            "hvdtrain": hvdtrain.__version__,
+            "python": platform.python_version(),
+            **{package: installed(package) for package in _PACKAGES},
+        },
+        mpi=mpi,
+        mpirun=mpirun,
+        mpirun_version=_launcher_version(mpirun) if mpirun else None,
+        cpus=os.cpu_count() or 1,
+        interfaces=list_interfaces(),
+        expects_gpus=placement.scheduler_gave_gpus() or placement.host_has_gpus(),
+        stack=_probe() if with_tensorflow else None,
+    )
+
+
+def _output(command: list[str], seconds: float) -> tuple[str, str]:
+    """Return a command's standard output, and why it failed if it did."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"no answer in {seconds:g} s"
+    except OSError as error:
+        return "", str(error)
+    last_words = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
+    return done.stdout, last_words[0] if done.returncode else ""
+
+
+def _launcher_version(mpirun: str) -> str | None:
+    """Return the name and version in the form of `library.describe`, for the two MPIs that we know."""
+    words = _output([mpirun, "--version"], 10)[0].split()
+    if "(Open" in words or "(OpenRTE)" in words:
+        return f"Open MPI {next(word for word in words if word[0].isdigit())}"
+    if "HYDRA" in words and "Version:" in words:
+        return f"MPICH {words[words.index('Version:') + 1]}"
+    return None
+
+
+def _probe() -> Stack:
+    output, error = _output([sys.executable, "-P", str(Path(__file__).with_name("probe.py"))], PROBE_SECONDS)
+    answers = [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
+    return Stack(**{key: value for answer in answers for key, value in answer.items()}, error=error)
+
+
+def avoid_bridges() -> None:
+    """Keep Open MPI off container bridges, where the doctor would hang as a training run does."""
+    bridges = [interface.name for interface in list_interfaces() if interface.is_bridge]
+    if not bridges:
+        return
+    # Open MPI refuses an exclusion beside an inclusion, which may come from a site's file.
+    settings, _ = _output(["ompi_info", "--param", "btl", "tcp", "--level", "9", "--parsable"], 10)
+    sources = [line for line in settings.splitlines() if ":btl_tcp_if_" in line and ":source:" in line]
+    if all(line.endswith(":default") for line in sources) and "OMPI_MCA_btl_tcp_if_include" not in os.environ:
+        os.environ.setdefault("OMPI_MCA_btl_tcp_if_exclude", ",".join(["127.0.0.0/8", *bridges]))

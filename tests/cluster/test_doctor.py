@@ -1,0 +1,109 @@
+from collections import Counter
+from dataclasses import replace
+from ipaddress import IPv4Interface
+
+import pytest
+
+from hvdtrain.cluster.doctor.advice import compression_advice, find_traps, launch_lines
+from hvdtrain.cluster.doctor.facts import Host, Stack
+from hvdtrain.cluster.network import Interface, shared_network
+from tests.launch import HVDTRAIN, run_ranks
+
+
+def interfaces(*specs):
+    return [Interface(name, IPv4Interface(address), *speed) for name, address, *speed in specs]
+
+
+def host(name="a", **changes):
+    healthy = Host(
+        name=name,
+        python="/venv/bin/python",
+        versions={"python": "3.11.7", "tensorflow": "2.22.0", "horovod": "0.28.1"},
+        mpi="Open MPI 4.1.4",
+        mpirun="/usr/bin/mpirun",
+        mpirun_version="Open MPI 4.1.4",
+        cpus=8,
+        interfaces=interfaces(("eth0", f"10.0.0.{ord(name)}/24")),
+        expects_gpus=False,
+        stack=Stack([], False),
+    )
+    return replace(healthy, **changes)
+
+
+def test_the_fastest_real_network_that_joins_all_hosts_wins():
+    hosts = [
+        interfaces(
+            ("docker0", f"172.17.0.{n}/16", 10000),
+            ("tun0", f"10.8.0.{n}/24", 10000),
+            ("eth0", f"10.0.0.{n}/24", 1000),
+            ("eth1", f"10.1.0.{n}/24", 5000),
+            ("eth2", "192.168.0.1/24", 9000),
+        )
+        for n in (1, 2)
+    ]
+    assert [each.name for each in shared_network(hosts)] == ["eth1", "eth1"]
+    assert [each.name for each in shared_network([each[:2] for each in hosts])] == ["tun0", "tun0"]
+    assert shared_network([each[:1] for each in hosts]) == []
+
+
+def test_the_launch_line_uses_a_subnet_where_the_names_differ():
+    a = host("a", interfaces=interfaces(("eno1", "10.0.0.1/24"), ("docker0", "172.17.0.1/16")))
+    assert launch_lines([a, host("b")], Counter(a=4, b=4), launched=True) == [
+        "mpirun -np 8 -H a:4,b:4 --bind-to none --mca btl_tcp_if_include 10.0.0.0/24 hvdtrain resnet"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "fatal"),
+    [
+        ({"mpirun_version": "MPICH 4.3.0"}, "separate worlds", False),
+        ({"stack": Stack(error="Illegal instruction")}, "TensorFlow does not load (Illegal", True),
+        ({"stack": Stack([], error="undefined symbol")}, "hvdtrain build-horovod", False),
+        ({"stack": Stack(["H100"], False)}, "--nccl", False),
+        ({"expects_gpus": True}, "TensorFlow sees none", True),
+        ({"versions": {**host().versions, "tensorflow": "2.21.0"}}, "2.21.0, but 2.22.0 on a", True),
+        ({"versions": {**host().versions, "python": "3.11.9"}}, "3.11.9, but 3.11.7 on a", False),
+    ],
+)
+def test_each_trap_is_found_on_its_host(changes, words, fatal):
+    (finding,) = find_traps([host("a"), host("b", **changes)], Counter(a=1, b=1))
+    assert finding.text.startswith("b: ")
+    assert words in finding.text
+    assert finding.fatal == fatal
+
+
+@pytest.mark.parametrize(("gigabits", "flags"), [(100, "none"), (10, "fp16"), (1, "-q 4"), (0.1, "-q 1")])
+def test_a_slower_link_gets_fewer_bits(gigabits, flags):
+    assert f"{flags}. At" in compression_advice(gigabits * 1e9 / 8, 8, 2)
+
+
+def test_under_a_launcher_it_checks_a_sum_and_reports_once():
+    result = run_ranks(3, HVDTRAIN, "doctor", "--quick")
+    assert (result.returncode, result.stderr) == (0, "")
+    for words in ("Host ", "allreduce   correct", "Gbit/s each way", "mpirun -np 3"):
+        assert result.stdout.count(words) == 1
+
+
+def test_alone_and_with_no_mpi_it_says_how_to_get_one():
+    result = run_ranks(1, HVDTRAIN, "doctor", "--quick", launcher=None, env={"MPI4PY_LIBMPI": "/nonexistent"})
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "no MPI library" in result.stdout
+
+
+def test_a_tensorflow_that_crashes_is_a_finding(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import os; os.write(2, b'needs AVX'); os._exit(132)")
+    result = run_ranks(1, HVDTRAIN, "doctor", launcher=None, env={"PYTHONPATH": tmp_path})
+    assert result.returncode == 1
+    assert "TensorFlow does not load (needs AVX)" in result.stdout
+
+
+@pytest.mark.slow
+def test_it_loads_the_real_tensorflow():
+    result = run_ranks(2, HVDTRAIN, "doctor", env={"CUDA_VISIBLE_DEVICES": "-1"})
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "GPUs        none" in result.stdout
+
+
+def test_bad_usage_is_reported_once():
+    result = run_ranks(2, HVDTRAIN, "doctor", "--stall-timeout", "nan")
+    assert (result.returncode, result.stderr.count("--stall-timeout must be")) == (2, 1)

@@ -1,0 +1,68 @@
+import os
+import re
+import signal
+import time
+
+import pytest
+
+from tests.cluster.jobs import command, run_together
+from tests.launch import start_ranks
+
+SIGNALS = [("SIGUSR1", "step", 0), ("SIGTERM", "step", 1), ("SIGINT", "step", 2), ("SIGUSR1", "start-up", 1)]
+
+
+def assert_saved_together(result, size):
+    steps = re.findall(r"saved at step (\d+)", result.stdout)
+    assert result.returncode == 75, result.stderr
+    assert len(steps) == size
+    assert len(set(steps)) == 1
+
+
+def wait_for_training(job):
+    job.wait_until(lambda: job.output().count("is training") == job.size)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return run_together({case: command(*case) for case in SIGNALS})
+
+
+@pytest.mark.parametrize("case", SIGNALS, ids=str)
+def test_a_signal_to_one_rank_stops_all_at_one_step(results, case):
+    assert_saved_together(results[case].result(), 3)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "horovodrun"])
+def test_usr1_to_the_launcher_comes_back_as_75(launcher):
+    with start_ranks(2, *command("endless"), launcher=launcher) as job:
+        wait_for_training(job)
+        job.process.send_signal(signal.SIGUSR1)
+        assert_saved_together(job.wait(), 2)
+        assert job.survivors() == []
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", pytest.param("horovodrun", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_ending_the_launcher_leaves_no_process(launcher, number):
+    with start_ranks(2, *command("endless"), launcher=launcher) as job:
+        wait_for_training(job)
+        job.process.send_signal(number)
+        assert job.wait().returncode != 0
+        assert job.survivors() == []
+
+
+def test_killing_the_launcher_during_start_up_leaves_no_process():
+    with start_ranks(2, *command("pause", "start-up", 1)) as job:
+        job.wait_until(lambda: "fault at" in job.output())
+        job.process.kill()
+        assert job.survivors() == []
+
+
+def test_a_second_ctrl_c_quits_at_once():
+    with start_ranks(1, *command("hang", "step", 0), launcher=None) as job:
+        job.wait_until(lambda: "fault at" in job.output())
+        os.kill(job.process.pid, signal.SIGINT)
+        time.sleep(2)
+        assert job.process.poll() is None
+        os.kill(job.process.pid, signal.SIGINT)
+        assert job.wait().returncode == 130
