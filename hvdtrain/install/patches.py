@@ -19,6 +19,19 @@ PATCHES = (
         'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")\n',
         "",
     ),
+    # For GPUs: TensorFlow no longer exports AsGpuStreamValue, and has moved the stream's header.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        "namespace stream_executor {\nnamespace gpu {\nGpuStreamHandle AsGpuStreamValue(Stream* stream);\n",
+        '#include "xla/stream_executor/stream.h"\n'
+        "namespace stream_executor {\nnamespace gpu {\n"
+        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}\n",
+    ),
+    Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"', ""),
+    # The headers of current CUDA and NCCL are past C++11.
+    Patch("horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"),
     # gcc 13 no longer brings these headers in through others (Horovod's pull request 3957).
     Patch("CMakeLists.txt", "-fPIC -Wall", "-fPIC -include cstdint -include stdexcept -include string"),
     # Debug information for TensorFlow's headers slows the build and swells the library.
