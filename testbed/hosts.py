@@ -103,9 +103,9 @@ class Hosts:
             raise RuntimeError(f"{argv} failed on {host}: {done.stdout}{done.stderr}")
         return done
 
-    def start(self, host: str, *argv: Word, cwd: Path | None = None, **popen: Any) -> subprocess.Popen[str]:
+    def start(self, host: str, *argv: Word, **popen: Any) -> subprocess.Popen[str]:
         """Start a command on `host`. It ends with the hosts, or with this process, at the latest."""
-        command = self.command(host, "setpriv", "--pdeathsig", "KILL", *argv, cwd=cwd)
+        command = self.command(host, "setpriv", "--pdeathsig", "KILL", *argv)
         self._started.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, text=True, **popen))
         return self._started[-1]
 

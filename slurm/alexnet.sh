@@ -1,0 +1,14 @@
+#!/bin/bash
+# Train AlexNet. Arguments go to `hvdtrain alexnet`.
+#
+#   DATA_DIR=/data/imagenet sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 slurm/alexnet.sh -q 1
+#
+#SBATCH --job-name=alexnet
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Slurm runs a copy of this file, so ask it where the original is.
+script=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's/^ *Command=//p')
+scripts=${HVDTRAIN_SLURM_DIR:-$(dirname -- "${script%%.sh *}")}
+source "$scripts/common.sh" alexnet "$@"

@@ -1,0 +1,97 @@
+# What all the jobs share: run `hvdtrain "$@"` on the allocation, and requeue if it had to stop early.
+# A job script sets $scripts to this folder and then sources this file. See docs/slurm.md.
+
+say() { echo "hvdtrain job $SLURM_JOB_ID: $*" >&2; }
+job_shows() { scontrol show job "$SLURM_JOB_ID" | grep -q "$1"; }
+preempted() { job_shows ' PreemptTime=[0-9]'; }
+
+on_each_node() {
+    srun --mpi=none --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"
+}
+
+# srun is preferred because preemption signals the ranks themselves, which can then save. Under mpirun it
+# kills MPI's daemons. But srun works only if Slurm and this MPI share a PMI, which only a trial shows.
+choose_launcher() {
+    local pmi trial="from mpi4py import MPI; assert MPI.COMM_WORLD.size == $ranks"
+    for pmi in pmix pmi2; do
+        if timeout 60 srun --mpi=$pmi --ntasks="$ranks" python -c "$trial" &>/dev/null; then
+            echo "srun --mpi=$pmi"
+            return
+        fi
+    done
+    echo mpirun
+}
+
+# Slurm warns with USR1 before the time limit, and sends TERM on scancel. USR1 is the one signal that every
+# launcher hands to its ranks.
+warned= terminated= launcher_pid=
+ask_to_save() { [[ -z $launcher_pid ]] || kill -USR1 "$launcher_pid" 2>/dev/null; }
+trap 'warned=1; ask_to_save' USR1
+trap 'terminated=1; ask_to_save' TERM
+
+source "$scripts/site.sh"
+if ! command -v hvdtrain >/dev/null; then
+    say "hvdtrain is not on PATH. Activate its environment before sbatch, or in $scripts/site.sh."
+    exit 2
+fi
+
+# With only --nodes given, srun would start a rank on each node and mpirun one on each CPU.
+ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
+[[ -n $SLURM_NTASKS ]] || export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-1}(x$SLURM_JOB_NUM_NODES)"
+# Since Slurm 22.05, srun does not inherit --cpus-per-task.
+[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
+read -ra launch <<<"${LAUNCHER:-$(choose_launcher)}"
+case ${launch[0]##*/} in
+    # Exit status 75 must not get the other ranks killed, yet a dead rank must end the job.
+    srun) launch+=(--ntasks="$ranks" --kill-on-bad-exit=0 --wait=8 --unbuffered) ;;
+    *) launch+=(-np "$ranks" --bind-to none) ;;
+esac
+
+staged=
+unstage() { [[ -z $staged ]] || on_each_node rm -rf -- "$staged"; staged=; }
+trap unstage EXIT
+if [[ -n $STAGE_DIR && -n $DATA_DIR ]]; then
+    staged=$STAGE_DIR/hvdtrain-job-$SLURM_JOB_ID
+    copy=$staged/$(basename -- "$(realpath -- "$DATA_DIR")")
+    say "copying $DATA_DIR to $staged on each node"
+    if ! on_each_node sh -c 'rm -rf -- "$1" && mkdir -p -- "$1" && cp -RL --no-preserve=mode -- "$2" "$3"' \
+        sh "$staged" "$DATA_DIR" "$copy"; then
+        say "could not copy DATA_DIR ($DATA_DIR) to STAGE_DIR ($STAGE_DIR)."
+        exit 2
+    fi
+    DATA_DIR=$copy
+fi
+
+# The last of two flags wins, so the user's arguments come after ours.
+command=$1
+shift
+arguments=(${DATA_DIR:+"--data-dir=$DATA_DIR"})
+[[ $command == benchmark ]] || arguments+=(${OUTPUT_DIR:+"--output-dir=$OUTPUT_DIR"})
+arguments+=("$@")
+# --restart was meant for the first start. Repeated, it would throw away what the job has done.
+[[ $command == benchmark || ${SLURM_RESTART_COUNT:-0} == 0 ]] || arguments+=(--no-restart)
+
+if [[ -n $warned$terminated ]]; then
+    # To requeue would only repeat this.
+    say "stopped before training began. If the time limit was the cause, give a longer --time."
+    exit 1
+fi
+say "${launch[*]} hvdtrain $command ${arguments[*]}"
+"${launch[@]}" hvdtrain "$command" "${arguments[@]}" &
+launcher_pid=$!
+# A signal ends `wait` early. Once the launcher is gone, one more `wait` returns its status.
+while kill -0 $launcher_pid 2>/dev/null; do wait $launcher_pid; done
+wait $launcher_pid
+status=$?
+launcher_pid=
+
+# Ranks also save and exit 75 on scancel, but by then the job is no longer RUNNING.
+if [[ $command != benchmark && $status != 0 ]] && job_shows 'JobState=RUNNING'; then
+    if preempted || [[ $status == 75 && -z $terminated ]]; then
+        unstage
+        say "requeueing, to resume from the last checkpoint"
+        scontrol requeue "$SLURM_JOB_ID" || say "Slurm refused. Submit the job again, without --restart."
+    fi
+fi
+exit $status

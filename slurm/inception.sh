@@ -1,0 +1,14 @@
+#!/bin/bash
+# Train Inception. Arguments go to `hvdtrain inception`.
+#
+#   DATA_DIR=/data/imagenet sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 slurm/inception.sh
+#
+#SBATCH --job-name=inception
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Slurm runs a copy of this file, so ask it where the original is.
+script=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's/^ *Command=//p')
+scripts=${HVDTRAIN_SLURM_DIR:-$(dirname -- "${script%%.sh *}")}
+source "$scripts/common.sh" inception "$@"
