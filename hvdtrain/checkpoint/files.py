@@ -2,12 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.errors import HvdtrainError
+from hvdtrain.errors import HvdtrainError, InputError
+
+
+def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) -> None:
+    """Refuse now, by its flag, a path that could not be written once the work is done."""
+    for flag, given in paths.items():
+        if given is not None:
+            path = Path(given).absolute()
+            existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+            if existing.is_dir() != (folders or existing != path) or not os.access(existing, os.W_OK):
+                raise InputError(f"cannot write to {flag} {given}")
 
 
 def sync(path: Path) -> None:
@@ -36,6 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` if the block succeeds."""
     scratch = path.with_name(f".partial-{path.name}")
     with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
             sync(scratch)

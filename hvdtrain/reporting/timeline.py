@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.files import replacing, writing
+from hvdtrain.checkpoint.files import replacing
 from hvdtrain.training.records import Listener, Span
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,6 @@ class Timeline(Listener):
     def traced(self, spans: list[Span]) -> None:
         if not spans:
             return
-        with writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self._path) as scratch:
             scratch.write_text(json.dumps({"traceEvents": trace_events(spans, self._hosts)}))
         log.info("wrote the timeline to %s", self._path)

@@ -54,6 +54,11 @@ class Plan:
         }
 
 
+def require_same_settings(world: World, recipe: Recipe, settings: Settings) -> None:
+    shared = {flag(name): value for name, value in asdict(settings).items() if not DECLARED[name]["local"]}
+    world.require_same({"the recipe": recipe.name, **shared})
+
+
 def open_data(world: World, settings: Settings) -> Dataset:
     names = ("data_dir", "dataset", "num_classes", "val_split", "config_dir", "image_size")
     return open_dataset(world, **{name: getattr(settings, name) for name in names})

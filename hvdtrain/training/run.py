@@ -1,7 +1,6 @@
 """A training run from start to end: the run folder, resuming, and the files that it leaves."""
 
 import logging
-import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
@@ -11,14 +10,14 @@ from typing import Any
 
 import hvdtrain
 from hvdtrain.checkpoint import Checkpoint, Checkpoints, RunFolder
-from hvdtrain.checkpoint.files import write_json
+from hvdtrain.checkpoint.files import check_writable, write_json
 from hvdtrain.cluster import World, load_tensorflow
 from hvdtrain.errors import EXIT_INTERRUPTED, InputError
-from hvdtrain.training.plan import Plan, changes, make_plan
+from hvdtrain.training.plan import Plan, changes, make_plan, require_same_settings
 from hvdtrain.training.position import Position, stop_reason, total_steps
 from hvdtrain.training.recipe import Recipe
 from hvdtrain.training.records import Listener, Scores, Started
-from hvdtrain.training.settings import DECLARED, Settings, flag
+from hvdtrain.training.settings import Settings, flag
 
 log = logging.getLogger(__name__)
 
@@ -94,25 +93,9 @@ def train(
     return 0 if reason else EXIT_INTERRUPTED
 
 
-def require_same_settings(world: World, recipe: Recipe, settings: Settings) -> None:
-    shared = {flag(name): value for name, value in asdict(settings).items() if not DECLARED[name]["local"]}
-    world.require_same({"the recipe": recipe.name, **shared})
-
-
-def check_writable(settings: Settings, names: Sequence[str]) -> None:
-    """Refuse now a file that could not be written when the run ends."""
-    for name in names:
-        if (given := getattr(settings, name)) is None:
-            continue
-        path = Path(given).absolute()
-        existing = next(each for each in (path, *path.parents) if os.path.exists(each))
-        wants_folder = existing != path or name.endswith("_dir")
-        if existing.is_dir() != wants_folder or not os.access(existing, os.W_OK):
-            raise InputError(f"cannot write to {flag(name)} {given}")
-
-
 def _claim(folder: RunFolder, settings: Settings) -> None:
-    check_writable(settings, ("summary_csv", "timeline", "log_dir"))
+    check_writable({"--summary-csv": settings.summary_csv, "--timeline": settings.timeline})
+    check_writable({"--log-dir": settings.log_dir}, folders=True)
     folder.lock()
     if not settings.restart and folder.holds_foreign_files():
         raise InputError(

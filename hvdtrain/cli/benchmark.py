@@ -1,0 +1,133 @@
+"""`hvdtrain benchmark --model NAME`."""
+
+import logging
+import statistics
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from hvdtrain import cluster
+from hvdtrain.checkpoint.files import check_writable, write_json
+from hvdtrain.cli.aliases import translate
+from hvdtrain.cli.launch import on_all_ranks
+from hvdtrain.cli.parser import Parser
+from hvdtrain.recipes import load_recipe
+from hvdtrain.training import values
+from hvdtrain.training.recipe import Recipe
+from hvdtrain.training.settings import DECLARED, Settings, resolve, setting, switch
+
+log = logging.getLogger(__name__)
+
+#: The training flags that bear on a step's speed.
+_SHARED = (
+    *("data_dir", "dataset", "config_dir", "num_classes", "val_split", "image_size"),
+    *("depth", "dropout", "precision", "xla", "sync_batch_norm"),
+    *("batch_size", "global_batch_size", "accumulate", "optimizer", "learning_rate", "momentum"),
+    *("weight_decay", "seed", "deterministic"),
+    *("compression", "quantization_bits", "engine", "strategy", "stall_timeout"),
+    *("output_dir", "timeline", "profile"),
+)
+#: A recipe's own rate can diverge on one batch that is repeated, and a skipped step is too quick.
+_HIGHEST_RATE = 0.005
+#: No step is cut short by the end of an epoch.
+_ENDLESS = 2**40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str = setting("resnet", str, "NAME", "a recipe, or MODULE:RECIPE", section="benchmark")
+    num_batches: int = setting(100, values.integer(1), "N", "the steps to time")
+    num_warmup_batches: int = setting(10, values.integer(0), "N", "the steps before those")
+    display_every: int = setting(10, values.integer(1), "N", "print a row this often")
+    forward_only: bool = switch("time inference only")
+    json: str | None = setting(None, values.path, "FILE", "write the result as JSON")
+
+
+def main(argv: list[str]) -> int:
+    def parse() -> tuple[tuple[Options, Recipe, Settings], float]:
+        description = "Time a model's training step, on synthetic data unless you name some."
+        parser = Parser(prog="hvdtrain benchmark", usage="%(prog)s [flags]", description=description)
+        own = {each.name: each.metadata for each in fields(Options)}
+        parser.add_settings({**own, **{name: DECLARED[name] for name in _SHARED}}, vars(Options()))
+        chosen = vars(parser.parse_args(translate("benchmark", argv)))
+        options = Options(**{name: chosen.pop(name) for name in own if name in chosen})
+        recipe = load_recipe(options.model)
+        settings = _settings(recipe, chosen)
+        return (options, recipe, settings), settings.stall_timeout
+
+    return on_all_ranks(parse, lambda world, job: _benchmark(world, *job), interruptible=False)
+
+
+def _settings(recipe: Recipe, chosen: dict[str, Any]) -> Settings:
+    if not chosen.keys() & {"data_dir", "dataset"}:
+        chosen["dataset"] = "synthetic"
+    if chosen.get("dataset") == "synthetic":
+        chosen.setdefault("num_classes", 1000 if recipe.defaults.get("image_size", 0) > 64 else 10)
+    settings = resolve(recipe, {"output_dir": "runs/benchmark", **chosen})
+    rate = chosen.get("learning_rate", min(settings.learning_rate, _HIGHEST_RATE))
+    return replace(settings, epoch_size=_ENDLESS, learning_rate=rate, lr_scaling="none")
+
+
+def _benchmark(world: cluster.World, options: Options, recipe: Recipe, settings: Settings) -> int:
+    from hvdtrain.reporting import benchmark as text
+    from hvdtrain.reporting.timeline import Timeline
+    from hvdtrain.training.plan import make_plan, require_same_settings
+
+    require_same_settings(world, recipe, settings)
+    world.require_same({"the benchmark's flags": replace(options, model="", json=None)})
+    world.on_chief(lambda: check_writable({"--json": options.json, "--timeline": settings.timeline}))
+    plan = make_plan(world, options.model, recipe, settings)
+    devices = cluster.load_tensorflow(world, deterministic=settings.deterministic)
+    import tensorflow as tf
+
+    from hvdtrain.training.assembly import assemble
+    from hvdtrain.training.benchmark import Benchmark
+
+    replica = assemble(world, devices, plan)
+    about = {
+        "tensorflow": tf.__version__,
+        "model": recipe.name,
+        "dataset": plan.dataset.format,
+        "mode": "forward-only" if options.forward_only else "training",
+        "world_size": world.size,
+        "global_batch_size": plan.global_batch,
+        "num_batches": options.num_batches,
+        "devices": world.allgather(f"{world.host}/{devices.gpu or 'cpu'}"),
+        "optimizer": settings.optimizer,
+        "strategy": settings.strategy,
+        "engine": replica.engine.name,
+        "compression": replica.strategy.exchange.wire,
+    }
+    log.info(text.header(about))
+
+    def show_row(times: list[float], loss: float) -> None:
+        if world.is_chief and (
+            len(times) in (1, options.num_batches) or len(times) % options.display_every == 0
+        ):
+            log.info(text.row(times, plan.global_batch / world.size, loss))
+
+    steps = options.num_batches
+    benchmark = Benchmark(replica, plan, devices, warmup=options.num_warmup_batches, steps=steps)
+    measure = benchmark.forward_only if options.forward_only else benchmark.training
+    timed = measure(lambda: log.info("Done warm up\nStep\tImg/sec\ttotal_loss"), show_row)
+    limit = timed if world.size == 1 or options.forward_only else benchmark.without_exchange()
+    result = {
+        **about,
+        "images_per_second": plan.global_batch * steps / timed.seconds,
+        "images_per_second_without_exchange": plan.global_batch * steps / limit.seconds,
+        "efficiency": limit.seconds / timed.seconds,
+        "step_seconds": timed.seconds / steps,
+        "median_step_seconds": statistics.median(timed.steps),
+        "exposed_communication_seconds": statistics.fmean(world.allgather(timed.exposed_seconds)) / steps,
+        "bytes_per_step": timed.bytes_sent // steps,
+    }
+    log.info(text.footer(result))
+
+    def write_files() -> None:
+        if options.json:
+            write_json(Path(options.json), result)
+        if settings.timeline:
+            Timeline(Path(settings.timeline), world.hosts).traced(benchmark.spans)
+
+    world.on_chief(write_files)
+    return 0
