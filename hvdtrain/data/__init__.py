@@ -2,6 +2,6 @@
 
 from hvdtrain.data.images import check_corrupt_share
 from hvdtrain.data.index import Dataset, Examples
-from hvdtrain.data.opening import open_dataset
+from hvdtrain.data.opening import DATASETS, open_dataset
 
-__all__ = ["Dataset", "Examples", "check_corrupt_share", "open_dataset"]
+__all__ = ["DATASETS", "Dataset", "Examples", "check_corrupt_share", "open_dataset"]

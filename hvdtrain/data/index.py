@@ -13,6 +13,7 @@ from hvdtrain.data.stores import Files, Pixels
 
 #: How many image files of each split lend their contents to the fingerprint.
 SAMPLED_FILES = 64
+MAX_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,16 +51,16 @@ class Examples:
             return digest.digest()
         digest.update(self.store.names.data)
         digest.update(self.store.spans.reshape(-1).data)
-        for row in self.sample():
+        for row in self.sample(SAMPLED_FILES):
             try:
                 digest.update(self.store.read(row))
             except CorruptImage:
                 digest.update(b"unreadable")
         return digest.digest()
 
-    def sample(self) -> list[int]:
-        """Return a few rows of the store, spread evenly over the examples."""
-        count = min(len(self), SAMPLED_FILES)
+    def sample(self, most: int) -> list[int]:
+        """Return up to `most` rows of the store, spread evenly over the examples."""
+        count = min(len(self), most)
         return self.rows[np.linspace(0, len(self) - 1, count).astype(np.int64)].tolist()
 
 
@@ -73,6 +74,8 @@ class Dataset:
     val: Examples
     #: False where a left-right flip changes an image's meaning.
     mirror: bool = True
+    #: What the reader left out or found odd, as sentences for the user.
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def fingerprint(self) -> str:

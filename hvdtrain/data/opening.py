@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from hvdtrain.data.images import is_image_name
-from hvdtrain.data.index import Dataset, Examples
-from hvdtrain.data.readers import builtin
-from hvdtrain.data.stores import FilesBuilder
+import numpy as np
+
+from hvdtrain.data.cache import load_index
+from hvdtrain.data.copies import require_same_data, require_same_sizes
+from hvdtrain.data.download import fetch_cifar10
+from hvdtrain.data.index import Dataset
+from hvdtrain.data.readers import builtin, cifar
+from hvdtrain.data.readers.folder import Stamp, unchanged
 from hvdtrain.data.subsets import narrow
+from hvdtrain.errors import InputError
 
 if TYPE_CHECKING:
     from hvdtrain.cluster import World
 
+log = logging.getLogger(__name__)
 
-def _folders(root: str) -> Dataset:
-    classes = sorted(os.listdir(f"{root}/train"))
-    splits = []
-    for split in ("train", "val" if os.path.isdir(f"{root}/val") else "test"):
-        files = FilesBuilder(root)
-        for name in sorted(os.listdir(f"{root}/{split}")):
-            for image in sorted(filter(is_image_name, os.listdir(f"{root}/{split}/{name}"))):
-                files.add(f"{split}/{name}/{image}", classes.index(name))
-        splits.append(Examples.of(*files.finish()))
-    return Dataset("class folders", tuple(classes), splits[0], splits[1])
+DATASETS = ("cifar10", "digits", "synthetic")
+_MOST_NOTES = 10
 
 
 def open_dataset(
@@ -37,9 +38,103 @@ def open_dataset(
     config_dir: str | None = None,
     image_size: int = 32,
 ) -> Dataset:
+    """Return the same data set on every rank, or raise the same `InputError`. Collective."""
     with world.agree():
-        if data_dir is not None:
-            data = _folders(data_dir)
-        else:
+        if dataset is not None and dataset not in DATASETS:
+            raise InputError(f"--dataset is {dataset!r}, but must be one of {', '.join(DATASETS)}.")
+        if data_dir is not None and dataset in ("digits", "synthetic"):
+            raise InputError(f"--dataset {dataset} takes no --data-dir. Give one or the other.")
+    world.require_same({"the data": "--data-dir" if data_dir is not None else dataset or "cifar10"})
+    if dataset in ("digits", "synthetic"):
+        with world.agree():
             data = builtin.digits() if dataset == "digits" else builtin.synthetic(image_size, num_classes)
-        return narrow(data, num_classes, val_split)
+    elif data_dir is None:
+        with world.agree(), world.slow("downloading CIFAR-10"):
+            if world.local_rank == 0:
+                fetch_cifar10(bar=world.is_chief)
+        with world.agree():
+            archive = fetch_cifar10(bar=False)
+        data = open_path(world, str(archive), None)
+    else:
+        data = open_path(world, data_dir, config_dir)
+    with world.agree():
+        narrowed = narrow(data, num_classes, val_split)
+        if not len(narrowed.val):
+            among = " among those classes" if len(data.val) else ""
+            advice = "Add them, or hold some of the training images out with --val-split 0.1."
+            notes = data.notes[-_MOST_NOTES:]
+            raise InputError(" ".join([f"{data_dir} has no validation images{among}.", *notes, advice]))
+    if world.is_chief:
+        for note in remarks(narrowed):
+            log.warning("%s", note)
+    return narrowed
+
+
+def open_path(world: World, data_dir: str, config_dir: str | None) -> Dataset:
+    """Open the data at a path, which may differ by host. It may have no validation images. Collective."""
+    with world.agree():
+        root = _existing("--data-dir", data_dir)
+        config_dir = config_dir and _existing("--config-dir", config_dir)
+        batches = cifar.find(root)
+        if batches is None and not os.path.isdir(root):
+            raise InputError(f"--data-dir {data_dir} is a file. Give the folder that holds the data.")
+    world.require_same({"the data's format": "CIFAR-10's batches" if batches else "image files"})
+    if batches is None:
+        return _open_files(world, root, config_dir or None)
+    with world.agree(), world.slow("reading CIFAR-10"), _reading():
+        data = cifar.read(batches)
+    if world.size > 1:
+        require_same_data(world, data, root)
+    return data
+
+
+def remarks(data: Dataset) -> list[str]:
+    """Return what the user should know about a data set that can be trained on."""
+    notes = list(data.notes[:_MOST_NOTES])
+    if len(data.notes) > _MOST_NOTES:
+        notes.append(f"There are {len(data.notes) - _MOST_NOTES:,} more such remarks.")
+    empty = np.flatnonzero(np.bincount(data.train.labels, minlength=len(data.classes)) == 0)
+    if len(empty) and data.format != "synthetic":
+        notes.append(
+            f"{len(empty):,} of {len(data.classes):,} classes have no training images, "
+            f"such as {data.classes[empty[0]]!r}."
+        )
+    return notes
+
+
+def _open_files(world: World, root: str, config_dir: str | None) -> Dataset:
+    """Rank 0 lists the files for all. A host with a copy of its own lists that once, to compare."""
+
+    def index() -> tuple[Dataset, dict[str, Stamp]]:
+        with _reading():
+            return load_index(root, config_dir)
+
+    data, stamps = world.on_chief(index)
+    data = data.at(root)
+    if world.size == 1:
+        return data
+    places = world.allgather((world.host, root))
+    checked, is_copy = None, False
+    with world.agree(), world.slow("checking this host's data"):
+        if places.index((world.host, root)) == world.rank:
+            is_copy = not world.is_chief and not unchanged(root, stamps)
+            checked = index()[0] if is_copy else data
+    require_same_data(world, checked, root)
+    if any(world.allgather(is_copy)):
+        require_same_sizes(world, checked if is_copy or world.is_chief else None)
+    return data
+
+
+def _existing(flag: str, given: str) -> str:
+    path = os.path.abspath(os.path.expanduser(given))
+    if not given or not os.path.exists(path):
+        raise InputError(f"{flag} {given or repr(given)} does not exist.")
+    return path
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or 'the data'}: {error.strerror or error}.") from error

@@ -50,10 +50,13 @@ class Files:
         start = self.ends[row - 1] if row else 0
         return os.path.join(self.root, os.fsdecode(self.names[start : self.ends[row]].tobytes()))
 
+    def is_packed(self, row: int) -> bool:
+        return len(self.spans) > 0 and self.spans[row, 0] >= 0
+
     def read(self, row: int) -> bytes:
         """Return an image's encoded bytes, or raise `CorruptImage`."""
         try:
-            if len(self.spans) and self.spans[row, 0] >= 0:
+            if self.is_packed(row):
                 return self._read_span(*self.spans[row].tolist())
             return read_file(self.name(row))
         except OSError as error:

@@ -44,7 +44,7 @@ def _hold_out(data: Dataset, share: float) -> Dataset:
     held_out[by_class] = place_in_class < np.repeat(wanted, counts)
     if not held_out.any():
         raise InputError(
-            f"--val-split {share} of {len(labels):,} images leaves none for validation, since each class keeps "
-            "at least one for training. Give a larger share, or add a val/ folder."
+            f"--val-split {share} of {len(labels):,} images leaves none for validation, since each "
+            "class keeps at least one for training. Give a larger share, or add a val/ folder."
         )
     return replace(data, train=data.train.select(~held_out), val=data.train.select(held_out))

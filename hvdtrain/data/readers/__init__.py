@@ -1,1 +1,24 @@
-"""One reader per format."""
+"""One reader per format. A reader returns None for a folder that is not of its format."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hvdtrain.data.index import Dataset
+from hvdtrain.data.readers import class_folders, map_files, tfrecords
+from hvdtrain.data.readers.folder import Folder
+from hvdtrain.errors import InputError
+
+#: In the order tried: map files and shards often lie beside the class folders that they were made from.
+_READERS = (map_files.read, tfrecords.read, class_folders.read)
+
+
+def read_folder(folder: Folder) -> Dataset:
+    """Index a folder of image files, in whichever format it has."""
+    for reader in _READERS:
+        if (data := reader(folder)) is not None:
+            return replace(data, notes=tuple(folder.notes))
+    raise InputError(
+        f"{folder.root} holds no data that hvdtrain reads. Expected class folders (train/cat/1.jpg), "
+        "train_map.txt, TFRecord shards (train-00000-of-01024) or CIFAR-10's batches."
+    )

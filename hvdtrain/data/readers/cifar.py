@@ -1,0 +1,156 @@
+"""CIFAR-10 in its binary and pickled editions, packed or not. Each rank holds it in memory: 184 MB."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import os
+import pickle
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.data.index import Dataset, Examples
+from hvdtrain.data.stores import Pixels
+from hvdtrain.errors import InputError
+
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
+_PIXELS = 3 * 32 * 32
+_TRAIN = tuple(f"data_batch_{number}" for number in range(1, 6))
+_TEST = "test_batch"
+_LARGEST_BATCH = 64 << 20
+# Keras unpacks into a folder of the archive's name plus "-target".
+_FOLDERS = (
+    "",
+    "cifar-10-batches-bin",
+    "cifar-10-batches-py",
+    "cifar-10-batches-py-target/cifar-10-batches-py",
+)
+_ARCHIVES = tuple(
+    f"cifar-10-{edition}.{ending}"
+    for edition in ("binary", "python", "batches-py")
+    for ending in ("tar.gz", "tgz", "tar")
+)
+
+
+def find(path: str) -> str | None:
+    """Return the folder of batches or the archive, if `path` is or holds one."""
+    if os.path.isfile(path):
+        return path if path.lower().endswith((".tar.gz", ".tgz", ".tar")) else None
+    for folder in (os.path.join(path, name) for name in _FOLDERS):
+        if any(_batch_file(folder, batch) for batch in (*_TRAIN, _TEST)):
+            return folder
+    return next(filter(os.path.isfile, (os.path.join(path, name) for name in _ARCHIVES)), None)
+
+
+def read(path: str) -> Dataset:
+    batches, edition = {}, ""
+    for name, data in _from_folder(path) if os.path.isdir(path) else _from_archive(path):
+        edition, parse = ("binary", _parse_binary) if name.endswith(".bin") else ("pickled", _parse_pickle)
+        planes, labels = parse(name, data)
+        if len(wrong := np.flatnonzero((labels < 0) | (labels >= len(CLASSES)))):
+            raise InputError(
+                f"{name}, record {wrong[0] + 1}: the label {labels[wrong[0]]} is not from 0 to 9."
+            )
+        batches[os.path.basename(name).removesuffix(".bin")] = planes, labels
+    if missing := [batch for batch in (*_TRAIN, _TEST) if batch not in batches]:
+        raise InputError(f"{path} is not all of CIFAR-10: it lacks {', '.join(missing)}.")
+    _check_lengths(path, {batch: len(labels) for batch, (_, labels) in batches.items()})
+    train, val = (_join([batches.pop(name) for name in names]) for names in (_TRAIN, [_TEST]))
+    return Dataset(f"CIFAR-10, {edition} edition", CLASSES, train, val)
+
+
+def _check_lengths(path: str, lengths: dict[str, int]) -> None:
+    """Catch a file that was cut between two records. All six batches are of one length."""
+    full = max(lengths[batch] for batch in _TRAIN)
+    for batch, length in lengths.items():
+        if length < full and (batch != _TEST or full == 10_000):
+            raise InputError(f"{batch} in {path} is truncated: it has {length:,} images, not {full:,}.")
+
+
+def _join(batches: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
+    labels = np.concatenate([labels for _, labels in batches])
+    images = np.empty((len(labels), 32, 32, 3), np.uint8)
+    start = 0
+    while batches:
+        planes = batches.pop(0)[0]
+        images[start : start + len(planes)] = planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        start += len(planes)
+    return Examples.of(Pixels(images), labels)
+
+
+def _batch_file(folder: str, batch: str) -> str | None:
+    return next(filter(os.path.isfile, (os.path.join(folder, batch + end) for end in (".bin", ""))), None)
+
+
+def _from_folder(folder: str) -> Iterator[tuple[str, bytes]]:
+    for path in filter(None, (_batch_file(folder, batch) for batch in (*_TRAIN, _TEST))):
+        _check_size(path, os.path.getsize(path))
+        with open(path, "rb") as file:
+            yield path, file.read()
+
+
+def _from_archive(path: str) -> Iterator[tuple[str, bytes]]:
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if member.isfile() and os.path.basename(member.name).removesuffix(".bin") in (*_TRAIN, _TEST):
+                    name = f"{path}/{member.name}"
+                    _check_size(name, member.size)
+                    yield name, archive.extractfile(member).read()  # type: ignore[union-attr]
+            # gzip verifies its checksum only at the end of the stream.
+            archive.fileobj.read(_LARGEST_BATCH)
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is truncated or damaged. Download or copy it again.") from error
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > _LARGEST_BATCH:
+        raise InputError(f"{name} has {size:,} bytes, too many for a CIFAR-10 batch.")
+
+
+def _parse_binary(name: str, data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    if not data or len(data) % (1 + _PIXELS):
+        raise InputError(f"{name} is truncated: {len(data):,} bytes are not a run of 3,073-byte records.")
+    records = np.frombuffer(data, np.uint8).reshape(-1, 1 + _PIXELS)
+    return records[:, 1:], records[:, 0]
+
+
+def _parse_pickle(name: str, data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        loaded = _Unpickler(io.BytesIO(data), encoding="bytes").load()
+        batch = {os.fsdecode(key): value for key, value in loaded.items()}
+        labels = np.array(batch["labels"], np.int64).reshape(-1)
+        return batch["data"].planes(len(labels)), labels
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(f"{name} is truncated or is not a CIFAR-10 batch: {error}.") from error
+
+
+class _Inert:
+    """Stands in for NumPy's constructors in a pickle, and only keeps what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._given = arguments
+
+    def __setstate__(self, state: tuple) -> None:
+        self._given = state
+
+    def planes(self, count: int) -> np.ndarray:
+        raw = max((part for part in self._given if isinstance(part, bytes | bytearray)), key=len)
+        fortran = any(part is True or part == "F" for part in self._given)
+        return np.frombuffer(raw, np.uint8).reshape((count, _PIXELS), order="F" if fortran else "C")
+
+
+class _Unpickler(pickle.Unpickler):
+    """Imports nothing, so no code can run from the file."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return _Inert
+        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes in protocol 2.
+            return lambda text, _: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")

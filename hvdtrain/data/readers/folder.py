@@ -1,0 +1,75 @@
+"""The data folder as a reader sees it. What a reader looks at is stamped, so a stale index can be told."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+
+#: Size, time of last change and inode; None for a path that does not exist.
+Stamp = tuple[int, int, int] | None
+
+_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    # ctime, because `cp -p` and `rsync -a` set mtime back.
+    return status.st_size, status.st_ctime_ns, status.st_ino
+
+
+def unchanged(root: str, stamps: Mapping[str, Stamp]) -> bool:
+    return all(stamp(os.path.join(root, name)) == then for name, then in stamps.items())
+
+
+class Folder:
+    """Names are relative to `root`, so that an index serves a copy at another path."""
+
+    def __init__(self, root: str, config_dir: str | None = None) -> None:
+        self.root = root
+        self.stamps: dict[str, Stamp] = {}
+        self.notes: list[str] = []
+        #: Where list files are looked for, in order.
+        self.list_places = [""]
+        if config_dir is not None:
+            place = os.path.relpath(os.path.realpath(config_dir), os.path.realpath(root))
+            self.list_places.insert(0, "" if place == "." else place)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def watch(self, name: str) -> str:
+        """Stamp a file or folder before it is read, and return its path."""
+        path = self.path(name)
+        if name not in self.stamps:
+            self.stamps[name] = stamp(path)
+        return path
+
+    def list(self, name: str = "") -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Return a folder's subfolders and files, sorted, without hidden entries."""
+        folders, files = [], []
+        with os.scandir(self.watch(name)) as entries:
+            for entry in entries:
+                if entry.name[0] == "." or entry.name in _CLUTTER:
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.name)
+                else:
+                    files.append(entry.name)
+        return tuple(sorted(folders)), tuple(sorted(files))
+
+    def find_folder(self, wanted: Iterable[str]) -> str | None:
+        """Return the first of `wanted` that is a subfolder, in any letter case."""
+        present = {name.lower(): name for name in self.list()[0]}
+        return next((present[name] for name in wanted if name in present), None)
+
+    def find_list(self, *wanted: str) -> str | None:
+        """Return the first of `wanted` that is a file in a place for lists, in any letter case."""
+        for place in self.list_places:
+            present = {name.lower(): name for name in self.list(place)[1]}
+            for name in wanted:
+                if name in present:
+                    return os.path.join(place, present[name])
+        return None
