@@ -62,6 +62,14 @@ PATCHES = (
     Patch("horovod/runner/mpi_run.py", "'-c', mpirun_command]", "'-c', 'exec ' + mpirun_command]"),
     # This build always has MPI. To ask costs an import of TensorFlow, and its noise, at every launch.
     Patch("horovod/runner/launch.py", "        if mpi_built(verbose=verbose):", "        if True:"),
+    # argparse takes the command's own flags, such as --timeline, for ambiguous abbreviations of horovodrun's.
+    Patch("horovod/runner/launch.py", "ArgumentParser(", "ArgumentParser(allow_abbrev=False, "),
+    # exec skips Python's clean-up, so every job on several hosts would end in a warning of leaked semaphores.
+    Patch(
+        "horovod/runner/mpi_run.py",
+        "        os.execve(",
+        "        import multiprocessing.util\n        multiprocessing.util._run_finalizers(0)\n        os.execve(",
+    ),
     # A comment or a blank line in a hostfile crashes horovodrun.
     Patch(
         "horovod/runner/common/util/hosts.py",
