@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from typing import NoReturn
 
 from hvdtrain import __version__
 from hvdtrain.cli.parser import suggestion
@@ -37,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if not argv:
-        raise InputError(f"name a command\n\n{_usage()}")
+        return _refuse(f"name a command\n\n{_usage()}")
     if argv[0] in ("-h", "--help", "help", "--version"):
         print(f"hvdtrain {__version__}" if argv[0] == "--version" else _usage())
         return 0
@@ -46,8 +47,18 @@ def _dispatch(argv: list[str]) -> int:
         command, argv = "train", ["train", command, *argv[1:]]
     if command not in COMMANDS:
         hint = suggestion(command, [*RECIPES, *COMMANDS])
-        raise InputError(f"unknown command {argv[0]}{hint} (see `hvdtrain --help`)")
+        return _refuse(f"unknown command {argv[0]}{hint} (see `hvdtrain --help`)")
     return int(importlib.import_module(f"hvdtrain.cli.{command.replace('-', '_')}").main(argv[1:]))
+
+
+def _refuse(message: str) -> int:
+    """Say it once, however many ranks were started."""
+    from hvdtrain.cli.launch import on_all_ranks
+
+    def parse() -> NoReturn:
+        raise InputError(message)
+
+    return on_all_ranks(parse, lambda world, job: 0)
 
 
 def _usage() -> str:

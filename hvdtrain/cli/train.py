@@ -23,16 +23,15 @@ def main(argv: list[str]) -> int:
         recipe, settings = parse_training(argv)
         return (recipe, settings), settings.stall_timeout
 
-    def work(world: cluster.World, job: tuple[Recipe, Settings]) -> int:
-        from hvdtrain.reporting.listeners import listeners_for
-        from hvdtrain.training.run import train
+    return on_all_ranks(parse, lambda world, job: run_training(world, argv[0], *job))
 
-        recipe, settings = job
-        return train(
-            world, argv[0], recipe, settings, listeners_for(world, settings), partial(logs.to_file, world)
-        )
 
-    return on_all_ranks(parse, work)
+def run_training(world: cluster.World, reference: str, recipe: Recipe, settings: Settings) -> int:
+    from hvdtrain.reporting.listeners import listeners_for
+    from hvdtrain.training.run import train
+
+    listeners = listeners_for(world, settings)
+    return train(world, reference, recipe, settings, listeners, partial(logs.to_file, world))
 
 
 def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:

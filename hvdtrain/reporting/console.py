@@ -142,7 +142,8 @@ class Console(Listener):
         text = (
             f"step {step.step}/{self._run.total_steps}  epoch {step.epoch}  "
             f"loss {statistics.fmean(each.loss for each in recent):.4f}  "
-            f"accuracy {statistics.fmean(each.accuracy for each in recent):.2%}  rate {step.learning_rate:.4g}"
+            f"accuracy {statistics.fmean(each.accuracy for each in recent):.2%}  "
+            f"rate {step.learning_rate:.4g}"
         )
         if step.step > self._run.step + 1:
             left = tqdm.format_interval((self._run.total_steps - step.step) * seconds / len(recent))

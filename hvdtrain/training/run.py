@@ -33,8 +33,22 @@ def train(
     """Train, or resume, and return the exit status. `open_log` is told where this rank's log goes."""
     require_same_settings(world, recipe, settings)
     folder = RunFolder(settings.output_dir)
-    world.on_chief(lambda: _claim(folder, settings))
-    world.on_shutdown(folder.unlock)
+    try:
+        world.on_chief(lambda: _claim(folder, settings))
+        return _train_in(folder, world, reference, recipe, settings, listeners, open_log)
+    finally:
+        folder.unlock()
+
+
+def _train_in(
+    folder: RunFolder,
+    world: World,
+    reference: str,
+    recipe: Recipe,
+    settings: Settings,
+    listeners: Sequence[Listener],
+    open_log: Callable[[Path], None],
+) -> int:
     checkpoints = Checkpoints(world, folder.checkpoints, keep=settings.keep_checkpoints)
     found = None if settings.restart else checkpoints.find()
     plan = make_plan(world, reference, recipe, settings, found and found.info)

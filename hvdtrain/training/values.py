@@ -60,6 +60,8 @@ def switch(text: str) -> bool:
 def path(text: str) -> str:
     if not text.strip():
         raise ValueError("expected a path; is a shell variable unset?")
+    if any(character < " " for character in text):
+        raise ValueError("expected a path without control characters (in TOML, put \\ inside single quotes)")
     return os.path.expanduser(text)
 
 

@@ -1,0 +1,105 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from hvdtrain.checkpoint import RunFolder, Store
+from hvdtrain.errors import InputError
+from tests.launch import run_ranks
+
+
+def save(store, step, score=None):
+    store.write(step, [("shared", {"w": np.full(100, step), "scalar": np.int64(step)})], {"n": step}, score)
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    store = Store(tmp_path)
+    for step, score in enumerate([0.1, 0.9, None, 0.5, 0.2, None], 1):
+        save(store, step)
+        store.prune(keep=2)
+        store.amend(step, {"more": 1}, score)
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["2", "5", "6"]
+    assert (store.best().step, store.last().info) == (2, {"n": 6, "more": 1})
+    assert store.last().read("shared")["scalar"].shape == ()
+
+
+DAMAGE = {
+    "truncated": lambda path: (path / "shared.safetensors").write_bytes(b"\0" * 9),
+    "missing": lambda path: (path / "shared.safetensors").unlink(),
+    "no manifest": lambda path: (path / "manifest.json").unlink(),
+    "empty manifest": lambda path: (path / "manifest.json").write_text(""),
+    "other JSON": lambda path: (path / "manifest.json").write_text("[1]"),
+    "changed manifest": lambda path: (path / "manifest.json").write_text(
+        (path / "manifest.json").read_text().replace('"n": 2', '"n": 3')
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_and_is_kept(tmp_path, kind, caplog):
+    store = Store(tmp_path)
+    save(store, 1, 0.1)
+    save(store, 2, 0.2)
+    DAMAGE[kind](tmp_path / "step-00000002")
+    assert store.last().step == store.best().step == 1
+    assert "step-00000002 is damaged" in caplog.text
+    store.tidy(1)
+    save(store, 2)
+    assert store.last().step == 2
+    assert (tmp_path / "step-00000002.damaged").is_dir()
+
+
+def test_nothing_usable_is_no_fresh_start(tmp_path):
+    save(Store(tmp_path), 1)
+    DAMAGE["missing"](tmp_path / "step-00000001")
+    with pytest.raises(InputError, match="no checkpoint is usable"):
+        Store(tmp_path).last()
+
+
+def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
+    save(Store(tmp_path), 1)
+    save(Store(tmp_path), 2)
+    (tmp_path / "step-00000002/manifest.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        Store(tmp_path).last()
+
+
+def test_moving_aside_leaves_the_users_own_files(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.lock()
+    (folder.path / "notes.txt").touch()
+    for number in (1, 2):
+        folder.config.write_text(str(number))
+        assert folder.holds_foreign_files()
+        assert (folder.move_aside() / "config.json").read_text() == str(number)
+    assert (folder.path / "notes.txt").exists()
+
+
+_PAST_THE_LIMIT = """
+import sys
+from pathlib import Path
+import numpy as np
+from hvdtrain import cluster
+from hvdtrain.checkpoint import Checkpoints, State
+from hvdtrain.reporting import logs
+
+def main(world):
+    logs.to_console(world.rank)
+    mean = lambda arrays: {name: np.mean(world.allgather(a), axis=0) for name, a in arrays.items()}
+    for limit, expected in [(240, world.rank), (239, 1)]:
+        # Rank 0 alone has a real folder.
+        folder = Path(sys.argv[1], str(limit)) if world.is_chief else Path("/dev/null/none")
+        checkpoints = Checkpoints(world, folder, limit=limit)
+        checkpoints.save(1, State(per_rank={"x": np.full(10, float(world.rank))}), {}, mean=mean, layout="a")
+        assert list(checkpoints.restore(checkpoints.find(), "a")["x"]) == [expected] * 10
+    return 0
+
+sys.exit(cluster.run(main))
+"""
+
+
+def test_per_rank_state_past_the_limit_becomes_its_mean(tmp_path):
+    done = run_ranks(3, sys.executable, "-c", _PAST_THE_LIMIT, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("too much to store for each rank") == 1

@@ -1,0 +1,124 @@
+"""Recipes that train in a moment, and some that go wrong on purpose."""
+
+import os
+import signal
+from dataclasses import replace
+
+from hvdtrain import Recipe
+from hvdtrain.cluster import launched_rank
+
+
+def preprocess(image, task):
+    import tensorflow as tf
+
+    return tf.image.resize(image, (task.image_size, task.image_size), "area") / 255
+
+
+def augment(image, seed, task):
+    import tensorflow as tf
+
+    pixels = preprocess(image, task)
+    return pixels + tf.random.stateless_normal(pixels.shape, seed, stddev=0.05)
+
+
+def network(*middle, width=32):
+    def build(task):
+        import keras
+
+        images = keras.Input((task.image_size, task.image_size, 3))
+        x = keras.layers.Dense(width, activation="tanh")(keras.layers.Flatten()(images))
+        for make in middle:
+            x = make()(x)
+        return keras.Model(images, keras.layers.Dense(task.num_classes)(x))
+
+    return build
+
+
+def batch_norm():
+    import keras
+
+    return keras.layers.BatchNormalization(momentum=0.8)
+
+
+def dropout():
+    import keras
+
+    return keras.layers.Dropout(0.2)
+
+
+def misbehaving(act):
+    """A layer that calls `act(layer, x, number of the call)` while training, on rank 1 alone."""
+
+    def make():
+        import keras
+
+        class Misbehaving(keras.layers.Layer):
+            def build(self, shape):
+                self.shift = self.add_weight(shape=(), initializer="zeros")
+
+            def call(self, x, training=False):
+                import tensorflow as tf
+
+                if training and launched_rank() == 1:
+                    count = iter(range(1, 10**9))
+                    x = act(self, x, tf.numpy_function(lambda: next(count), [], tf.int64))
+                return x + self.shift
+
+        return Misbehaving()
+
+    return make
+
+
+def spoil(steps):
+    def act(layer, x, call):
+        import tensorflow as tf
+
+        spoiled = tf.reduce_any(tf.reshape(call, []) == tf.constant(list(steps), tf.int64))
+        return x * tf.where(spoiled, float("inf"), 1.0)
+
+    return act
+
+
+def drift(layer, x, call):
+    layer.shift.assign_add(1e-6)
+    return x
+
+
+def build_and_die_in_third_save(task):
+    from hvdtrain.checkpoint import store
+
+    write_part, saves = store._write_part, []
+
+    def write_and_die(path, arrays):
+        digest = write_part(path, arrays)
+        saves.append(path.parent)
+        if len(set(saves)) == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return digest
+
+    store._write_part = write_and_die
+    return noisy.build(task)
+
+
+plain = Recipe(
+    name="plain",
+    build=network(),
+    preprocess=preprocess,
+    augment=augment,
+    reference_batch=16,
+    defaults={
+        "image_size": 8,
+        "epochs": 2,
+        "global_batch_size": 32,
+        "learning_rate": 0.02,
+        "warmup_epochs": 1,
+        "weight_decay": 1e-3,
+    },
+)
+noisy = replace(plain, name="noisy", build=network(batch_norm, dropout))
+normed = replace(plain, name="normed", build=network(batch_norm))
+wider = replace(noisy, build=network(batch_norm, dropout, width=33))
+dying = replace(noisy, build=build_and_die_in_third_save)
+drifting = replace(plain, build=network(misbehaving(drift)))
+stumbling = replace(plain, build=network(misbehaving(spoil([3])), batch_norm))
+diverging = replace(plain, build=network(misbehaving(spoil(range(3, 100)))))
