@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hvdtrain.cluster import failure
+from hvdtrain.cluster import failure, reaper
 from hvdtrain.cluster.launcher import stopped_neighbours
 from hvdtrain.cluster.progress import Progress
 from hvdtrain.cluster.stall import Status, describe_silence, find_hang
@@ -117,6 +117,7 @@ class Watchdog:
                         self._check_ranks()
             except Exception as error:
                 time.sleep(turn_to_speak(self._rank))
+                reaper.watch_launcher()
                 failure.abort(f"{self._name()}: lost touch with the other ranks: {error}", EXIT_FAILED)
 
     def _name(self) -> str:
@@ -135,6 +136,7 @@ class Watchdog:
             message = f"stalled in {phase}: {self._name()} has waited {limit:g} s for the other ranks."
             for rank in stopped_neighbours():
                 message += f" Frozen: rank {rank} on {socket.gethostname()}."
+            reaper.watch_launcher()
             failure.abort(f"{message} {advice}".rstrip(), EXIT_FAILED, through_mpi=False)
 
     def _check_ranks(self) -> None:
@@ -156,6 +158,7 @@ class Watchdog:
         if verdict is None and self._rank == 0 and not self._departed:
             verdict = find_hang({0: own, **self._statuses}, self._hosts, self._timeout)
         if verdict is not None:
+            reaper.watch_launcher()
             failure.abort(verdict, EXIT_FAILED)
 
     def _find_silence(self) -> str | None:

@@ -110,6 +110,7 @@ def test_plain_srun_is_refused_and_the_cure_works():
         assert "srun started 2 separate worlds" in plain.stderr
         if "pmix_v" not in (listing := slurm.hosts.run("a", "srun", "--mpi=list")).stdout + listing.stderr:
             pytest.skip("needs Slurm's PMIx plugin, from Debian's libpmix-dev")
-        cured = slurm.hosts.run("a", "srun", "--mpi=pmix", "-N2", "-n2", *command())
+        # On one node, because the test nodes share the folder in which PMIx keeps a step's files.
+        cured = slurm.hosts.run("a", "srun", "--mpi=pmix", "-N1", "-n2", *command())
         assert cured.returncode == 0, cured.stderr
         assert "rank 1 is training" in cured.stdout
