@@ -27,11 +27,11 @@ def main(argv: list[str]) -> int:
 
 
 def run_training(world: cluster.World, reference: str, recipe: Recipe, settings: Settings) -> int:
-    from hvdtrain.reporting.listeners import listeners_for
+    from hvdtrain.reporting.listeners import listener_for
     from hvdtrain.training.run import train
 
-    listeners = listeners_for(world, settings)
-    return train(world, reference, recipe, settings, listeners, partial(logs.to_file, world))
+    listener = listener_for(world, settings)
+    return train(world, reference, recipe, settings, listener, partial(logs.to_file, world))
 
 
 def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:

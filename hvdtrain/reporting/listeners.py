@@ -1,6 +1,8 @@
 """Who hears of a training run."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from hvdtrain.cluster import World
 from hvdtrain.reporting.console import Console
@@ -11,8 +13,22 @@ from hvdtrain.training.records import Listener
 from hvdtrain.training.settings import Settings
 
 
-def listeners_for(world: World, settings: Settings) -> list[Listener]:
-    """Collective. Only rank 0 gets any."""
+class _All:
+    """Passes each call on to every listener."""
+
+    def __init__(self, listeners: list[Listener]) -> None:
+        self._listeners = listeners
+
+    def __getattr__(self, event: str) -> Callable[[object], None]:
+        def tell(record: object) -> None:
+            for listener in self._listeners:
+                getattr(listener, event)(record)
+
+        return tell
+
+
+def listener_for(world: World, settings: Settings) -> Listener:
+    """Collective. Other ranks than 0 get one that does nothing."""
     listeners: list[Listener] = []
     with world.agree():
         if world.is_chief:
@@ -21,4 +37,4 @@ def listeners_for(world: World, settings: Settings) -> list[Listener]:
                 listeners.append(SummaryCsv(Path(settings.summary_csv)))
             if settings.timeline:
                 listeners.append(Timeline(Path(settings.timeline), world.hosts))
-    return listeners
+    return cast(Listener, _All(listeners))

@@ -73,7 +73,7 @@ class Benchmark:
 
     def _batches(self) -> Any:
         def batches() -> Iterator[Batch]:
-            source: Any = batches_from(self._plan, Position(), self._world.rank, self._world.size)
+            source = batches_from(self._plan, Position(), self._world.rank, self._world.size)
             with closing(source):
                 if self._plan.settings.dataset != "synthetic":
                     yield from source

@@ -1,7 +1,6 @@
 """The training loop: step, save, evaluate, stop."""
 
 import math
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -20,7 +19,7 @@ from hvdtrain.training.stepper import Stepper, batches_from
 
 
 class Loop:
-    """`description` goes into each checkpoint. `listeners` is empty except on rank 0."""
+    """`description` goes into each checkpoint. Only rank 0's `listener` does anything."""
 
     def __init__(
         self,
@@ -29,10 +28,10 @@ class Loop:
         position: Position,
         checkpoints: Checkpoints,
         description: dict[str, Any],
-        listeners: Sequence[Listener],
+        listener: Listener,
     ) -> None:
         self._replica, self._plan, self._position, self._settings = replica, plan, position, plan.settings
-        self._checkpoints, self._description, self._listeners = checkpoints, description, listeners
+        self._checkpoints, self._description, self._listener = checkpoints, description, listener
         self._world = world = replica.engine.world
         self._saved_step = position.step
         with world.slow("building the model"):
@@ -45,29 +44,23 @@ class Loop:
     def run(self) -> None:
         """Train until a stop rule is met or a signal arrives."""
         world, position, settings = self._world, self._position, self._settings
-        batches: Any = batches_from(self._plan, position, world.rank, world.size)
+        batches = batches_from(self._plan, position, world.rank, world.size)
         with closing(batches):
             stepper = Stepper(self._replica, self._plan, position, batches)
             self._evaluate_if_due()  # A run that was killed while evaluating still owes that.
             while not (stop_reason(position, settings) or stepper.interrupted):
-                step = stepper.step()
-                for listener in self._listeners:
-                    listener.stepped(step)
+                self._listener.stepped(stepper.step())
                 ending = stop_reason(position, settings)
                 if ending and position.skipped == position.step and settings.precision != "mixed_float16":
                     stepper.fail_on_skips()
                 if position.consumed == 0 or ending or stepper.interrupted:
-                    spent = stepper.time_spent()
-                    for listener in self._listeners:
-                        listener.timed(spent)
+                    self._listener.timed(stepper.time_spent())
                     self._save()
                 elif settings.checkpoint_every and position.step % settings.checkpoint_every == 0:
                     self._save()
                 if ending or not stepper.interrupted:
                     self._evaluate_if_due()
-            spans = stepper.tracer.finish()
-            for listener in self._listeners:
-                listener.traced(spans)
+            self._listener.traced(stepper.tracer.finish())
 
     def export(self, folder: RunFolder, *, write: bool) -> str:
         """Return the checksum of the model as it stands, and perhaps write it. Collective."""
@@ -100,8 +93,7 @@ class Loop:
             train_accuracy=right / count if count else math.nan,
             **asdict(scores),
         )
-        for listener in self._listeners:
-            listener.evaluated(evaluation)
+        self._listener.evaluated(evaluation)
         is_best = scores.val_accuracy > position.best_accuracy
         position.best_accuracy = max(position.best_accuracy, scores.val_accuracy)
         if self._saved_step == position.step:
@@ -119,7 +111,7 @@ class Loop:
                 {**self._description, "position": asdict(position)},
                 mean=replica.mean,
                 layout=replica.layout,
-                score=scores and scores.val_accuracy,
+                score=scores.val_accuracy if scores else None,
             )
         self._saved_step = position.step
 

@@ -60,7 +60,9 @@ class Optimizer:
         self._kernel, slots = _KERNELS[self._name]
         self._slots = {name: [tf.Variable(start(w)) for w in weights] for name, start in slots.items()}
         self._updates = tf.Variable(0, dtype=tf.int64)
-        self.velocities = self._slots["accum"] if self._name in ("momentum", "nesterov") else []
+        self.velocities: Sequence[tf.Variable] = (
+            self._slots["accum"] if self._name in ("momentum", "nesterov") else []
+        )
 
     def variables(self) -> dict[str, tf.Variable]:
         slots = {f"{name}/{i}": slot for name, each in self._slots.items() for i, slot in enumerate(each)}

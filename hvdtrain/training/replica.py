@@ -71,13 +71,8 @@ class Replica:
         exact = position.examples(plan.epoch_size) < settings.distributed_after
         numbers = [examples, rate, loss_scale, exact, world.interrupted, position.seconds * world.is_chief]
         seeds = np.random.SeedSequence([settings.seed, position.step, world.rank])
-        result = (
-            self._graph(
-                Batch(*batch), np.float32(numbers), np.int64(seeds.generate_state(2 * len(self._seeds)) >> 2)
-            )
-            .numpy()
-            .tolist()
-        )
+        states = (seeds.generate_state(2 * len(self._seeds)) >> 2).astype(np.int64)
+        result = self._graph(Batch(*batch), np.array(numbers, np.float32), states).numpy().tolist()
         count = len(Totals._fields)
         return Outcome(Totals(*result[:count]), bool(result[count]), examples, rate, result[count + 1 :])
 

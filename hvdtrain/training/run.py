@@ -3,7 +3,7 @@
 import logging
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def train(
     reference: str,
     recipe: Recipe,
     settings: Settings,
-    listeners: Sequence[Listener],
+    listener: Listener,
     open_log: Callable[[Path], None],
 ) -> int:
     """Train, or resume, and return the exit status. `open_log` is told where this rank's log goes."""
@@ -35,7 +35,7 @@ def train(
     folder = RunFolder(settings.output_dir)
     try:
         world.on_chief(lambda: _claim(folder, settings))
-        return _train_in(folder, world, reference, recipe, settings, listeners, open_log)
+        return _train_in(folder, world, reference, recipe, settings, listener, open_log)
     finally:
         folder.unlock()
 
@@ -46,12 +46,13 @@ def _train_in(
     reference: str,
     recipe: Recipe,
     settings: Settings,
-    listeners: Sequence[Listener],
+    listener: Listener,
     open_log: Callable[[Path], None],
 ) -> int:
     checkpoints = Checkpoints(world, folder.checkpoints, keep=settings.keep_checkpoints)
     found = None if settings.restart else checkpoints.find()
-    plan = make_plan(world, reference, recipe, settings, found and found.info)
+    earlier = found.info if found else None
+    plan = make_plan(world, reference, recipe, settings, earlier)
     position = Position.from_json(found.info["position"]) if found else Position()
     if world.on_chief(lambda: _already_ended(folder, position, settings)):
         return 0
@@ -61,7 +62,7 @@ def _train_in(
     from hvdtrain.training.loop import Loop
     from hvdtrain.training.models import weight_shapes
 
-    replica = assemble(world, devices, plan, found and found.info)
+    replica = assemble(world, devices, plan, earlier)
     description = {
         **plan.describe(),
         "world_size": world.size,
@@ -92,18 +93,18 @@ def _train_in(
         evaluated_step=position.evaluated_step,
         total_steps=total_steps(position, settings, plan.epoch_size, plan.global_batch),
     )
-    world.on_chief(lambda: [listener.started(started) for listener in listeners])
+    world.on_chief(lambda: listener.started(started))
     if found:
         _log_resume(found, position, description)
         replica.load_state(checkpoints.restore(found, replica.layout))
 
-    loop = Loop(replica, plan, position, checkpoints, description, listeners)
+    loop = Loop(replica, plan, position, checkpoints, description, listener)
     loop.run()
 
     reason = stop_reason(position, settings)
     summary = _summary(plan, position, description, reason, loop.export(folder, write=bool(reason)))
     world.on_chief(lambda: write_json(folder.summary, summary))
-    world.on_chief(lambda: [listener.ended(summary) for listener in listeners])
+    world.on_chief(lambda: listener.ended(summary))
     return 0 if reason else EXIT_INTERRUPTED
 
 
@@ -149,7 +150,7 @@ def _log_resume(found: Checkpoint, position: Position, description: dict[str, An
 
 def _versions() -> dict[str, str]:
     names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py", "horovod") if name in sys.modules]
-    loaded = {name: str(sys.modules[name].__version__) for name in names}
+    loaded: dict[str, str] = {name: str(sys.modules[name].__version__) for name in names}
     if mpi := sys.modules.get("mpi4py.MPI"):
         loaded["mpi"] = mpi.Get_library_version().partition("\n")[0].partition(",")[0].strip("\0 ")
     return {"hvdtrain": hvdtrain.__version__, "python": platform.python_version(), **loaded}

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,7 +26,8 @@ MOST_SKIPS = 20
 _LOSS_SCALE_PATIENCE = 2000
 
 
-def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Iterator[Batch]:
+def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Any:
+    """An endless iterator of batches, which the caller closes."""
     recipe, task = plan.recipe, plan.task
 
     def transform(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

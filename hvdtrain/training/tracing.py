@@ -50,7 +50,7 @@ class Tracer:
             ("compute", "backprop", min(forward, backward), backward),
             ("compute", "wait and update", backward, ended),
         ]
-        spans += [(name, f"{name} {bucket}", *times) for name, bucket, *times in self._exchange.trace or ()]
+        spans += [(name, f"{name} {bucket}", a, b) for name, bucket, a, b in self._exchange.trace or ()]
         for lane, name, start, end in spans:
             self._spans.append(Span(self._world.rank, lane, name, start + self._offset, end + self._offset))
 
