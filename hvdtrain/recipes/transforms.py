@@ -27,13 +27,20 @@ def draw(seed: tf.Tensor, count: int) -> tf.Tensor:
     return tf.random.stateless_uniform([count], seed, alg="philox")
 
 
-def resize(image: tf.Tensor, size: int, *, antialias: bool = False) -> tf.Tensor:
+def resize(image: tf.Tensor, size: int) -> tf.Tensor:
     """Stretch an image to a float32 square."""
     import tensorflow as tf
 
-    if image.shape[:2] == (size, size):
-        return tf.cast(image, tf.float32)
-    return tf.ensure_shape(tf.image.resize(image, (size, size), antialias=antialias), (size, size, 3))
+    return tf.ensure_shape(tf.image.resize(image, (size, size)), (size, size, 3))
+
+
+def thumbnail(image: tf.Tensor, size: int) -> tf.Tensor:
+    """As `resize`, but average the pixels of an image over twice the size, where sampling would alias."""
+    import tensorflow as tf
+
+    large = tf.size(image) > 3 * (2 * size) ** 2
+    result = tf.cond(large, lambda: tf.image.resize(image, (size, size), "area"), lambda: resize(image, size))
+    return tf.ensure_shape(result, (size, size, 3))
 
 
 def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
@@ -99,20 +106,32 @@ def jitter(
     return tf.reshape(tf.clip_by_value(pixels, 0.0, 255.0), image.shape)
 
 
-def standardized(image: tf.Tensor, task: Task) -> tf.Tensor:
-    """Resize, then scale to a mean of 0 and a variance of 1: the usual CIFAR input."""
-    import tensorflow as tf
-
-    return tf.image.per_image_standardization(resize(image, task.image_size, antialias=True))
-
-
-def shifted_and_standardized(image: tf.Tensor, seed: tf.Tensor, task: Task) -> tf.Tensor:
-    """The usual CIFAR augmentation: pad by an eighth (4 of 32), crop at random, flip, standardize."""
+def shift_and_mirror(image: tf.Tensor, draws: tf.Tensor, task: Task) -> tf.Tensor:
+    """Pad a float32 square by an eighth (4 of 32), crop at random and flip. Takes three draws."""
     import tensorflow as tf
 
     size, pad = task.image_size, task.image_size // 8
-    draws = draw(seed, 3)
-    padded = tf.pad(resize(image, size, antialias=True), [[pad, pad], [pad, pad], [0, 0]])
-    corner = tf.cast(draws * [2 * pad + 1.0, 2 * pad + 1.0, 0.0], tf.int32)
-    cropped = tf.slice(padded, corner, (size, size, 3))
-    return tf.image.per_image_standardization(mirror(cropped, draws[2], task))
+    corner = tf.cast(draws[:2] * (2 * pad + 1), tf.int32) * [1, 3]
+    # As a matrix, because padding and slicing are slow along a last axis of three.
+    padded = tf.pad(tf.reshape(image, (size, 3 * size)), [[pad, pad], [3 * pad, 3 * pad]])
+    crop = tf.reshape(tf.slice(padded, corner, (size, 3 * size)), (size, size, 3))
+    return mirror(crop, draws[2], task)
+
+
+def standardize(image: tf.Tensor) -> tf.Tensor:
+    """`tf.image.per_image_standardization`, in half as many ops."""
+    import tensorflow as tf
+
+    centred = image - tf.reduce_mean(image)
+    variance = tf.reduce_mean(tf.square(centred))
+    return centred * tf.math.rsqrt(tf.maximum(variance, 1 / image.shape.num_elements()))
+
+
+def standardized(image: tf.Tensor, task: Task) -> tf.Tensor:
+    """The usual CIFAR input."""
+    return standardize(thumbnail(image, task.image_size))
+
+
+def shifted_and_standardized(image: tf.Tensor, seed: tf.Tensor, task: Task) -> tf.Tensor:
+    """The usual CIFAR augmentation."""
+    return standardize(shift_and_mirror(thumbnail(image, task.image_size), draw(seed, 3), task))

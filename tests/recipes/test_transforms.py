@@ -72,3 +72,24 @@ def test_jitter_equals_its_three_steps():
     draws = tf.constant([1.0, 0.75, 0.25])
     result = transforms.jitter(tf.constant(image), draws, brightness=0.125, contrast=0.5, saturation=0.5)
     np.testing.assert_allclose(result, expected.clip(0, 255), atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [9, 16, 32, 100])
+def test_shift_and_mirror_equals_pad_crop_and_flip(size):
+    image, pad = noise(size, size).astype("float32"), size // 8
+    padded = np.pad(image, [(pad, pad), (pad, pad), (0, 0)])
+    task = Task(num_classes=2, image_size=size)
+    for draws in np.random.default_rng(1).random((40, 3), "float32"):
+        top, left = (draws[:2] * (2 * pad + 1)).astype(int)
+        expected = padded[top : top + size, left : left + size][:, :: -1 if draws[2] >= 0.5 else 1]
+        np.testing.assert_allclose(transforms.shift_and_mirror(image, tf.constant(draws), task), expected)
+
+
+def test_standardize_equals_tensorflows():
+    for image in (tf.cast(noise(8, 8), tf.float32), tf.fill((8, 8, 3), 7.0)):
+        expected = tf.image.per_image_standardization(image)
+        np.testing.assert_allclose(transforms.standardize(image), expected, atol=1e-5)
+
+
+def test_thumbnails_of_large_images_average_their_pixels():
+    assert np.std(transforms.thumbnail(tf.constant(noise(320, 320)), 32)) < 10
