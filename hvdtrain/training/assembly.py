@@ -5,7 +5,9 @@ from typing import Any
 
 from hvdtrain.cluster import Devices, World
 from hvdtrain.exchange.engines import open_engine
+from hvdtrain.exchange.sync_batch_norm import synchronize_batch_norm
 from hvdtrain.training.auto_wire import measure_and_choose
+from hvdtrain.training.fused_batch_norm import fuse_batch_norm
 from hvdtrain.training.models import build_model, checksum, initialize_from, weight_shapes
 from hvdtrain.training.plan import Plan, refuse_differences
 from hvdtrain.training.replica import Replica
@@ -29,10 +31,10 @@ def assemble(world: World, devices: Devices, plan: Plan, earlier: dict[str, Any]
         # Equal seeds nearly always give equal weights, which spares a slow link the broadcast.
         if not earlier and len(set(world.allgather(checksum(model.weights)))) > 1:
             model.set_weights(world.broadcast(model.get_weights() if world.is_chief else None))
-        if settings.sync_batch_norm:
-            from hvdtrain.exchange.sync_batch_norm import synchronize_batch_norm
-
+        if settings.sync_batch_norm and world.size > 1:
             synchronize_batch_norm(model, engine)
+        else:
+            fuse_batch_norm(model)
 
         wire = settings.wire
         if wire == "auto" and world.size == 1:

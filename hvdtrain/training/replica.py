@@ -1,7 +1,7 @@
 """One rank's copy of the model: its training step, and its state for a checkpoint."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import keras
@@ -150,15 +150,11 @@ class Replica:
 
 def _statistics(model: keras.Model) -> list[tf.Variable]:
     """The weights that a forward pass updates, as batch norm does. Those of frozen layers stay put."""
-    frozen = {id(weight) for layer in _layers(model) if not layer.trainable for weight in layer.weights}
+    frozen = {
+        id(weight) for layer in model._flatten_layers() if not layer.trainable for weight in layer.weights
+    }
     moving = [each for each in model.non_trainable_weights if id(each) not in frozen]
     return [each.value for each in moving if each.dtype.startswith("float")]
-
-
-def _layers(model: keras.Layer) -> Iterator[keras.Layer]:
-    for layer in getattr(model, "layers", ()):
-        yield layer
-        yield from _layers(layer)
 
 
 def _time_after(tensors: list[tf.Tensor]) -> tf.Tensor:
