@@ -42,8 +42,16 @@ def fetch_cifar10(folder: Path | None = None, *, bar: bool = True) -> Path:
                 downloader = pooch.HTTPDownloader(progressbar=bar, timeout=TIMEOUT)
                 pooch.retrieve(url, f"md5:{MD5}", ARCHIVE, folder, downloader=downloader)
     except requests.RequestException as error:
-        status = f"HTTP {error.response.status_code}" if error.response is not None else type(error).__name__
-        raise InputError(_no_download(url, status, folder)) from error
+        reasons = {
+            requests.Timeout: "no answer",
+            requests.exceptions.SSLError: "the server's certificate is not trusted",
+            requests.ConnectionError: "no connection",
+            requests.exceptions.ChunkedEncodingError: "the connection broke",
+        }
+        reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), str(error))
+        if error.response is not None:
+            reason = f"HTTP {error.response.status_code}"
+        raise InputError(_no_download(url, reason, folder)) from error
     except ValueError as error:
         raise InputError(_no_download(url, "what arrived has the wrong checksum", folder)) from error
     except OSError as error:

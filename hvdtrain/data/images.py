@@ -37,7 +37,7 @@ _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_EXIF = 0xE1
 _UPRIGHT_EXIF = (b"\x12\x01\x03\x00\x01\x00\x00\x00\x01\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00\x01")
 
-# Pillow warns of large images and odd metadata; MAX_PIXELS and the decoding itself are the judges here.
+# Pillow warns of an image's size before MAX_PIXELS can refuse it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 

@@ -185,14 +185,12 @@ def _transform_steps(
         images = tf.data.Dataset.from_tensor_slices((tf.range(tf.size(chosen)), seeds, contents))
         if isinstance(store, Files):
             images = images.map(decode_one, parallel).ignore_errors()
-            # A step whose images all fail still needs a batch: it gets a grey image, in slot -1.
-            grey = tf.data.Dataset.from_tensors((-1, seeds[0], tf.fill(shape, tf.constant(128, tf.uint8))))
-            images = images.concatenate(grey).enumerate().filter(lambda n, item: (item[0] >= 0) | (n == 0))
-            images = images.map(lambda _, item: transform_one(*item), parallel)
-        else:
-            images = images.map(transform_one, parallel)
-        return images.batch(rows).map(lambda slots, batch: (chosen, counted, slots, batch))
+        batch = images.map(transform_one, parallel).batch(rows)
+        return batch.concatenate(stand_in).take(1).map(lambda *made: (chosen, counted, *made))
 
+    # A step whose images all fail still needs a batch: it gets a grey image, in slot -1.
+    grey = (-1, np.zeros(2, np.int64), np.full(shape, 128, np.uint8))
+    stand_in = tf.data.Dataset.from_tensors(grey).map(transform_one).batch(1)
     signature = (
         tf.TensorSpec([None], tf.int32),
         tf.TensorSpec([], tf.bool),

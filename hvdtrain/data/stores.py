@@ -6,6 +6,7 @@ import os
 import struct
 import zlib
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -109,23 +110,28 @@ class FilesBuilder:
     def __len__(self) -> int:
         return len(self._ends)
 
-    def add(self, name: str, label: int) -> None:
-        self._names += os.fsencode(name)
-        self._ends.append(len(self._names))
-        self._labels.append(label)
+    def extend(self, names: list[str], labels: Iterable[int], spans: np.ndarray | None = None) -> None:
+        """Add many images. `spans` is as in `Files`, with numbers from `archive_number`."""
+        if spans is not None and len(spans):
+            self._fill_spans()
+            self._spans.frombytes(spans.astype(np.int64).tobytes())
+        if names:
+            # No name holds a zero byte, so it marks their ends.
+            joined = os.fsencode("\0".join(names) + "\0")
+            ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) - np.arange(len(names))
+            self._ends.frombytes((ends + len(self._names)).astype(np.int64).tobytes())
+            self._names += joined.replace(b"\0", b"")
+            self._labels.extend(labels)
 
-    def add_span(self, name: str, label: int, archive: str, offset: int, length: int, packing: int) -> None:
-        self._fill_spans()
-        self.add(name, label)
-        number = self._archives.setdefault(archive, len(self._archives))
-        self._spans.extend((number, offset, length, packing))
+    def archive_number(self, archive: str) -> int:
+        return self._archives.setdefault(archive, len(self._archives))
 
     def _fill_spans(self) -> None:
         self._spans.extend(array("q", (-1, 0, 0, 0)) * (len(self._ends) - len(self._spans) // 4))
 
     def finish(self) -> tuple[Files, np.ndarray]:
         """Return the images and their labels."""
-        if self._archives:
+        if self._spans:
             self._fill_spans()
         files = Files(
             self._root,

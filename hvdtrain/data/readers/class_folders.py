@@ -26,10 +26,10 @@ def read(folder: Folder) -> Dataset | None:
     files = FilesBuilder(folder.root)
     classes: list[str] = []
     for name in [name for name in listed if name in present] if listed else present:
-        before, place = len(files), os.path.join(top, name)
-        for image in _images(folder, place):
-            files.add(image, len(classes))
-        if len(files) > before or listed:
+        place = os.path.join(top, name)
+        images = list(_images(folder, place))
+        files.extend(images, [len(classes)] * len(images))
+        if images or listed:
             classes.append(name)
         else:
             folder.notes.append(f"{folder.path(place)} holds no images, so it is not a class.")
@@ -63,8 +63,8 @@ def _read_val(
     for name in subfolders:
         place = os.path.join(top, name)
         if (label := labels.get(name)) is not None:
-            for image in _images(folder, place):
-                files.add(image, label)
+            images = list(_images(folder, place))
+            files.extend(images, [label] * len(images))
         elif name not in labels and name not in unlisted and any(_images(folder, place)):
             raise InputError(f"{folder.path(place)} is a class that the training images lack.")
     return Examples.of(*files.finish())

@@ -4,85 +4,124 @@ from __future__ import annotations
 
 import os
 import posixpath
-import zipfile
-from collections.abc import Callable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from zipfile import BadZipFile
 
 import numpy as np
 
+from hvdtrain.data.images import EXTENSIONS
 from hvdtrain.data.index import MAX_CLASSES, Dataset, Examples
 from hvdtrain.data.readers import lists
 from hvdtrain.data.readers.folder import Folder
-from hvdtrain.data.stores import FilesBuilder, Packing
+from hvdtrain.data.readers.zips import ZipDirectory
+from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
-
-_PACKINGS = {zipfile.ZIP_STORED: Packing.ZIP_STORED, zipfile.ZIP_DEFLATED: Packing.ZIP_DEFLATED}
-_ENCRYPTED = 1
 
 
 def read(folder: Folder) -> Dataset | None:
     train_map = folder.find_list("train_map.txt", "train_map.csv")
     if train_map is None:
         return None
-    zips = _Zips(folder)
-    train = _read_map(folder, train_map, zips, MAX_CLASSES)
+    train = _read_map(folder, train_map, MAX_CLASSES)
     classes = _name_classes(train)
     val_map = folder.find_list("val_map.txt", "val_map.csv", "test_map.txt", "test_map.csv")
-    val = _read_map(folder, val_map, zips, len(classes)) if val_map else train.select(slice(0))
+    val = _read_map(folder, val_map, len(classes)) if val_map else train.select(slice(0))
     return Dataset("map files", classes, train, val)
 
 
-def _read_map(folder: Folder, name: str, zips: _Zips, num_classes: int) -> Examples:
+def _read_map(folder: Folder, name: str, num_classes: int) -> Examples:
     path = folder.watch(name)
+    parser = _Parser(folder, name)
     files = FilesBuilder(folder.root)
-    for number, image, text in _entries(folder, name):
-        label = lists.whole_number(text)
-        if label is None or not 0 <= label < num_classes:
-            raise lists.bad_line(
-                path, number, f"the label {text!r} is not a whole number from 0 to {num_classes - 1:,}"
-            )
-        if "@" in image and (end := image.lower().find(".zip@")) >= 0:
-            archive, member = image[: end + 4], image[end + 5 :].lstrip("/")
+    directories: dict[str, ZipDirectory] = {}
+    for first, block in lists.read_blocks(path):
+        numbers, images, texts = parser.parse(first, block)
+        labels = {}
+        for text in dict.fromkeys(texts):
+            label = lists.whole_number(text)
+            if label is None or not 0 <= label < num_classes:
+                problem = f"the label {text!r} is not a whole number from 0 to {num_classes - 1:,}"
+                raise lists.bad_line(path, numbers[texts.index(text)], problem)
+            labels[text] = label
+        spans = np.full((len(images) if "@" in block else 0, 4), -1)
+        for archive, (rows, members) in _by_archive(images[: len(spans)]).items():
             try:
-                span = zips.find(archive, member)
-            except (OSError, zipfile.BadZipFile, NotImplementedError) as error:
-                reason = getattr(error, "strerror", None) or error
-                raise lists.bad_line(path, number, f"cannot read {folder.path(archive)}: {reason}") from error
-            if span:
-                files.add_span(image, label, archive, *span)
-                continue
-        files.add(image, label)
+                directories[archive] = directories.get(archive) or ZipDirectory(folder.watch(archive))
+            except (OSError, BadZipFile) as error:
+                problem = f"cannot read {folder.path(archive)}: {getattr(error, 'strerror', None) or error}"
+                raise lists.bad_line(path, numbers[rows[0]], problem) from error
+            found, places = directories[archive].find(members)
+            # A member that is not there stays a plain path, to be reported as a missing image.
+            spans[np.array(rows)[found]] = np.insert(places, 0, files.archive_number(archive), axis=1)
+        files.extend(images, map(labels.__getitem__, texts), spans)
     if not len(files):
         raise InputError(f"{path} lists no images. Each line should be an image's path, a tab and a label.")
     return Examples.of(*files.finish())
 
 
-def _entries(folder: Folder, name: str) -> Iterator[tuple[int, str, str]]:
-    """Yield each line's number, image and label."""
-    path = folder.path(name)
-    here = posixpath.join(os.path.dirname(name), "")
+def _by_archive(images: list[str]) -> dict[str, tuple[list[int], list[str]]]:
+    """Group the `archive.zip@/member` paths: each archive's rows, and their members."""
+    groups: dict[str, tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
+    for row, image in enumerate(images):
+        if (end := image.lower().find(".zip@")) >= 0:
+            rows, members = groups[image[: end + 4]]
+            rows.append(row)
+            members.append(image[end + 5 :].lstrip("/"))
+    return groups
 
-    def resolve(image: str) -> str:
-        image = image.replace("\\", "/")
-        return here + image[3:].lstrip("/") if image.startswith("...") else image
 
-    def exists(image: str) -> bool:
-        return ".zip@" in image.lower() or os.path.isfile(folder.path(resolve(image)))
+class _Parser:
+    """Turns a map's blocks, in order, into their entries' line numbers, images and labels."""
 
-    headers_left = lists.MAX_HEADER_ROWS
-    for number, line in lists.read_lines(path):
-        fields, delimiter = lists.split(line)
-        if len(fields) > 2 and delimiter != "\t":
-            fields = _rejoin(line, fields, delimiter, exists)
-        if 2 <= len(fields) <= 3 and (lists.has_image_extension(fields[-2]) or exists(fields[-2])):
-            headers_left = 0
-            yield number, resolve(fields[-2]), fields[-1]
-        elif headers_left and not any(map(lists.has_image_extension, fields)):
-            headers_left -= 1
-        else:
-            problem = (
-                f"expected an image's path and a label, or a key, a path and a label, not {line[:200]!r}"
-            )
-            raise lists.bad_line(path, number, problem)
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder = folder
+        self._path = folder.path(name)
+        self._here = posixpath.join(os.path.dirname(name), "")
+        self._columns = lists.Columns(self._path)
+        self._headers_left = lists.MAX_HEADER_ROWS
+        self._delimiter: str | None = None
+
+    def parse(self, first: int, block: str) -> tuple[Sequence[int], list[str], list[str]]:
+        # Once the layout is known, a block of tidy lines is read in one pass, several times faster.
+        if self._delimiter and not self._columns.label_offset and block.endswith("\n"):
+            tidy = _tidy_line(self._delimiter).findall(block)
+            if len(tidy) == block.count("\n"):
+                images = self._resolve([image for image, _ in tidy])
+                return range(first, first + len(tidy)), images, [label for _, label in tidy]
+        entries = list(self._entries(first, block))
+        return [e[0] for e in entries], self._resolve([e[1] for e in entries]), [e[2] for e in entries]
+
+    def _entries(self, first: int, block: str) -> Iterator[tuple[int, str, str]]:
+        for number, line in lists.lines_of(self._path, first, block):
+            fields, delimiter = self._columns.split(number, line)
+            if len(fields) > 2 and delimiter != "\t":
+                fields = _rejoin(line, fields, delimiter, self._exists)
+            if 2 <= len(fields) <= 3 and (lists.has_image_extension(fields[-2]) or self._exists(fields[-2])):
+                self._headers_left, self._delimiter = 0, delimiter
+                yield number, fields[-2], fields[-1]
+            elif self._headers_left and not any(map(lists.has_image_extension, fields)):
+                self._headers_left -= 1
+            else:
+                expected = "an image's path and a label, or a key, a path and a label"
+                raise lists.bad_line(self._path, number, f"expected {expected}, not {line[:200]!r}")
+
+    def _resolve(self, images: list[str]) -> list[str]:
+        images = [image.replace("\\", "/") for image in images]
+        return [self._here + image[3:].lstrip("/") if image[:3] == "..." else image for image in images]
+
+    def _exists(self, image: str) -> bool:
+        return ".zip@" in image.lower() or os.path.isfile(self._folder.path(self._resolve([image])[0]))
+
+
+@cache
+def _tidy_line(delimiter: str) -> re.Pattern[str]:
+    key = "" if delimiter == " " else rf"(?:[0-9]{{1,18}}{delimiter})?"
+    extension = "|".join(extension[1:] for extension in EXTENSIONS)
+    path = rf'[\w./\\][^\t\n",;]{{0,4000}}\.(?ai:{extension})'
+    return re.compile(rf"^{key}({path}){delimiter}([0-9]{{1,18}})$", re.MULTILINE)
 
 
 def _rejoin(line: str, fields: list[str], delimiter: str, exists: Callable[[str], bool]) -> list[str]:
@@ -104,24 +143,3 @@ def _name_classes(train: Examples) -> tuple[str, ...]:
         for examples in (first, len(train) - 1 - from_end)
     )
     return names if names == again and len(set(names)) == count else tuple(map(str, range(count)))
-
-
-class _Zips:
-    """Each archive's directory, read once."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._members: dict[str, dict[str, zipfile.ZipInfo]] = {}
-
-    def find(self, archive: str, member: str) -> tuple[int, int, Packing] | None:
-        if archive not in self._members:
-            with zipfile.ZipFile(self._folder.watch(archive)) as opened:
-                self._members[archive] = {info.filename: info for info in opened.infolist()}
-        members = self._members[archive]
-        # macOS writes UTF-8 names without the flag that says so, and zipfile then reads them as cp437.
-        info = members.get(member) or members.get(member.encode().decode("cp437"))
-        if info is None:
-            return None
-        if info.compress_type not in _PACKINGS or info.flag_bits & _ENCRYPTED:
-            raise NotImplementedError("its members must be stored or deflated, with no password")
-        return info.header_offset, info.compress_size, _PACKINGS[info.compress_type]

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import numpy as np
 from tqdm import tqdm
 
 from hvdtrain.data.index import MAX_CLASSES, Dataset, Examples
@@ -61,7 +62,8 @@ def _find_shards(folder: Folder) -> dict[str, list[str]]:
 def _scan(folder: Folder, shards: list[str], names: dict[int, str], known: range) -> FilesBuilder:
     files = FilesBuilder(folder.root)
     for shard in tqdm(shards, "Indexing", unit="shard", delay=2, leave=False, disable=None):
-        path = folder.watch(shard)
+        path, archive = folder.watch(shard), files.archive_number(shard)
+        labels, spans = [], []
         with open(path, "rb", buffering=4096) as file:
             size = os.fstat(file.fileno()).st_size
             position = number = 0
@@ -78,7 +80,9 @@ def _scan(folder: Folder, shards: list[str], names: dict[int, str], known: range
                     span = f"{known.start} to {known.stop - 1:,}"
                     raise InputError(f"{path}, record {number}: the label {label} is not from {span}.")
                 names.setdefault(label, name)
-                files.add_span(f"{shard}#{number}", label, shard, image.start, len(image), Packing.PLAIN)
+                labels.append(label)
+                spans.append((archive, image.start, len(image), Packing.PLAIN))
+        files.extend([f"{shard}#{record + 1}" for record in range(number)], labels, np.array(spans))
     return files
 
 

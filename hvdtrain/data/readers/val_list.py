@@ -36,10 +36,12 @@ def read(
     path = folder.watch(name)
     order = list(labels)
     known = _by_every_name(images, top)
-    files = FilesBuilder(folder.root)
+    kept: dict[str, int] = {}
     seen: dict[str, int] = {}
+    columns, width = lists.Columns(path), 0
     for row, (number, line) in enumerate(lists.read_lines(path)):
-        fields = [field.replace("\\", "/") for field in lists.split(line)[0]]
+        cells, delimiter = columns.split(number, line)
+        fields = [field.replace("\\", "/") for field in cells]
         numbers = [lists.whole_number(field) for field in fields]
         at = next((i for i, field in enumerate(fields[:-1]) if lists.has_image_extension(field)), None)
         # A row that names its image and also ends in that image's number is of the numbered kind.
@@ -47,11 +49,16 @@ def read(
         if numbered and (
             numbered in fields[at] if at is not None else fields[0] not in known or numbered in known
         ):
+            width = width or len(fields)
+            if len(fields) != width:  # With a cell gone, other numbers would pass for the last two.
+                raise lists.bad_line(
+                    path, number, f"it has {len(fields)} fields, but those above have {width}"
+                )
             image, text, first = known.get(numbered, f"{top}/{numbered}.JPEG"), fields[-1], 1
         elif at is not None or (len(fields) > 1 and fields[0] in known):
             given, text, first = fields[at or 0], fields[(at or 0) + 1], 0
             image = known.get(given) or known.get(os.path.basename(given), os.path.join(top, given))
-        elif not seen and row < lists.MAX_HEADER_ROWS and _is_header(fields, numbers):
+        elif not seen and row < lists.MAX_HEADER_ROWS and _is_header(fields, delimiter, labels):
             continue
         else:
             problem = f"expected an image's name or number and then its label, not {line[:200]!r}"
@@ -64,9 +71,11 @@ def read(
             problem = f"the label {text!r} is neither a training class nor a whole number from {span}"
             raise lists.bad_line(path, number, problem)
         if (label := labels[found]) is not None:
-            files.add(image, label)
+            kept[image] = label
     if not seen:
         raise InputError(f"{path} lists no images. Each line should be an image's name and its label.")
+    files = FilesBuilder(folder.root)
+    files.extend(list(kept), kept.values())
     return Examples.of(*files.finish())
 
 
@@ -79,9 +88,12 @@ def _by_every_name(images: Iterable[str], top: str) -> dict[str, str]:
     return known
 
 
-def _is_header(fields: list[str], numbers: list[int | None]) -> bool:
-    is_entry = numbers[:1] != [None] or any(number is not None for number in numbers[:-1])
-    return not is_entry and not any(map(lists.has_image_extension, fields))
+def _is_header(fields: list[str], delimiter: str, labels: Mapping[str, int | None]) -> bool:
+    """Tell a title or column names from a first entry that is damaged."""
+    # A title in words may well end in a year.
+    cells = fields[:1] if delimiter == " " else fields
+    is_data = any(cell in labels or lists.whole_number(cell) is not None for cell in cells)
+    return not is_data and not any(map(lists.has_image_extension, fields))
 
 
 def _class_of(text: str, first: int, labels: Mapping[str, int | None], order: list[str]) -> str | None:
