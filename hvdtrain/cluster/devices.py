@@ -66,7 +66,7 @@ def share_cores(world: World) -> int:
     own = placement.usable_cpus()
     masks = _on_this_host(world, own)
     launch = find_launch()
-    by_mpirun = launch is not None and launch.launcher.startswith("Open MPI")
+    by_mpirun = launch is not None and launch.by_open_mpi
     _warn(
         world,
         by_mpirun and placement.is_pinned(own, masks, placement.usable_cpus(os.getppid())),

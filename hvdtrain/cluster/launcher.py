@@ -16,6 +16,10 @@ class Launch:
     size: int | None
     cure: str
 
+    @property
+    def by_open_mpi(self) -> bool:
+        return self.launcher.startswith("Open MPI")
+
 
 _OWN_MPIRUN = (
     "Use the mpirun of the MPI that mpi4py loads, or set MPI4PY_LIBMPI to the libmpi.so of this launcher."
@@ -63,6 +67,11 @@ def launched_rank() -> int:
     """Return this process's rank according to the launcher, or 0 if there is none."""
     launch = find_launch()
     return launch.rank if launch else 0
+
+
+def is_first_on_host() -> bool:
+    names = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "HOROVOD_LOCAL_RANK", "SLURM_LOCALID")
+    return next((os.environ[name] for name in names if name in os.environ), "0") == "0"
 
 
 def stopped_neighbours() -> list[int]:

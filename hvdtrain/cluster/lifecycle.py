@@ -11,10 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cluster import failure, library
-from hvdtrain.cluster.launcher import Launch, find_launch, lacks_process_manager, launched_rank
+from hvdtrain.cluster.launcher import (
+    Launch,
+    find_launch,
+    is_first_on_host,
+    lacks_process_manager,
+    launched_rank,
+)
 from hvdtrain.cluster.network import interface_advice
 from hvdtrain.cluster.progress import Progress
 from hvdtrain.cluster.signals import catch_signals
+from hvdtrain.cluster.stall import FINALIZE
 from hvdtrain.cluster.versions import core_versions
 from hvdtrain.cluster.watchdog import Watchdog, turn_to_speak
 from hvdtrain.cluster.world import World, is_agreed
@@ -93,13 +100,13 @@ def stop() -> None:
             stream.flush()
     _job = None
     try:
-        world.beat("finalize")
+        world.beat(FINALIZE)
         if library.is_running():
             world.meet_at_end()
         world.run_shutdown_hooks()
         if watchdog is not None and library.is_running():
             world.meet_at_end()
-            with watchdog.deadline("finalize", "The run's files were already written."):
+            with watchdog.deadline(FINALIZE, "The run's files were already written."):
                 watchdog.disconnect()
                 if job.owns_mpi:
                     library.finalize()
@@ -135,7 +142,9 @@ def _join(stall_timeout: float) -> World:
 
 
 def _connect(launch: Launch) -> Any:
-    if not lacks_process_manager(launch):
+    # MPICH would abort in MPI_Init, with a message about PMI versions.
+    foreign = launch.by_open_mpi and library.describe().startswith("MPICH")
+    if not foreign and not lacks_process_manager(launch):
         comm = library.initialize()
         if comm.Get_rank() == launch.rank and launch.size in (None, comm.Get_size()):
             return comm
@@ -157,13 +166,15 @@ def _check_versions(world: World) -> None:
 def _handle(error: BaseException) -> int:
     """Report an error. Return its exit status if the ranks can end in good order, and abort if not."""
     if _job is None:
-        # There is no world, so no way to learn whether the other ranks have the same to say.
+        # There is no world in which to pick one speaker, so each host has one.
         launch, rank = find_launch(), launched_rank()
         message, status = failure.explain(error, f"rank {rank} on {socket.gethostname()}" if launch else "")
-        time.sleep(turn_to_speak(rank))
+        # The launcher kills the speaker as soon as another rank exits.
+        time.sleep(turn_to_speak(rank) + (0 if is_first_on_host() else turn_to_speak(1)))
         if library.is_running():
             failure.abort(message, status)
-        failure.report(message)
+        if is_first_on_host():
+            failure.report(message)
         return status
     world = _job.world
     if _job.watchdog is not None and world.size > 1 and not is_agreed(error):

@@ -8,6 +8,9 @@ from hvdtrain.cluster.world import name_ranks
 # Work that is marked slow counts as hung after this many stall timeouts, and never in under an hour.
 _SLOW_TIMEOUTS = 12
 _SLOW_FLOOR_SECONDS = 3600.0
+# Ranks that wait for one that has already finished wait in vain, once the last bytes have arrived.
+_ABANDONED_SECONDS = 20.0
+FINALIZE = "finalize"
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ def find_hang(ranks: Mapping[int, Status], hosts: tuple[str, ...], timeout: floa
         return None
     if any(status.slow_work for status in working.values()):
         timeout = max(_SLOW_TIMEOUTS * timeout, _SLOW_FLOOR_SECONDS)
-    if min(status.idle for status in ranks.values()) < timeout:
+    idle = min(status.idle for status in ranks.values())
+    finished = [rank for rank, status in ranks.items() if status.phase == FINALIZE]
+    if not working and 0 < len(finished) < len(ranks) and idle >= min(timeout, _ABANDONED_SECONDS):
+        return f"stalled: {name_ranks(finished, hosts)} exited while the other ranks were in a collective."
+    if idle < timeout:
         return None
 
     late = list(working)

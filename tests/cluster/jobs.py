@@ -23,7 +23,7 @@ def run_to_end(size, argv):
 
 def run_together(commands, size=3):
     """Run a dictionary of commands, and return a future for each."""
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(9) as pool:
         return {name: pool.submit(run_to_end, size, argv) for name, argv in commands.items()}
 
 

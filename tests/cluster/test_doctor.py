@@ -22,6 +22,7 @@ def host(name="a", **changes):
         mpi="Open MPI 4.1.4",
         mpirun="/usr/bin/mpirun",
         mpirun_version="Open MPI 4.1.4",
+        horovodrun="/venv/bin/horovodrun",
         cpus=8,
         interfaces=interfaces(("eth0", f"10.0.0.{ord(name)}/24")),
         expects_gpus=False,

@@ -69,6 +69,12 @@ def test_an_uncaught_error_in_a_script_aborts_and_reaches_the_ranks_log(tmp_path
     assert "ZeroDivisionError" in (tmp_path / "rank-1.log").read_text()
 
 
+def test_a_script_that_exits_on_one_rank_is_named(tmp_path):
+    result = run_ranks(2, sys.executable, "-c", LIBRARY_USER, "sys.exit(4)", cwd=tmp_path)
+    assert result.returncode == 1
+    assert f"rank 1 on {HOST} exited while the other ranks were in a collective" in result.stderr
+
+
 def test_a_lone_process_reports_bad_input_without_a_rank():
     result = run_ranks(1, *command("input", "step", 0), launcher=None)
     assert (result.returncode, result.stderr) == (2, "hvdtrain: error: the planted bad file\n")

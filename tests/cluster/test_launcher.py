@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 
 import pytest
@@ -48,6 +50,17 @@ def test_a_launcher_that_mpi_does_not_hear_is_refused():
 def test_one_process_needs_no_mpi(env):
     result = run_ranks(1, *command(), launcher=None, env=env)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_another_mpis_launcher_is_refused_once():
+    def is_mpich(mpirun):
+        return b"HYDRA" in subprocess.run([mpirun, "--version"], capture_output=True, timeout=60).stdout
+
+    other = "/usr/bin/mpirun"
+    if not os.path.exists(other) or is_mpich(other) == is_mpich("mpirun"):
+        pytest.skip("needs a venv with the mpich wheel beside the system's Open MPI, or the reverse")
+    result = run_ranks(2, other, "-np", 2, *command(), launcher=None)
+    assert (result.returncode, result.stderr.count("2 separate worlds")) == (2, 1)
 
 
 def test_several_ranks_with_no_mpi_library_say_how_to_get_one():

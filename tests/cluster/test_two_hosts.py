@@ -15,6 +15,8 @@ from tests.launch import HVDTRAIN, start_ranks
 
 pytestmark = pytest.mark.skipif(bool(missing()), reason=str(missing()))
 slow = pytest.mark.slow
+# MPICH would otherwise see that the test hosts are one machine, and bypass the link.
+OVER_TCP = {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
 
 
 @contextmanager
@@ -54,7 +56,7 @@ def assert_all_gone(hosts, job):
     ],
 )
 def test_a_cut_link_ends_the_job_on_both_sides(tmp_path, where, words):
-    with start_hosts() as hosts, launch(hosts, command("gate", where, "all", 5), tmp_path) as job:
+    with start_hosts(env=OVER_TCP) as hosts, launch(hosts, command("gate", where, "all", 5), tmp_path) as job:
         job.wait_until(lambda: job.output().count("fault at") == 4)
         hosts.cut("b")
         (tmp_path / "gate-is-open").touch()
@@ -68,7 +70,7 @@ def test_a_cut_link_ends_the_job_on_both_sides(tmp_path, where, words):
     "number", [signal.SIGUSR1, *(pytest.param(n, marks=slow) for n in (signal.SIGTERM, signal.SIGKILL))]
 )
 def test_a_signal_to_mpirun_reaches_the_other_host(number):
-    with start_hosts() as hosts, launch(hosts, command("endless")) as job:
+    with start_hosts(env=OVER_TCP) as hosts, launch(hosts, command("endless")) as job:
         job.wait_until(lambda: job.output().count("is training") == 4)
         job.process.send_signal(number)
         status = job.wait().returncode
@@ -78,14 +80,14 @@ def test_a_signal_to_mpirun_reaches_the_other_host(number):
 
 @slow
 def test_an_error_on_the_other_host_is_named_once():
-    with start_hosts() as hosts, launch(hosts, command("raise", "step", 3)) as job:
+    with start_hosts(env=OVER_TCP) as hosts, launch(hosts, command("raise", "step", 3)) as job:
         result = job.wait()
         assert (result.returncode, result.stderr.count("rank 3 on b: unexpected error")) == (1, 1)
         assert_all_gone(hosts, job)
 
 
 def test_the_doctor_gets_past_docker0_and_prints_a_line_that_works():
-    with start_hosts(rate="100mbit") as hosts:
+    with start_hosts(rate="100mbit", env=OVER_TCP) as hosts:
         for host in hosts.names:
             hosts.run(host, "ip", "link", "add", "docker0", "up", "type", "bridge", check=True)
             hosts.run(host, "ip", "address", "add", "172.17.0.1/16", "dev", "docker0", check=True)
@@ -108,9 +110,11 @@ def test_plain_srun_is_refused_and_the_cure_works():
         plain = slurm.hosts.run("a", "srun", "-N2", "-n2", *command())
         assert plain.returncode == 2
         assert "srun started 2 separate worlds" in plain.stderr
-        if "pmix_v" not in (listing := slurm.hosts.run("a", "srun", "--mpi=list")).stdout + listing.stderr:
+        plugin = "pmi2" if "HYDRA" in slurm.run("mpirun", "--version") else "pmix"
+        listing = slurm.hosts.run("a", "srun", "--mpi=list")
+        if plugin == "pmix" and "pmix_v" not in listing.stdout + listing.stderr:
             pytest.skip("needs Slurm's PMIx plugin, from Debian's libpmix-dev")
         # On one node, because the test nodes share the folder in which PMIx keeps a step's files.
-        cured = slurm.hosts.run("a", "srun", "--mpi=pmix", "-N1", "-n2", *command())
+        cured = slurm.hosts.run("a", "srun", f"--mpi={plugin}", "-N1", "-n2", *command())
         assert cured.returncode == 0, cured.stderr
         assert "rank 1 is training" in cured.stdout

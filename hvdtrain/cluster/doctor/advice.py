@@ -107,12 +107,12 @@ def launch_lines(hosts: Sequence[Host], ranks: Counter[str], *, launched: bool) 
     size = str(slots.total())
     open_mpi = first.mpi.startswith("Open MPI")
     horovodrun, mpirun = ["horovodrun", "-np", size], ["mpirun", "-np", size]
-    # Open MPI counts cores, not hardware threads, and a bare count may not fit.
     listed = ",".join(f"{name}:{count}" for name, count in slots.items())
     if len(hosts) > 1:
         horovodrun += ["-H", listed]
         mpirun += ["-H" if open_mpi else "-hosts", listed]
     elif open_mpi:
+        # By itself Open MPI allows a rank per physical core, which may be fewer.
         mpirun += ["-H", f"localhost:{size}"]
     if open_mpi:
         mpirun += ["--bind-to", "none"]
@@ -132,7 +132,8 @@ def launch_lines(hosts: Sequence[Host], ranks: Counter[str], *, launched: bool) 
         host.versions["horovod"] == "not installed" or (host.stack and host.stack.error) for host in hosts
     ):
         horovodrun = []
-    return [shlex.join([*line, "hvdtrain", "resnet"]) for line in (horovodrun, mpirun) if line]
+    lines = (horovodrun if first.horovodrun else [], mpirun)
+    return [shlex.join([*line, "hvdtrain", "resnet"]) for line in lines if line]
 
 
 def compression_advice(bytes_per_second: float, ranks: int, hosts: int) -> str:

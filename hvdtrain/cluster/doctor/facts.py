@@ -37,6 +37,7 @@ class Host:
     mpi: str | None
     mpirun: str | None
     mpirun_version: str | None
+    horovodrun: str | None
     cpus: int
     interfaces: list[Interface]
     expects_gpus: bool
@@ -60,6 +61,7 @@ def examine_host(*, with_tensorflow: bool) -> Host:
         mpi=mpi,
         mpirun=mpirun,
         mpirun_version=_launcher_version(mpirun) if mpirun else None,
+        horovodrun=shutil.which("horovodrun"),
         cpus=os.cpu_count() or 1,
         interfaces=list_interfaces(),
         expects_gpus=placement.scheduler_gave_gpus() or placement.host_has_gpus(),
