@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         "--nccl-home",
         type=_path,
         metavar="DIR",
-        help="NCCL's folder, with include/ and lib/ (default: look beside CUDA and in the system)",
+        help="NCCL's folder, with include/ and lib/ (default: the cuda extra's, else the system's)",
     )
     parser.add_argument(
         "--jobs",

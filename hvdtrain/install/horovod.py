@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import zipfile
@@ -113,11 +114,9 @@ def _compiler_settings(build: Build) -> dict[str, str]:
         libraries.append(Path(sys.prefix, "lib"))
     if build.nccl:
         settings |= {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_CUDA_HOME": str(_find_cuda(build.cuda_home))}
-    if build.nccl_home:
-        if not (build.nccl_home / "include/nccl.h").is_file():
-            raise InputError(f"--nccl-home: {build.nccl_home} has no include/nccl.h.")
-        settings["HOROVOD_NCCL_HOME"] = str(build.nccl_home)
-        libraries.append(build.nccl_home / "lib")
+        if nccl := _find_nccl(build.nccl_home):
+            settings["HOROVOD_NCCL_HOME"] = str(nccl)
+            libraries.append(nccl / "lib")
     # The loader searches none of these folders by itself.
     rpaths = [f"-Wl,-rpath,{folder}" for folder in libraries]
     settings["LDFLAGS"] = " ".join([os.environ.get("LDFLAGS", ""), *rpaths]).strip()
@@ -146,6 +145,16 @@ def _find_cuda(home: Path | None) -> Path:
     if not (home / "bin/nvcc").is_file():
         raise InputError(f"--cuda-home: {home} has no bin/nvcc.")
     return home
+
+
+def _find_nccl(home: Path | None) -> Path | None:
+    """Default to the NCCL that TensorFlow's CUDA wheels bring. None leaves the search to CMake."""
+    folder = home or Path(sysconfig.get_path("platlib"), "nvidia/nccl")
+    if (folder / "include/nccl.h").is_file():
+        return folder
+    if home:
+        raise InputError(f"--nccl-home: {home} has no include/nccl.h.")
+    return None
 
 
 def _before(variable: str, folder: Path) -> str:

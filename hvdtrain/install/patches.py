@@ -32,6 +32,8 @@ PATCHES = (
     Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"', ""),
     # The headers of current CUDA and NCCL are past C++11.
     Patch("horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"),
+    # NVIDIA's NCCL wheel has no unversioned libnccl.so.
+    Patch("cmake/Modules/FindNCCL.cmake", 'NAMES "nccl"', 'NAMES "nccl" "libnccl.so.2"'),
     # gcc 13 no longer brings these headers in through others (Horovod's pull request 3957).
     Patch("CMakeLists.txt", "-fPIC -Wall", "-fPIC -include cstdint -include stdexcept -include string"),
     # Debug information for TensorFlow's headers slows the build and swells the library.
@@ -68,7 +70,9 @@ PATCHES = (
     Patch(
         "horovod/runner/mpi_run.py",
         "        os.execve(",
-        "        import multiprocessing.util\n        multiprocessing.util._run_finalizers(0)\n        os.execve(",
+        "        import multiprocessing.util\n"
+        "        multiprocessing.util._run_finalizers(0)\n"
+        "        os.execve(",
     ),
     # A comment or a blank line in a hostfile crashes horovodrun.
     Patch(
