@@ -1,0 +1,1 @@
+"""Private code behind `hvdtrain.keras` and `hvdtrain.tensorflow`."""
