@@ -17,7 +17,7 @@ from typing import NamedTuple
 # By the start of the command's name. These serve one job only, unlike slurmd or a shell.
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun")
 _DAEMONS = ("orted", "prted", "hydra_pmi_proxy")
-_PATIENCE_SECONDS = 4.0
+_PATIENCE_SECONDS = 6.0
 
 
 class _Process(NamedTuple):
@@ -52,38 +52,35 @@ def _find_launcher() -> _Process | None:
 
 def watch_launcher() -> None:
     """Start the script, out of reach of the signals that end the ranks."""
-    if launcher := _find_launcher():
-        with contextlib.suppress(OSError):
-            subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(launcher.pid), launcher.started],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-
-
-def _outlives_patience(pid: int, started: str) -> bool:
-    give_up = time.monotonic() + _PATIENCE_SECONDS
-    # The start time tells the launcher from a later process with the same id.
-    while (process := _read(pid)) and process.started == started:
-        if time.monotonic() > give_up:
-            return True
-        time.sleep(0.1)
-    return False
-
-
-def _reap(pid: int, started: str) -> None:
-    if not _outlives_patience(pid, started):
+    if (launcher := _find_launcher()) is None:
         return
-    # Its children first. Once its ssh to the lost host has ended, mpirun exits with the job's own status.
-    for entry in Path("/proc").glob("[0-9]*"):
-        if (child := _read(int(entry.name))) and child.parent == pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child.pid, signal.SIGKILL)
-    if _outlives_patience(pid, started):
-        os.kill(pid, signal.SIGKILL)
+    everyone = (_read(int(entry.name)) for entry in Path("/proc").glob("[0-9]*"))
+    # Its children too, for its ssh to the lost host. But it goes first: Open MPI 5 exits with 0 if ssh ends.
+    targets = [launcher, *(each for each in everyone if each and each.parent == launcher.pid)]
+    with contextlib.suppress(OSError):
+        subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, *(f"{each.pid}:{each.started}" for each in targets)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+
+def _alive(targets: list[str]) -> list[int]:
+    # The start time tells a process from a later one with the same id.
+    found = (_read(int(target.partition(":")[0])) for target in targets)
+    return [each.pid for each in found if each and f"{each.pid}:{each.started}" in targets]
+
+
+def _reap(targets: list[str]) -> None:
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while _alive(targets) and time.monotonic() < give_up:
+        time.sleep(0.1)
+    for pid in _alive(targets):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    _reap(int(sys.argv[1]), sys.argv[2])
+    _reap(sys.argv[1:])

@@ -86,6 +86,7 @@ def test_an_error_on_the_other_host_is_named_once():
         assert_all_gone(hosts, job)
 
 
+@slow
 def test_the_doctor_gets_past_docker0_and_prints_a_line_that_works():
     with start_hosts(rate="100mbit", env=OVER_TCP) as hosts:
         for host in hosts.names:
