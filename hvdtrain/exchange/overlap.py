@@ -4,8 +4,8 @@ TensorFlow runs ready ops in no useful order. With few threads it tends to follo
 activation gradients to the first layer, and to leave the weight gradients, and so every bucket, for
 last. Control edges from each departure to the rest of backprop take that choice away.
 
-This is the one place that edits a traced graph, through `Operation._add_control_input`: the call that
-tf.function itself uses to order stateful ops.
+This is the one place that edits a traced graph. It needs two private calls of TensorFlow 2.22, of
+which `_add_control_input` is the one that tf.function itself uses to order stateful ops.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,13 @@ def send_early(departures: Sequence[tf.Operation]) -> None:
                     op._add_control_input(previous)
         done |= stage
         previous = departure
+
+
+def keep(tensor: tf.Tensor) -> tf.Tensor:
+    """Stop Grappler from dropping a stateless op whose result is unused or empty on this rank."""
+    if tf.is_symbolic_tensor(tensor):
+        tensor.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return tensor
 
 
 def _is_computed(tensor: tf.Tensor) -> bool:

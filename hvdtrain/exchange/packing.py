@@ -4,12 +4,22 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtrain.exchange.layout import Bucket, Piece
+from hvdtrain.exchange.layout import Bucket, Layout, Piece
 
 
 def pack(bucket: Bucket, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     """Gather a bucket's values from flat tensors. A bucket of one piece shares its tensor's memory."""
     return tf.concat([_cut(tensors[piece.tensor], piece) for piece in bucket.pieces], 0)
+
+
+def unpack(layout: Layout, sums: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The reverse of `pack`, for all buckets."""
+    parts: list[list[tf.Tensor]] = [[] for _ in layout.sizes]
+    for bucket, total in zip(layout.buckets, sums, strict=True):
+        cuts = tf.split(total, [piece.size for piece in bucket.pieces])
+        for piece, cut in zip(bucket.pieces, cuts, strict=True):
+            parts[piece.tensor].append(cut)
+    return [tf.concat(cuts, 0) if cuts else tf.zeros([0]) for cuts in parts]
 
 
 def _cut(tensor: tf.Tensor, piece: Piece) -> tf.Tensor:
@@ -25,3 +35,10 @@ def new_turnstile() -> tf.Variable:
     """A variable that only orders ops: tf.function runs the users of one resource in program order."""
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(0.0, trainable=False, name="turnstile")
+
+
+def after(turn: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """`tensor`, once a turnstile has been read. Unlike a control edge, this also stops constant folding."""
+    same = tf.reshape(tensor, tf.shape(tensor) + tf.cast(turn, tf.int32))
+    same.set_shape(tensor.shape)
+    return same

@@ -21,7 +21,7 @@ _NO_RESIDUAL = np.empty(0, np.float32)
 @functools.cache
 def _compile(kernel: Callable[..., Any], signature: Any) -> Any:
     # Without Numba's runtime, a kernel that allocates does not compile.
-    jit = functools.partial(njit, kernel, nogil=True, error_model="numpy", _nrt=False)
+    jit: Any = functools.partial(njit, kernel, nogil=True, error_model="numpy", _nrt=False)
     try:
         function = jit(cache=True)
         # Numba does not lock its cache's index. Under the lock, one rank compiles and the others load.

@@ -24,7 +24,7 @@ ADD_RESIDUAL = 2
 # Prefetching during the passes that stay in cache keeps the memory bus busy throughout.
 _AHEAD = 2 * BLOCK
 
-_inline = njit(forceinline=True, error_model="numpy", _nrt=False)
+_inline = njit(forceinline=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]
 
 
 @_inline

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hvdtrain.errors import InputError
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from hvdtrain.exchange.codecs import Format
     from hvdtrain.exchange.engines.meter import Meter
     from hvdtrain.exchange.layout import Layout
+
+log = logging.getLogger(__name__)
 
 ENGINES = ("auto", "mpi", "horovod")
 
@@ -49,9 +52,7 @@ def open_engine(world: World, name: str, devices: Devices) -> Engine:
     if name not in ENGINES:
         raise InputError(f"--engine must be one of {', '.join(ENGINES)}, not {name!r}")
     if name == "auto":
-        name = (
-            "horovod" if devices.own_gpu and world.size > 1 and all(world.allgather(_has_nccl())) else "mpi"
-        )
+        name = _choose(world, devices)
     if name == "horovod":
         with world.agree():
             if problem := _horovod_problem():
@@ -71,6 +72,19 @@ def open_engine(world: World, name: str, devices: Devices) -> Engine:
     from hvdtrain.exchange.engines.mpi import MpiEngine
 
     return MpiEngine(world, devices)
+
+
+def _choose(world: World, devices: Devices) -> str:
+    if world.size == 1 or not devices.own_gpu:
+        return "mpi"
+    if all(world.allgather(_has_nccl())):
+        return "horovod"
+    if world.is_chief:
+        log.warning(
+            "Every rank has a GPU, but Horovod with NCCL is missing, so gradients go through host memory. "
+            "Run `hvdtrain build-horovod --nccl` for a faster exchange."
+        )
+    return "mpi"
 
 
 def _horovod_problem() -> str | None:
