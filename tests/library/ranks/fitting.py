@@ -1,0 +1,260 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose
+
+import hvdtrain.keras as hvd
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.library import session
+from tests.library.checks import run_checks
+from tests.library.ranks.common import (
+    PER_RANK,
+    X,
+    Y,
+    assert_identical_on_all_ranks,
+    assert_matches,
+    dense_model,
+    fit_alone,
+    fit_together,
+)
+
+hvd.init()
+RANK, SIZE = hvd.rank(), hvd.size()
+SGD, Adam, AdamW = keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.AdamW
+
+
+def compare(optimizer, build=dense_model, data=(X, Y), wrap=None, **options):
+    """Each rank starts from weights of its own, and must end with those of one process."""
+    model, reference = build(RANK), build(0)
+    fit_together(model, hvd.DistributedOptimizer(optimizer(), **(wrap or {})), data, **options)
+    fit_alone(reference, optimizer(), data)
+    assert_matches(model, reference)
+    assert np.abs(model.get_weights()[-1] - build(0).get_weights()[-1]).max() > 1e-3
+
+
+def check_sgd_adam_and_adamw_match_one_process():
+    compare(lambda: SGD(0.05, momentum=0.9))
+    compare(lambda: Adam(0.01))
+    compare(lambda: AdamW(0.01, weight_decay=0.1))
+
+
+def check_compressed_replicas_are_identical_and_learn():
+    for compression, most in [(hvd.Compression.bf16, 0.6), (hvd.Compression.quantized(1), 0.2)]:
+        model = dense_model(RANK)
+        optimizer = hvd.DistributedOptimizer(SGD(0.1), compression=compression)
+        losses = fit_together(model, optimizer, epochs=5).history["loss"]
+        assert losses[-1] < losses[0] / 5
+        assert_identical_on_all_ranks(model.weights)
+        exchange = session.current().exchanges.get(None, model.trainable_weights[::-1], compression.wire)
+        fp32 = 4 * model.count_params() * int(optimizer.iterations) * 2 * (SIZE - 1) / SIZE
+        assert 0 < exchange.bytes_sent < most * 1.5 * fp32
+
+
+def check_clipping_follows_the_average():
+    compare(lambda: SGD(0.1, global_clipnorm=0.5))
+
+
+def check_steps_per_execution_and_eager_steps():
+    compare(lambda: Adam(0.01), steps_per_execution=4)
+    compare(lambda: SGD(0.05), run_eagerly=True, wrap={"gradient_predivide_factor": 4.0})
+
+
+def check_sum_and_backward_passes():
+    model, reference = dense_model(), dense_model()
+    fit_together(model, hvd.DistributedOptimizer(SGD(0.01), op=hvd.Sum, backward_passes_per_step=2), batch=2)
+    fit_alone(reference, SGD(0.01 * 2 * SIZE))
+    assert_matches(model, reference)
+
+    decay = keras.optimizers.schedules.ExponentialDecay
+    model, reference = dense_model(), dense_model()
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    fit_together(
+        model, hvd.DistributedOptimizer(Adam(decay(0.01, 4, 0.5, staircase=True)), **options), batch=2
+    )
+    fit_alone(reference, Adam(decay(0.01, 2, 0.5, staircase=True)))
+    assert_matches(model, reference)
+
+
+def check_embeddings_frozen_layers_and_none_gradients():
+    def build(seed):
+        keras.utils.set_random_seed(seed)
+        layers = keras.layers
+        embedding = layers.Embedding(30, 8)
+        embedding.unused = embedding.add_weight((3,))
+        stack = [embedding, layers.Flatten(), layers.Dense(8, trainable=False), layers.Dense(2)]
+        return keras.Sequential([keras.Input((5,), dtype="int32"), *stack])
+
+    data = np.random.default_rng(0).integers(0, 30, (48, 5)), Y
+    compare(lambda: SGD(0.1, clipnorm=0.5), build, data)
+    compare(lambda: Adam(0.01), build, data)
+    compare(lambda: SGD(0.1), build, data, wrap={"sparse_as_dense": True})
+
+
+def check_an_overflow_on_one_rank_skips_the_step_on_all():
+    keras.config.set_dtype_policy("mixed_float16")
+    model = dense_model()
+    keras.config.set_dtype_policy("float32")
+    model.compile(hvd.DistributedOptimizer(SGD(0.1), compression=hvd.Compression.quantized(4)), "mse")
+    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    model.optimizer.initial_scale = 128.0
+    x, y = hvd.shard((X, Y))
+    before = model.get_weights()[0]
+    model.train_on_batch(x, y * (1e8 if RANK == 1 else 1))
+    assert (model.get_weights()[0] == before).all() and model.optimizer.dynamic_scale == 64
+    model.train_on_batch(x, y)
+    assert 1e-3 < np.abs(model.get_weights()[0] - before).max() < 1 and model.optimizer.dynamic_scale == 64
+    assert_identical_on_all_ranks(model.weights + model.optimizer.variables)
+    compare(lambda: keras.optimizers.LossScaleOptimizer(SGD(0.1, global_clipnorm=0.5)))
+
+
+def check_sync_batch_norm_matches_one_process():
+    model, reference = (
+        dense_model(0, hvd.SyncBatchNormalization()),
+        dense_model(0, keras.layers.BatchNormalization()),
+    )
+    fit_together(model, hvd.DistributedOptimizer(SGD(0.05)))
+    fit_alone(reference, SGD(0.05))
+    assert_matches(model, reference)
+
+
+def check_a_gan_with_two_optimizers():
+    class Gan(keras.Model):
+        def __init__(self, seed, wrap):
+            super().__init__()
+            self.generator, self.critic = (
+                dense_model(seed),
+                keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]),
+            )
+            self.generator_optimizer, self.critic_optimizer = wrap(Adam(0.01)), wrap(SGD(0.1))
+            self.compile()
+
+        def train_step(self, data):
+            noise, real = data
+            for player, optimizer, sign in [
+                (self.critic, self.critic_optimizer, 1.0),
+                (self.generator, self.generator_optimizer, -1.0),
+            ]:
+                with tf.GradientTape() as tape:
+                    loss = tf.nn.softplus(self.critic(self.generator(noise))) + tf.nn.softplus(
+                        -self.critic(real)
+                    )
+                    loss = sign * tf.reduce_mean(loss)
+                weights = player.trainable_weights
+                optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return {"loss": loss}
+
+    gan, reference = Gan(RANK, hvd.DistributedOptimizer), Gan(0, lambda optimizer: optimizer)
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), hvd.callbacks.ReplicaCheckCallback()]
+    gan.fit(*hvd.shard((X, Y)), PER_RANK, verbose=0, shuffle=False, callbacks=callbacks)
+    reference.fit(X, Y, PER_RANK * SIZE, verbose=0, shuffle=False)
+    assert_matches(gan, reference)
+
+
+def check_hand_written_loops():
+    def step(model, optimizer, x, y, distributed):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - y))
+        tape = hvd.DistributedGradientTape(tape) if distributed else tape
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    for run in (step, tf.function(step)):
+        model, reference, optimizers = dense_model(), dense_model(), (Adam(0.01), Adam(0.01))
+        for _ in range(3):
+            run(model, optimizers[0], *hvd.shard((X, Y)), True)
+            step(reference, optimizers[1], X, Y, False)
+        assert_matches(model, reference)
+
+
+def check_tapes_take_any_sources_and_gradients_that_some_ranks_lack():
+    dense, table, never = tf.Variable([1.0]), tf.Variable(tf.ones((3, 2))), tf.Variable(1.0)
+    double, tensor = tf.Variable(1.0, dtype=tf.float64), tf.constant(2.0)
+    with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+        tape.watch(tensor)
+        loss = tensor * tf.cast(double, tf.float32)
+        if RANK == 1:
+            loss += 3 * dense[0] + tf.reduce_sum(tf.gather(table, [2]))
+    result = tape.gradient(loss, {"a": [dense, table, never], "b": (double, tensor)})
+    assert result["a"][0] == 3 and result["a"][2] is None and result["b"] == (2 * SIZE, SIZE)
+    assert isinstance(result["a"][1], tf.IndexedSlices)
+    assert_allclose(tf.convert_to_tensor(result["a"][1])[:, 0], [0, 0, 1])
+
+
+def check_xla_is_off_by_default_and_refused_with_the_cure():
+    with pytest.MonkeyPatch.context() as patch:
+        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        patch.setattr(tf.config, "list_physical_devices", lambda: [gpu])
+        model = dense_model()
+        model.compile(hvd.DistributedOptimizer(SGD()), "mse")
+    assert model.jit_compile is False
+    with pytest.raises(HvdtrainError, match="jit_compile=False"):
+        fit_together(model, hvd.DistributedOptimizer(SGD()), jit_compile=True)
+
+
+def check_metrics_are_averaged_and_rates_follow_horovod():
+    rates = []
+    model = dense_model()
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(rank=RANK)),
+        hvd.callbacks.MetricAverageCallback(),
+        hvd.callbacks.LearningRateWarmupCallback(0.06, warmup_epochs=2),
+        hvd.callbacks.LearningRateScheduleCallback(0.05, 0.1, start_epoch=2),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: rates.append(float(model.optimizer.learning_rate))
+        ),
+    ]
+    optimizer = hvd.DistributedOptimizer(SGD(0.06, momentum=0.9))
+    history = fit_together(model, optimizer, callbacks=callbacks, epochs=4, batch=24 // SIZE).history
+    assert_allclose(rates, [*np.linspace(0.06 / SIZE, 0.06, 5)[1:], 0.05, 0.05, 0.005, 0.005], rtol=1e-6)
+    assert_allclose(history["lr"], rates[1::2])
+    assert history["rank"] == [(SIZE - 1) / 2] * 4
+    assert_identical_on_all_ranks([history["loss"]])
+
+    # With momentum correction, Keras's SGD equals the form that keeps the rate out of the velocity.
+    reference = dense_model()
+    velocities = [0.0] * 4
+    for index, rate in enumerate(rates):
+        rows = slice(index % 2 * 24, index % 2 * 24 + 24)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(reference(X[rows]) - Y[rows]))
+        gradients = tape.gradient(loss, reference.weights)
+        velocities = [
+            0.9 * velocity + gradient for velocity, gradient in zip(velocities, gradients, strict=True)
+        ]
+        for weight, velocity in zip(reference.weights, velocities, strict=True):
+            weight.assign_sub(rate * velocity)
+    assert_matches(model, reference)
+
+
+def check_a_model_loaded_on_the_root_alone_reaches_all():
+    model, reference = dense_model(RANK + 1), dense_model()
+    fit_alone(reference, Adam(0.01))
+    optimizer = hvd.DistributedOptimizer(Adam(0.01))
+    if RANK == 0:
+        reference.save("loaded.keras")
+        model = hvd.load_model("loaded.keras")
+        optimizer = model.optimizer
+    fit_together(model, optimizer)
+    fit_alone(reference, reference.optimizer)
+    assert_matches(model, reference)
+
+
+def check_an_unbuilt_model_is_broadcast():
+    keras.utils.set_random_seed(RANK)
+    model = keras.Sequential([keras.layers.Dense(2)])
+    fit_together(model, hvd.DistributedOptimizer(Adam()))
+    assert_identical_on_all_ranks(model.weights + model.optimizer.variables)
+
+
+def check_drift_and_a_short_rank_raise():
+    model = dense_model()
+    with pytest.raises(HvdtrainError, match=r"drifted apart in 4 of 4 variables: .*kernel"):
+        fit_together(model, SGD(), callbacks=[hvd.callbacks.ReplicaCheckCallback()])
+    model.compile(hvd.DistributedOptimizer(SGD()), "mse")
+    count = 8 if RANK == 1 else 12
+    message = r"(?s)at the gradient exchange.*rank 1 on \S+: at the end of an epoch.*ran out of data"
+    with pytest.raises((HvdtrainError, tf.errors.OpError), match=message):
+        model.fit(X[:count], Y[:count], 4, verbose=0, callbacks=[hvd.callbacks.MetricAverageCallback()])
+
+
+run_checks(globals(), hvd.allgather_object)

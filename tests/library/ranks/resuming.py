@@ -1,0 +1,115 @@
+"""A `fit` that is stopped and run again must end where an unbroken one does."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import keras
+import pytest
+
+import hvdtrain.keras as hvd
+from hvdtrain.cluster import signals
+from hvdtrain.errors import InputError
+from tests.library.checks import run_checks
+from tests.library.ranks.common import X, Y, dense_model
+
+hvd.init()
+RANK = hvd.rank()
+
+
+class Crash(Exception):
+    pass
+
+
+class At(keras.callbacks.Callback):
+    """Acts just before a given step."""
+
+    def __init__(self, epoch, batch, action):
+        super().__init__()
+        self.place, self.action = (epoch, batch), action
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if (self.epoch, batch) == self.place:
+            self.action()
+
+
+def crash():
+    raise Crash
+
+
+def noisy_model():
+    return dense_model(RANK, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2, seed=RANK))
+
+
+def unbuilt_model():
+    keras.utils.set_random_seed(RANK)
+    return keras.Sequential([keras.layers.Dense(64), keras.layers.Dense(2)])
+
+
+def fit(directory, *others, build=noisy_model, passes=1, together=1, optimizer=None, **options):
+    """Only rank 0 is given a real directory. Each epoch has 6 steps."""
+    model = build()
+    optimizer = optimizer or keras.optimizers.SGD(0.05, momentum=0.9)
+    hvd.DistributedOptimizer(
+        optimizer, compression=hvd.Compression.quantized(1), backward_passes_per_step=passes
+    )
+    model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=together)
+    checkpoints = hvd.callbacks.CheckpointCallback(directory if RANK == 0 else "untouched", **options)
+    callbacks = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.callbacks.LearningRateWarmupCallback(0.05, warmup_epochs=3),
+        *others,
+        checkpoints,
+    ]
+    try:
+        history = model.fit(*hvd.shard((X, Y)), 8 // hvd.size(), 3, 0, callbacks, shuffle=False).history
+    finally:
+        checkpoints.on_train_end()  # as the process's end would
+    return [weight.tobytes() for weight in model.get_weights()], history.get("loss", [])
+
+
+def check_epoch_ends_periodic_saves_and_finished_runs():
+    weights, losses = fit("unbroken")
+    with pytest.raises(Crash):
+        fit("broken", At(1, 2, crash))
+    with pytest.raises(Crash):
+        fit("broken", At(2, 5, crash), every_steps=4)
+    assert fit("broken") == (weights, losses[2:])
+    assert fit("broken") == (weights, [])
+    assert not Path("untouched").exists()
+    assert sorted(path.name for path in Path("broken/checkpoints").iterdir()) == [
+        f"step-{step:08d}" for step in (12, 16, 18)
+    ]
+
+
+def check_a_signal_to_one_rank_saves_on_all():
+    def signal_one():
+        if hvd.size() - 1 == RANK:
+            signal.raise_signal(signal.SIGUSR1)
+
+    options = {"build": unbuilt_model, "passes": 3, "together": 2}
+    weights, losses = fit("unsignalled", **options)
+    with pytest.raises(SystemExit) as stop:
+        fit("signalled", At(1, 2, signal_one), **options)
+    assert stop.value.code == 75
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    signals._received = False  # as in a new process
+    assert fit("signalled", **options) == (weights, losses[1:])
+
+
+def check_another_model_and_a_file_are_refused():
+    if RANK == 0:
+        shutil.rmtree("unbroken/checkpoints/step-00000018")
+        Path("file").touch()
+    with pytest.raises(InputError, match="another model or optimizer: optimizer was SGD, and is now Adam"):
+        fit("unbroken", optimizer=keras.optimizers.Adam())
+    with pytest.raises(InputError, match=r"weights/2 was \(64,\), and is now \(64, 2\)"):
+        fit("unbroken", build=dense_model)
+    with pytest.raises(InputError, match="cannot write to directory file: it is a file"):
+        fit("file")
+
+
+run_checks(globals(), hvd.allgather_object)

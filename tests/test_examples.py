@@ -1,0 +1,28 @@
+"""Each example runs on two ranks, as its header says, and learns."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.launch import HVDTRAIN, ROOT, run_ranks
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("keras_fit", 0.85), ("custom_loop", 0.85), ("text_embeddings", 0.6)]
+)
+def test_script(tmp_path, name, least):
+    result = run_ranks(2, sys.executable, EXAMPLES / f"{name}.py", cwd=tmp_path, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (accuracy,) = re.findall(r"validation accuracy (\S+)", result.stdout)
+    assert float(accuracy) > least
+
+
+def test_own_recipe(tmp_path):
+    recipe = f"{EXAMPLES / 'my_recipe.py'}:recipe"
+    result = run_ranks(2, HVDTRAIN, "train", recipe, "--dataset", "digits", cwd=tmp_path, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert json.loads((tmp_path / "runs/my-recipe/summary.json").read_text())["val_accuracy"] > 0.85
