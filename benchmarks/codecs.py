@@ -89,6 +89,7 @@ def memory_of_this_rank(world: cluster.World) -> int:
     from hvdtrain.exchange.engines import open_engine
     from hvdtrain.exchange.gradients import GradientExchange
 
+    tf.get_logger().setLevel("ERROR")  # a new function for each format is not the retracing it warns of
     engine = open_engine(world, "mpi", devices)
 
     def peak(gradient: tf.Tensor, wire: str) -> float:

@@ -39,6 +39,5 @@ def new_turnstile() -> tf.Variable:
 
 def after(turn: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     """`tensor`, once a turnstile has been read. Unlike a control edge, this also stops constant folding."""
-    same = tf.reshape(tensor, tf.shape(tensor) + tf.cast(turn, tf.int32))
-    same.set_shape(tensor.shape)
-    return same
+    # A branch copies nothing, and it is the one identity that Grappler cannot see through.
+    return tf.cond(tf.equal(turn, 0.0), lambda: tensor, lambda: tensor)

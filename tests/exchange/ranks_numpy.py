@@ -163,7 +163,7 @@ def main(world):
     if mode == "fail":
         fail_in_the_polling_thread(world, network)
     check_ring(world, network)
-    if world.size > 1:
+    if mode != "ring":
         check_wires(world, network)
         check_fp16_range(world, network)
         check_loaded_residual_is_sent(world, network)

@@ -95,6 +95,11 @@ def check_collectives(world, engine):
         return copied if rank else tf.constant(7.0)
 
     assert [lopsided() for _ in range(3)] == [7] * 3
+    counter = tf.Variable(0.0)
+    constant_on_chief = tf.function(lambda: collectives.allreduce(engine, counter + 0 if rank else 0.0))
+    for count in (1, 2):
+        counter.assign(count)
+        assert constant_on_chief() == count * (size - 1)
 
 
 def check_overlap(world, engine):

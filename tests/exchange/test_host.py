@@ -11,9 +11,18 @@ def run(ranks, cores, mode):
     )
 
 
-@pytest.mark.parametrize(("ranks", "cores"), [(1, 1), (2, 1), (3, 2), (5, 1)])
-def test_ring_and_stripes(ranks, cores):
-    result = run(ranks, cores, "one-host")
+@pytest.mark.parametrize(
+    ("ranks", "cores", "mode"),
+    [
+        (1, 1, "ring"),
+        (2, 1, "all"),
+        (3, 2, "all"),
+        (5, 1, "ring"),
+        pytest.param(5, 1, "all", marks=pytest.mark.slow),
+    ],
+)
+def test_ring_and_stripes(ranks, cores, mode):
+    result = run(ranks, cores, mode)
     assert result.returncode == 0 and result.stdout.count("checked") == ranks, result.stderr
 
 

@@ -2,6 +2,8 @@
 
 Encoders take `(gradient, residual, records, option)`. Decoders take `(records, out, option, add)` and
 return whether every block was finite. There is no fast-math here: every CPU must decode the same bits.
+
+Numba's cache watches only this file. Touch it after changing `simd.py` or the package's constants.
 """
 
 import math

@@ -14,8 +14,6 @@ from mpi4py import MPI
 # socket buffers keep the link busy meanwhile. Once a caller waits, only latency matters.
 BACKGROUND_PAUSE = 1e-3
 WAITING_PAUSE = 5e-5
-# Open MPI moves about one fragment for each test, so one wake-up tests several times.
-TESTS_PER_POLL = 4
 # The codecs are bound by memory bandwidth, which a few threads exhaust.
 MOST_WORKERS = 4
 
@@ -124,13 +122,12 @@ class Poller:
             self._owners += [task] * len(event)
 
     def _poll(self) -> None:
-        for _ in range(TESTS_PER_POLL):
-            if not self._requests:
-                return
-            for index in sorted(MPI.Request.Testsome(self._requests) or (), reverse=True):
-                del self._requests[index]
-                task = self._owners.pop(index)
-                task.requests -= 1
-                if not task.requests:
-                    # Ahead of buckets not yet begun: a peer may be waiting for this one's next hop.
-                    self._ready.appendleft(task)
+        # One test per wake-up: under mpi_yield_when_idle, each idle test gives away a whole time slice.
+        finished = MPI.Request.Testsome(self._requests) if self._requests else None
+        for index in sorted(finished or (), reverse=True):
+            del self._requests[index]
+            task = self._owners.pop(index)
+            task.requests -= 1
+            if not task.requests:
+                # Ahead of buckets not yet begun: a peer may be waiting for this one's next hop.
+                self._ready.appendleft(task)
