@@ -62,6 +62,9 @@ def check_ring(world, network):
         assert (
             network.run(arrays.allreduce(channel, whole)) == np.arange(size) * sum(range(world.size + 1))
         ).all()
+    # Many short waits in a row, so that a wake-up lost by the polling thread shows as a hang.
+    for count in range(300):
+        assert network.run(arrays.allreduce(channel, np.full(1, count))) == count * world.size
     for root in range(world.size):
         assert network.run(arrays.broadcast(channel, np.full(3, world.rank), root)).tolist() == [root] * 3
     gathered = network.run(arrays.allgather(channel, np.full(world.rank, world.rank)))

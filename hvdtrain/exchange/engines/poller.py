@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from mpi4py import MPI
@@ -40,7 +39,8 @@ class Poller:
 
     def __init__(self, cores: int) -> None:
         self._workers = ThreadPoolExecutor(min(cores, MOST_WORKERS), "hvdtrain-codec") if cores > 1 else None
-        self._inbox: SimpleQueue[_Task | None] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.11 its `get` sleeps forever if the timeout ends at the wrong moment.
+        self._wake = threading.Event()
         self._ready: deque[_Task] = deque()
         self._requests: list[MPI.Request] = []
         self._owners: list[_Task] = []
@@ -53,14 +53,14 @@ class Poller:
 
     def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future:
         task = _Task(coroutine)
-        self._inbox.put(task)
+        self._schedule(task)
         return task.outcome
 
     def wait(self, outcomes: Iterable[Future]) -> list[Any]:
         pending = list(outcomes)
         with self._changed:
             self._waiters += 1
-            self._inbox.put(None)
+            self._wake.set()
             self._changed.wait_for(lambda: self._error or all(outcome.done() for outcome in pending))
             self._waiters -= 1
         if self._error:
@@ -77,7 +77,7 @@ class Poller:
 
     def close(self) -> None:
         self._closed = True
-        self._inbox.put(None)
+        self._wake.set()
         self._thread.join()
         if self._workers:
             self._workers.shutdown()
@@ -86,9 +86,10 @@ class Poller:
         failure: BaseException = RuntimeError("the exchange has been shut down")
         try:
             while not self._closed:
-                self._collect()
                 if self._ready:
                     self._advance(self._ready.popleft())
+                else:
+                    self._sleep()
                 self._poll()
         except BaseException as error:
             failure = error
@@ -96,15 +97,14 @@ class Poller:
             self._error = failure
             self._changed.notify_all()
 
-    def _collect(self) -> None:
-        """Take in new and resumed tasks, after sleeping if there is nothing else to do."""
+    def _schedule(self, task: _Task) -> None:
+        self._ready.append(task)
+        self._wake.set()
+
+    def _sleep(self) -> None:
         pause = WAITING_PAUSE if self._waiters else BACKGROUND_PAUSE
-        try:
-            task = self._inbox.get(not self._ready, pause if self._requests else None)
-        except Empty:
-            return
-        if task:
-            self._ready.append(task)
+        self._wake.wait(pause if self._requests else None)
+        self._wake.clear()
 
     def _advance(self, task: _Task) -> None:
         try:
@@ -115,7 +115,7 @@ class Poller:
                 self._changed.notify_all()
             return
         if isinstance(event, Future):
-            event.add_done_callback(lambda _: self._inbox.put(task))
+            event.add_done_callback(lambda _: self._schedule(task))
         else:
             task.requests = len(event)
             self._requests += event
