@@ -1,6 +1,6 @@
 """What real images cost a rank that has one core, as a share of the throughput on synthetic ones.
 
-    python -m benchmarks.pipeline RECIPE DATA_DIR [--batch N] [--rounds N] [--val-split X]
+    python -m benchmarks.pipeline RECIPE DATA_DIR [--batch N] [--rounds N]
 
 One training step runs in turn on three sources, so that a noisy machine slows all alike: a resident
 batch, `--dataset synthetic` through the recipe's augmentation, and the real images. Times are the
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from hvdtrain import cluster
 from hvdtrain.data import open_dataset
+from hvdtrain.data.opening import open_path
 from hvdtrain.recipes import load_recipe
 from hvdtrain.training.recipe import Task
 
@@ -35,7 +36,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     recipe = load_recipe(arguments.recipe)
     size = recipe.defaults["image_size"]
-    real = open_dataset(world, data_dir=arguments.data_dir, dataset=None, val_split=arguments.val_split)
+    real = open_path(world, arguments.data_dir, None)
     task = Task(num_classes=len(real.classes), image_size=size, depth=recipe.defaults.get("depth"))
     made = open_dataset(
         world, data_dir=None, dataset="synthetic", image_size=size, num_classes=task.num_classes
@@ -86,5 +87,4 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--alone", type=int, default=500, help="steps of the pipeline alone")
-    parser.add_argument("--val-split", type=float)
     main(parser.parse_args())

@@ -105,7 +105,10 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Return the size of an upright, 8-bit, grey or colour JPEG."""
+    """Return the size of an upright, 8-bit, grey or colour JPEG that has its end."""
+    # TensorFlow's decoder would print errors of its own for a truncated file, in every epoch.
+    if b"\xff\xd9" not in data[-1024:]:
+        return None
     position = 2
     while True:
         lead, marker, length = struct.unpack_from(">BBH", data, position)
@@ -128,7 +131,7 @@ def _may_be_turned(segment: bytes) -> bool:
 
 
 def _plain_png_size(data: bytes) -> tuple[int, int] | None:
-    if not data.startswith(_PNG_START) or b"eXIf" in data:
+    if not data.startswith(_PNG_START) or b"IEND" not in data[-1024:] or b"eXIf" in data:
         return None
     width, height, bits = struct.unpack_from(">IIB", data, len(_PNG_START))
     return (width, height) if bits == 8 else None

@@ -130,7 +130,7 @@ def test_only_the_first_classes_of_meta_data_need_be_there(flat, caplog):
         "ILSVRC2012_val_00000004.JPEG,4,2\nILSVRC2012_val_00000006.JPEG,6,3\n",
         "ILSVRC2012_val_00000004.JPEG 1\nILSVRC2012_val_00000006.JPEG 2\n",
         "file\tclass\nval/ILSVRC2012_val_00000004.JPEG\tbee\t0\nval\\ILSVRC2012_val_00000006.JPEG\tcat\t5\n",
-        "ImageId,PredictionString\nILSVRC2012_val_00000004,bee 1 2 3 4\nILSVRC2012_val_00000006,cat 1 2 3 4\n",
+        "ImageId,PredictionString\nILSVRC2012_val_00000004,bee 1 2\nILSVRC2012_val_00000006,cat 1 2\n",
     ],
 )
 def test_each_kind_of_validation_list(flat, text):

@@ -34,6 +34,12 @@ def take(number, examples, transform=augment, **options):
         return [[tensor.numpy() for tensor in batch] for batch in islice(batches, number)]
 
 
+def rotten_png():
+    """Return a file whose two ends are sound, so that only decoding finds the damage."""
+    data = encoded(picture(0), "PNG")
+    return data[:50] + b"\xff" * 100 + data[150:]
+
+
 def files_of(root, contents):
     files = FilesBuilder(str(root))
     files.extend(list(contents), range(len(contents)))
@@ -121,16 +127,17 @@ def test_corrupt_images_weigh_nothing_are_named_once_and_move_no_other(tmp_path,
     bad = {
         "cut.jpg": (good[: len(good) // 2], "truncated"),
         "cut.png": (encoded(picture(0), "PNG")[:200], "truncated"),
+        "rotten.png": (rotten_png(), "data stream"),
         "empty.jpg": (b"", "empty"),
         "page.jpg": (b"<html>404</html>", "not an image"),
         "gone.jpg": (None, "No such file"),
         "huge.jpg": (samples.with_size_in_header(good, 9000, 9000), "limit of 64,000,000"),
     }
-    sound = {f"{i}.jpg": encoded(picture(i)) for i in range(4)}
+    sound = {f"{i}.jpg": encoded(picture(i)) for i in range(3)}
     clean = joined(take(4, files_of(tmp_path / "clean", sound | dict.fromkeys(bad, good))))
     examples = files_of(tmp_path, sound | {name: data for name, (data, _) in bad.items()})
     images, labels, weights = joined(take(4, examples))
-    assert weights.tolist() == (clean[1] < 4).tolist()
+    assert weights.tolist() == (clean[1] < 3).tolist()
     np.testing.assert_array_equal(images[weights > 0], clean[0][weights > 0])
     np.testing.assert_array_equal(labels[weights > 0], clean[1][weights > 0])
     for name, (_, reason) in bad.items():
@@ -141,7 +148,7 @@ def test_corrupt_images_weigh_nothing_are_named_once_and_move_no_other(tmp_path,
 
 
 def test_steps_go_on_when_all_their_images_are_corrupt(tmp_path):
-    examples = files_of(tmp_path, {"a.jpg": b"", "b.jpg": encoded(picture(0, (99, 99)))[:900]})
+    examples = files_of(tmp_path, {"a.jpg": b"", "b.jpg": rotten_png()})
     images, _, weights = joined(take(3, examples))
     assert images.shape == (15, 8, 8, 3) and np.isfinite(images).all() and not weights.any()
 
