@@ -53,6 +53,11 @@ def wait_until(ready: Callable[[], object], what: str, timeout: float = 60) -> N
         time.sleep(0.1)
 
 
+def shaping(rate: str) -> list[str]:
+    """Return the command that limits what a test host sends."""
+    return f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 50ms".split()
+
+
 class Hosts:
     """Running test hosts. They share this machine's files, except for the folder `local`."""
 
@@ -122,11 +127,10 @@ class Hosts:
 
     def shape(self, rate: str | None) -> None:
         """Limit what each host sends to `rate`, in tc's units (`100mbit`, `1gbit`). None lifts the limit."""
-        queue = ["tbf", "rate", rate, "burst", "256kb", "latency", "50ms"] if rate else []
         for host in self.names:
             self.run(host, "tc", "qdisc", "del", "dev", "eth0", "root")
-            if queue:
-                self.run(host, "tc", "qdisc", "add", "dev", "eth0", "root", *queue, check=True)
+            if rate:
+                self.run(host, *shaping(rate), check=True)
 
     def cut(self, host: str) -> None:
         """Drop the host's packets at the switch, so that no side is told."""
@@ -212,7 +216,8 @@ class Hosts:
             return not left
 
         wait_until(all_gone, "the hosts' processes to end")
-        for process in (*self._started, *self._holders.values()):
+        processes: list[subprocess.Popen[Any]] = [*self._started, *self._holders.values()]
+        for process in processes:
             with process:
                 process.kill()
 

@@ -4,12 +4,12 @@ Keras 3 builds it from a dozen elementwise operations, which take half of a ResN
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-_Norm = keras.layers.BatchNormalization
+_Norm: TypeAlias = keras.layers.BatchNormalization
 #: cuDNN takes no smaller epsilon.
 _LEAST_EPSILON = 1e-5
 
