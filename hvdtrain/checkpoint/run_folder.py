@@ -1,5 +1,6 @@
 """The run folder: its names, its lock, and moving an old run aside."""
 
+import fcntl
 import itertools
 import json
 import shutil
@@ -44,6 +45,18 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
+    def in_use(self) -> bool:
+        """Whether a job holds the folder. Asking needs no right to write."""
+        try:
+            with open(self._lock.lock_file, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def read_config(self) -> dict[str, Any]:
+        return _read(self.config)
+
     def read_summary(self) -> dict[str, Any]:
         """The summary, or nothing where the run has not ended."""
         return _read(self.summary)
@@ -51,9 +64,8 @@ class RunFolder:
     def holds_foreign_files(self) -> bool:
         """Whether a run here would overwrite results that hvdtrain did not write."""
         results = (self.config, self.summary, self.metrics, self.epochs, self.model)
-        return any(path.exists() for path in results) and "hvdtrain" not in _read(self.config).get(
-            "versions", {}
-        )
+        ours = "hvdtrain" in self.read_config().get("versions", {})
+        return not ours and any(path.exists() for path in results)
 
     def move_aside(self) -> Path | None:
         """Move the run's own files to `NAME.old-N`. The lock and the user's other files stay."""

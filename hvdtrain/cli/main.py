@@ -16,6 +16,7 @@ COMMANDS = {
     "evaluate": "score a run's model on validation data",
     "predict": "name the class of each image",
     "export": "write a SavedModel that includes the preprocessing",
+    "report": "compare runs in a table and on an HTML page",
     "data": "check a data folder, or fetch CIFAR-10",
     "doctor": "check the hosts, MPI and the link between them",
     "build-horovod": "build Horovod for the TensorFlow and MPI installed here",

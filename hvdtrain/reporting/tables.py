@@ -26,11 +26,18 @@ def _cell(value: object) -> object:
     )
 
 
-def read_rows(path: Path) -> Iterator[dict[str, str]]:
-    """The whole rows of one of our tables. A killed run may have left half of one."""
+def read_rows(path: Path, *, strict: bool = False) -> Iterator[dict[str, str]]:
+    """The whole rows of one of our tables. A killed run may have left half of one.
+
+    A table that has lost its header has no rows, or is refused if `strict`.
+    """
     if path.exists():
-        with path.open(newline="", encoding="utf-8", errors="replace") as file:
+        with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
             rows = csv.DictReader(line for line in file if line.endswith("\n") and "\0" not in line)
+            if strict and "step" not in (rows.fieldnames or ["step"]):
+                raise InputError(
+                    f"{path} has been changed: line 1 must name the columns, with commas between"
+                )
             yield from (row for row in rows if (row.get("step") or "").isdigit() and None not in row.values())
 
 

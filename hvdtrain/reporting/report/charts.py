@@ -1,0 +1,82 @@
+"""The report's charts, as Plotly figures."""
+
+import html
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
+
+import numpy as np
+from plotly import graph_objects as go
+from plotly.colors import qualitative
+
+from hvdtrain.reporting.report.history import ACTIVITIES, History
+
+#: A longer curve is drawn as the means of this many stretches, so the page's size does not follow the run's.
+MOST_POINTS = 300
+_AXES = {"step": "step", "seconds": "wall time in training steps (s)"}
+
+
+def charts(runs: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
+    """Each chart with its title."""
+    for column in ("accuracy", "loss"):
+        for axis, against in (("step", "steps"), ("seconds", "time")):
+            figure = _curves(runs, axis, lambda run, column=column: run.steps[column], f"val_{column}")  # type: ignore[misc]
+            figure.update_yaxes(tickformat=".0%" if column == "accuracy" else "")
+            yield f"{column.capitalize()} against {against}", figure
+    yield "Learning rate", _curves(runs, "step", lambda run: run.steps["learning_rate"])
+    throughput = _curves(runs, "step", lambda run: run.steps["images_per_second"])
+    yield "Images per second", throughput.update_yaxes(rangemode="tozero")
+    sent = _curves(runs, "step", lambda run: run.steps["bytes_sent"].cumsum())
+    yield "Bytes sent by rank 0", sent.update_yaxes(tickformat="~s", ticksuffix="B")
+    yield "Where the time went", _times(runs)
+
+
+def thinned(values: np.ndarray) -> list[float | None]:
+    """At most `MOST_POINTS` means of the finite values. A stretch with none is a gap."""
+    stretches = np.array_split(values, min(len(values), MOST_POINTS)) if len(values) else []
+    finite = (each[np.isfinite(each)] for each in stretches)
+    return [float(f"{each.mean():.6g}") if len(each) else None for each in finite]
+
+
+def _curves(
+    runs: Sequence[History], axis: str, values: Callable[[History], np.ndarray], validation: str | None = None
+) -> go.Figure:
+    figure = _figure().update_xaxes(title=_AXES[axis])
+    for index, (run, colour) in enumerate(zip(runs, cycle(qualitative.D3), strict=False)):
+        style = {"name": _text(run.name), "legendgroup": index, "line": {"color": colour, "width": 1.5}}
+        faint = {"opacity": 0.35, "showlegend": False} if validation else {}
+        figure.add_scatter(x=thinned(run.steps[axis]), y=thinned(values(run)), mode="lines", **style, **faint)
+        if validation:
+            # An empty trace would lose its place in the legend.
+            x, y = (run.evaluations[name].tolist() or [None] for name in (axis, validation))
+            figure.add_scatter(x=x, y=y, mode="lines+markers", marker_size=5, **style)
+    return figure
+
+
+def _times(runs: Sequence[History]) -> go.Figure:
+    rows = [(run.name, *place, spent) for run in runs for place, spent in run.times.items()]
+    labels = [_text(f"{name}: rank {rank} on {host}") for name, rank, host, _ in rows]
+    figure = _figure().update_layout(barmode="stack", legend_traceorder="normal")
+    for index, (activity, colour) in enumerate(zip(ACTIVITIES.values(), qualitative.Set2, strict=False)):
+        seconds = [float(spent[index]) for *_, spent in rows]
+        figure.add_bar(x=seconds, y=labels, name=activity, orientation="h", marker_color=colour)
+    figure.update_layout(height=max(figure.layout.height, math.ceil(100 + 16 * len(rows))))
+    return figure.update_xaxes(title="seconds, up to the last epoch's end").update_yaxes(autorange="reversed")
+
+
+def _figure() -> go.Figure:
+    margin = {"l": 10, "r": 10, "t": 10, "b": 10}
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
+    layout = {
+        "template": "plotly_white",
+        "height": 310,
+        "margin": margin,
+        "legend": legend,
+        "showlegend": True,
+    }
+    return go.Figure(layout=layout).update_layout(hoverlabel_namelength=-1)
+
+
+def _text(name: str) -> str:
+    """Plotly reads tags and entities in any label."""
+    return html.escape(name, quote=False)

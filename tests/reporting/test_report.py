@@ -1,0 +1,114 @@
+"""`hvdtrain report` on real runs, with the page opened in headless Chromium."""
+
+import html
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from hvdtrain.checkpoint import RunFolder
+from hvdtrain.cli.main import main
+from hvdtrain.reporting.report.charts import MOST_POINTS, thinned
+from tests.training.jobs import Run, run_jobs
+
+ODD = "<b>q1 &amp; co<img src=x onerror=\"document.title='ran'\">"
+ODD_CLASS = "</script><script>document.title='ran'</script>"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    runs = run_jobs(2, folder, {"exact": "plain --dataset digits", "coded": "plain --dataset digits -q 1"})
+    runs[ODD] = Run(runs.pop("coded").folder.rename(folder / ODD))
+    config = runs[ODD].folder / "config.json"
+    config.write_text(config.read_text().replace('"7"', f'"{ODD_CLASS}"'))
+    return folder, runs
+
+
+@pytest.fixture
+def runs(trained, tmp_path, monkeypatch):
+    shutil.copytree(trained[0], tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return trained[1]
+
+
+def report(capsys, *argv):
+    assert main(["report", *argv]) == 0
+    return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_table_agrees_with_the_summaries_and_shows_what_differs(runs, capsys):
+    header, *rows = report(capsys, "exact", ODD)
+    for row, (name, run) in zip(rows, runs.items(), strict=False):
+        cells, summary = dict(zip(header, row, strict=True)), run.summary
+        assert (cells["run"], cells["status"], cells["steps"]) == (name, "complete", str(summary["steps"]))
+        assert cells["top-1"] == f"{summary['val_accuracy']:.2%}"
+        assert float(cells["images/s"].replace(",", "")) == pytest.approx(summary["images_per_second"], abs=1)
+    assert rows[3:6] == [["setting", "exact", ODD], ["--quantization-bits", "32", "1"], [""]]
+
+
+def test_a_run_that_is_going_or_was_killed(runs, capsys):
+    folder = RunFolder("exact")
+    for path in (folder.summary, folder.epochs, folder.times):
+        path.unlink()
+    lines = folder.metrics.read_text().splitlines(keepends=True)
+    folder.metrics.write_text("".join(lines[:6]) + lines[6][:20])
+    assert report(capsys, "exact")[1][1:5] == ["killed", "2", "fp32", "5"]
+    folder.metrics.unlink()
+    folder.lock()
+    assert report(capsys, "exact")[1][1:] == ["running", "2", "fp32", "0", *"-" * 6]
+    folder.unlock()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["nowhere"], "nowhere is not a folder"),
+        (["."], "Did you mean .*exact"),
+        (["exact", "-o", "exact/metrics.csv"], "other than a report"),
+        (["exact", "-o", "exact"], "--output"),
+    ],
+)
+def test_bad_arguments(runs, capsys, argv, message):
+    assert main(["report", *argv]) == 2
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_table_that_a_spreadsheet_has_saved(runs, capsys):
+    clean, path = report(capsys, "exact"), RunFolder("exact").metrics
+    text = path.read_text()
+    path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    assert report(capsys, "exact") == clean
+    path.write_text(text.replace(",", ";"))
+    assert main(["report", "exact"]) == 2
+    assert "metrics.csv" in capsys.readouterr().err
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_gaps():
+    values = np.repeat(np.arange(MOST_POINTS, dtype=float), 1000)
+    values[:1001] = np.nan
+    assert thinned(values) == [None, *range(1, MOST_POINTS)]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
+def test_the_page_draws_every_chart_offline_and_names_stay_text(runs, capsys, tmp_path):
+    report(capsys, "exact", ODD)
+    offline = [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--disable-background-networking",
+        "--no-proxy-server",
+    ]
+    browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", *offline]
+    command = [*browser, "--enable-logging=stderr", "--dump-dom", (tmp_path / "report.html").as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "CONSOLE" not in done.stderr
+    assert "<title>hvdtrain report" in done.stdout
+    sections = re.findall(r"<section>.*?</section>", done.stdout, re.DOTALL)
+    assert [each.count('class="js-line"') for each in sections] == [4, 4, 4, 4, 2, 2, 2, 0]
+    assert sections[-1].count('class="point"') == 2 * 2 * 3
+    for section in sections[:-1]:
+        legend = re.findall(r'<text class="legendtext"(?: [\w-]+="[^"]*")*>([^<]*)</text>', section)
+        assert [html.unescape(each) for each in legend] == ["exact", ODD]
+    assert f"6, {html.escape(ODD_CLASS, quote=False)}, 8" in done.stdout
