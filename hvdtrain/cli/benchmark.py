@@ -14,7 +14,7 @@ from hvdtrain.cli.parser import Parser
 from hvdtrain.recipes import load_recipe
 from hvdtrain.training import values
 from hvdtrain.training.recipe import Recipe
-from hvdtrain.training.settings import DECLARED, Settings, resolve, setting, switch
+from hvdtrain.training.settings import DECLARED, PARTIAL_SETTINGS, Settings, resolve, setting, switch
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SHARED = (
     *("depth", "dropout", "precision", "xla", "sync_batch_norm"),
     *("batch_size", "global_batch_size", "accumulate", "optimizer", "learning_rate", "momentum"),
     *("weight_decay", "seed", "deterministic"),
-    *("compression", "quantization_bits", "engine", "strategy", "stall_timeout"),
+    *("compression", "quantization_bits", "engine", "strategy", *PARTIAL_SETTINGS, "stall_timeout"),
     *("output_dir", "timeline", "profile"),
 )
 #: A recipe's own rate can diverge on one batch that is repeated, and a skipped step is too quick.
@@ -96,7 +96,7 @@ def _benchmark(world: cluster.World, options: Options, recipe: Recipe, settings:
         "optimizer": settings.optimizer,
         "strategy": settings.strategy,
         "engine": replica.engine.name,
-        "compression": replica.strategy.exchange.wire,
+        "compression": replica.strategy.wire,
     }
     log.info(text.header(about))
 

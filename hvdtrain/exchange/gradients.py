@@ -28,8 +28,8 @@ class GradientExchange:
         code = FORMATS.get(self.wire)
         self._feedback = code is not None and code.feedback
         self._layout = Layout(shapes, controls, compress=code is not None)
-        self._meter = Meter()
-        self._reducer = engine.reducer(self._layout, code, self._meter)
+        self.meter = Meter()
+        self._reducer = engine.reducer(self._layout, code, self.meter)
 
     @tf.autograph.experimental.do_not_convert
     def sum(
@@ -55,12 +55,12 @@ class GradientExchange:
     @property
     def bytes_sent(self) -> int:
         """What this rank has sent so far, without the transport's own framing."""
-        return self._meter.bytes_sent
+        return self.meter.bytes_sent
 
     @property
     def wait_seconds(self) -> float:
         """The time so far between the last gradient of a step and its sums."""
-        return self._meter.wait_seconds
+        return self.meter.wait_seconds
 
     @property
     def trace(self) -> list[Span] | None:
@@ -69,11 +69,11 @@ class GradientExchange:
         The names are encode, transfer, reduce and decode. On the horovod engine, set it before the
         step is traced.
         """
-        return self._meter.trace
+        return self.meter.trace
 
     @trace.setter
     def trace(self, spans: list[Span] | None) -> None:
-        self._meter.trace = spans
+        self.meter.trace = spans
 
     def state(self) -> dict[str, np.ndarray]:
         """This rank's state, which may be a live view. Loading it continues a run bit for bit."""

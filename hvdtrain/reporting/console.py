@@ -1,6 +1,7 @@
 """What a person watches: the banner, a bar or periodic lines, and each evaluation."""
 
 import logging
+import math
 import statistics
 import sys
 import time
@@ -35,6 +36,8 @@ def banner(config: dict[str, Any]) -> list[str]:
     settings, data, ranks = config["settings"], config["data"], config["world_size"]
     depth = f"-{settings['depth']}" if settings["depth"] else ""
     exchange = f"{wire_name(config['compression'])}, {config['engine']} engine, {settings['strategy']}"
+    if settings["strategy"] == "partial":
+        exchange += f" in {_many(settings['partitions'], 'part')} with staleness {settings['staleness']}"
     rate = f"{config['scaled_learning_rate']:.4g}"
     if config["scaled_learning_rate"] != settings["learning_rate"]:
         rate += f" ({settings['lr_scaling']} scaling of {settings['learning_rate']:g})"
@@ -139,12 +142,11 @@ class Console(Listener):
         recent, self._recent = self._recent, []
         seconds = sum(each.step_seconds for each in recent)
         images = sum(each.images_per_second * each.step_seconds for each in recent)
-        text = (
-            f"step {step.step}/{self._run.total_steps}  epoch {step.epoch}  "
-            f"loss {statistics.fmean(each.loss for each in recent):.4f}  "
-            f"accuracy {statistics.fmean(each.accuracy for each in recent):.2%}  "
-            f"rate {step.learning_rate:.4g}"
-        )
+        text = f"step {step.step}/{self._run.total_steps}  epoch {step.epoch}  "
+        if scored := [each for each in recent if math.isfinite(each.loss)]:
+            text += f"loss {statistics.fmean(each.loss for each in scored):.4f}  "
+            text += f"accuracy {statistics.fmean(each.accuracy for each in scored):.2%}  "
+        text += f"rate {step.learning_rate:.4g}"
         if step.step > self._run.step + 1:
             left = tqdm.format_interval((self._run.total_steps - step.step) * seconds / len(recent))
             text += f"  {images / seconds:,.0f} images/s  {left} left"

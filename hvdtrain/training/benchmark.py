@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from hvdtrain.cluster import Devices, World
@@ -33,6 +34,16 @@ class Timed:
     exposed_seconds: float
 
 
+def lone_step(
+    model: keras.Model, plan: Plan, devices: Devices, ranks: int, batches: Iterator[Batch]
+) -> Callable[[], float]:
+    """One of `ranks` ranks' training step with the exchange off."""
+    alone = Replica(model, plan, open_engine(World(), "mpi", devices), "none")
+    # Told of the whole global batch, the step would make an extra pass to rescale for the missing examples.
+    position = Position(consumed=plan.epoch_size - plan.global_batch // ranks)
+    return lambda: alone.step(next(batches), position).totals.loss
+
+
 class Benchmark:
     """Every method is collective. `warm` is called after the warm-up, and `row` after each timed step."""
 
@@ -56,11 +67,10 @@ class Benchmark:
         return timed
 
     def without_exchange(self) -> Timed:
-        alone = Replica(self._replica.model, self._plan, open_engine(World(), "mpi", self._devices), "none")
-        # Told of the examples on this rank alone, the step would make an extra pass to rescale for them.
-        position = Position(consumed=self._plan.epoch_size - self._plan.global_batch // self._world.size)
         with closing(self._batches()) as batches:
-            return self._time(lambda: alone.step(next(batches), position).totals.loss)
+            return self._time(
+                lone_step(self._replica.model, self._plan, self._devices, self._world.size, batches)
+            )
 
     def forward_only(self, warm: Callable[[], None], row: Callable[[list[float], float], None]) -> Timed:
         @tf.function(jit_compile=self._plan.settings.xla, autograph=False)
@@ -88,13 +98,13 @@ class Benchmark:
         warm: Callable[[], None] = lambda: None,
         row: Callable[[list[float], float], None] = lambda times, loss: None,
     ) -> Timed:
-        world, exchange = self._world, self._replica.strategy.exchange
+        world, meter = self._world, self._replica.strategy.meter
         with world.slow("warming up"):
             for _ in range(self._warmup):
                 step()
         warm()
         world.barrier()
-        sent, waited, times = exchange.bytes_sent, exchange.wait_seconds, []
+        sent, waited, times = meter.bytes_sent, meter.wait_seconds, []
         began = time.perf_counter()
         for _ in range(self._steps):
             world.beat("the benchmark")
@@ -103,4 +113,4 @@ class Benchmark:
             times.append(time.perf_counter() - start)
             row(times, loss)
         seconds = max(world.allgather(time.perf_counter() - began))
-        return Timed(seconds, times, exchange.bytes_sent - sent, exchange.wait_seconds - waited)
+        return Timed(seconds, times, meter.bytes_sent - sent, meter.wait_seconds - waited)

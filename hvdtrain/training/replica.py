@@ -19,6 +19,7 @@ from hvdtrain.training.optimizers import Optimizer
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.position import Position
 from hvdtrain.training.schedule import learning_rate
+from hvdtrain.training.settings import PARTIAL_SETTINGS, Settings
 
 
 class Totals(NamedTuple):
@@ -31,6 +32,8 @@ class Totals(NamedTuple):
     interrupts: float
     #: Rank 0's training time when the step began.
     clock: float
+    #: The size of the global batch, corrupt images included.
+    planned: float
 
 
 class Outcome(NamedTuple):
@@ -49,7 +52,7 @@ class Replica:
         self._backprop = Backprop(model, plan)
         decayed = [plan.recipe.decays(variable) for variable in self._backprop.variables]
         self._optimizer = Optimizer(plan.settings, self._backprop.weights, decayed)
-        self.strategy: Strategy = Allreduce(engine, self._optimizer, wire, len(Totals._fields))
+        self.strategy = _strategy(plan.settings, engine, self._optimizer, wire)
         self._statistics = _statistics(model)
         weights = set(map(id, model.weights))
         self._seeds = [variable.value for variable in model.variables if id(variable) not in weights]
@@ -60,7 +63,7 @@ class Replica:
         """Everything that per-rank state depends on."""
         hosts = self._world.hosts
         places = ",".join(str(hosts.index(host)) for host in hosts)
-        return f"{self.engine.name} {self.strategy.exchange.wire} on hosts {places}"
+        return f"{self.engine.name} {self.strategy.wire} on hosts {places}"
 
     def step(self, batch: Batch, position: Position) -> Outcome:
         """Take the step that follows `position`."""
@@ -69,7 +72,8 @@ class Replica:
         rate = learning_rate(settings, plan.rate_scale, position.epochs(plan.epoch_size))
         loss_scale = position.loss_scale if settings.precision == "mixed_float16" else 1.0
         exact = position.examples(plan.epoch_size) < settings.distributed_after
-        numbers = [examples, rate, loss_scale, exact, world.interrupted, position.seconds * world.is_chief]
+        numbers = [examples, rate, loss_scale, exact, world.interrupted]
+        numbers += [position.seconds, examples] if world.is_chief else [0, 0]
         seeds = np.random.SeedSequence([settings.seed, position.step, world.rank])
         states = (seeds.generate_state(2 * len(self._seeds)) >> 2).astype(np.int64)
         result = self._graph(Batch(*batch), np.array(numbers, np.float32), states).numpy().tolist()
@@ -88,7 +92,7 @@ class Replica:
             else []
         )
         controls = tf.concat([passed.sums, numbers[4:]], axis=0)
-        totals, applied = self.strategy.update(
+        totals, applied, kept = self.strategy.update(
             StepInput(passed.gradients, controls, examples, rate, exact > 0)
         )
 
@@ -96,7 +100,7 @@ class Replica:
             for statistic, value in zip(self._statistics, before, strict=True):
                 statistic.assign(value)
 
-        tf.cond(applied, lambda: None, undo)
+        tf.cond(kept, lambda: None, undo)
         return tf.concat([tf.cast(totals, tf.float64), [tf.cast(applied, tf.float64), *marks]], axis=0)
 
     def state(self) -> State:
@@ -146,6 +150,19 @@ class Replica:
     def _variables(self) -> dict[str, tf.Variable]:
         slots = {f"optimizer/{name}": slot for name, slot in self._optimizer.variables().items()}
         return {**self._model_variables(), **slots}
+
+
+def _strategy(settings: Settings, engine: Engine, rule: Optimizer, wire: str) -> Strategy:
+    controls = len(Totals._fields)
+    if settings.strategy == "allreduce" or engine.world.size == 1:
+        return Allreduce(engine, rule, wire, controls)
+    # Importing these loads MPI, which one process does without.
+    from hvdtrain.exchange.engines.mpi import MpiEngine
+    from hvdtrain.exchange.strategies.partial import Partial
+
+    assert isinstance(engine, MpiEngine)
+    options = {name: getattr(settings, name) for name in PARTIAL_SETTINGS}
+    return Partial(engine.network, rule, wire, controls, **options)
 
 
 def _statistics(model: keras.Model) -> list[tf.Variable]:

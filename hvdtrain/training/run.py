@@ -67,7 +67,7 @@ def _train_in(
         **plan.describe(),
         "world_size": world.size,
         "engine": replica.engine.name,
-        "compression": replica.strategy.exchange.wire,
+        "compression": replica.strategy.wire,
         "parameters": replica.model.count_params(),
         "weight_shapes": weight_shapes(replica.model),
     }

@@ -1,7 +1,7 @@
 """Every training setting, declared once. The command line and the TOML file are derived from this."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from hvdtrain.errors import InputError
@@ -131,7 +131,13 @@ class Settings:
     distributed_after: int = setting(
         0, values.integer(0), "N", "exchange exactly for the first N examples")
     engine: str = setting("auto", values.one_of("auto", "mpi", "horovod"), "NAME", "auto, mpi or horovod")
-    strategy: str = setting("allreduce", values.one_of("allreduce"), "NAME", "allreduce", fixed=True)
+    strategy: str = setting(
+        "allreduce", values.one_of("allreduce", "partial"), "NAME",
+        "allreduce, or partial to exchange one part of the model per step, as Ako does", fixed=True)
+    partitions: int = setting(4, values.integer(1, 1024), "P", "for partial: the number of parts", fixed=True)
+    staleness: int = setting(
+        0, values.integer(0, 64), "K", "for partial: apply each part K steps after it left", fixed=True)
+    average_every: int = setting(100, _count, "STEPS", "for partial: average the replicas this often")
     stall_timeout: float = setting(
         300.0, values.duration, "SECONDS", "end the job when a rank makes no progress for this long")
 
@@ -169,6 +175,7 @@ class Settings:
 
 DECLARED = {each.name: each.metadata for each in fields(Settings)}
 BATCH_SETTINGS = ("batch_size", "global_batch_size")
+PARTIAL_SETTINGS = ("partitions", "staleness", "average_every")
 
 
 def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
@@ -195,6 +202,12 @@ def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
     settings = Settings(**{"output_dir": f"runs/{recipe.name}", **defaults, **chosen})
     if settings.xla and settings.sync_batch_norm:
         raise InputError("--sync-batch-norm communicates inside the forward pass, which --xla cannot compile")
+    if settings.strategy == "partial":
+        if settings.engine == "horovod":
+            raise InputError("--strategy partial runs on the mpi engine: leave out --engine horovod")
+        return replace(settings, engine="mpi")
+    if idle := [name for name in PARTIAL_SETTINGS if name in chosen]:
+        raise InputError(f"{flag(idle[0])} needs --strategy partial")
     return settings
 
 

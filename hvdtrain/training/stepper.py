@@ -49,16 +49,16 @@ def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Any:
 class Stepper:
     def __init__(self, replica: Replica, plan: Plan, position: Position, batches: Iterator[Batch]) -> None:
         self._replica, self._plan, self._position, self._batches = replica, plan, position, batches
-        self._world, self._exchange = replica.engine.world, replica.strategy.exchange
+        self._world, self._meter = replica.engine.world, replica.strategy.meter
         self._spent = TimeSpent(rank=self._world.rank, host=self._world.host)
-        self._first = True
-        self.tracer = Tracer(self._world, plan.settings, self._exchange)
+        self._first, self._began_at = True, position.step
+        self.tracer = Tracer(self._world, plan.settings, self._meter)
         #: Whether any rank has been asked to stop. All ranks learn it in the same step.
         self.interrupted = False
 
     def step(self) -> Step:
-        position, exchange = self._position, self._exchange
-        sent, waited, epoch = exchange.bytes_sent, exchange.wait_seconds, position.epoch + 1
+        position, meter = self._position, self._meter
+        sent, waited, epoch = meter.bytes_sent, meter.wait_seconds, position.epoch + 1
         self._world.beat("training")
         with self._world.slow("the first step") if self._first else nullcontext():
             self.tracer.before(position.step + 1)
@@ -68,7 +68,7 @@ class Stepper:
             outcome = self._replica.step(batch, position)
             ended = time.perf_counter()
             self.tracer.after(position.step + 1, began, fed, outcome.marks, ended)
-        sent, waited = exchange.bytes_sent - sent, exchange.wait_seconds - waited
+        sent, waited = meter.bytes_sent - sent, meter.wait_seconds - waited
         if not self._first:  # Tracing the graph is no sign of where the time goes.
             self._spent.input_seconds += fed - began
             self._spent.compute_seconds += ended - fed - waited
@@ -78,12 +78,13 @@ class Stepper:
         position.bytes_sent += sent
         self._advance(outcome)
         totals = outcome.totals
+        count = max(totals.examples, 1) if totals.planned else math.nan  # the first totals may be under way
         return Step(
             step=position.step,
             epoch=epoch,
             learning_rate=outcome.rate,
-            loss=totals.loss / max(totals.examples, 1),
-            accuracy=totals.right / max(totals.examples, 1),
+            loss=totals.loss / count,
+            accuracy=totals.right / count,
             step_seconds=ended - began,
             images_per_second=outcome.examples / (ended - began),
             bytes_sent=sent,
@@ -99,12 +100,15 @@ class Stepper:
 
     def _advance(self, outcome: Outcome) -> None:
         position, totals = self._position, outcome.totals
-        self.interrupted = totals.interrupts > 0
-        position.clock = totals.clock
+        # Totals from before a resume may still carry the signal that stopped the run then.
+        self.interrupted = (
+            totals.interrupts > 0 and position.step >= self._began_at + self._replica.strategy.lag
+        )
+        position.clock = max(position.clock, totals.clock)
         position.step += 1
         if position.consumed == 0:
             position.tally = [0.0] * 4
-        corrupt = outcome.examples - round(totals.examples)
+        corrupt = round(totals.planned - totals.examples)
         counted = outcome.applied and math.isfinite(totals.loss)
         added = [totals.loss, totals.right, totals.examples, corrupt] if counted else [0, 0, 0, corrupt]
         position.tally = [old + new for old, new in zip(position.tally, added, strict=True)]
@@ -127,7 +131,10 @@ class Stepper:
                 position.loss_scale = max(1.0, position.loss_scale * (0.5 if skipped else 2))
                 position.loss_scale_age = 0
         elif skipped and position.skipped_in_a_row == 1 and self._world.is_chief:
-            log.warning("step %d had a non-finite gradient, and every rank skipped it", position.step)
+            log.warning(
+                "step %d had a non-finite gradient, which was skipped",
+                position.step - self._replica.strategy.lag,
+            )
         if position.skipped_in_a_row >= MOST_SKIPS:
             self.fail_on_skips()
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.cluster import World
-from hvdtrain.exchange.gradients import GradientExchange
+from hvdtrain.exchange.engines.meter import Meter
 from hvdtrain.training.records import Span
 from hvdtrain.training.settings import Settings
 
@@ -21,15 +21,15 @@ _CLOCK_TAG = 31000
 
 
 class Tracer:
-    def __init__(self, world: World, settings: Settings, exchange: GradientExchange) -> None:
-        self._world, self._settings, self._exchange = world, settings, exchange
+    def __init__(self, world: World, settings: Settings, meter: Meter) -> None:
+        self._world, self._settings, self._meter = world, settings, meter
         self._spans: list[Span] = []
         self._steps_left = TIMELINE_STEPS if settings.timeline else 0
         self._offset = _clock_offset(world) if settings.timeline else 0.0
         self._profiling = False
 
     def before(self, step: int) -> None:
-        self._exchange.trace = [] if self._steps_left else None
+        self._meter.trace = [] if self._steps_left else None
         profile = self._settings.profile
         if profile and profile[0] <= step <= profile[1] and not self._profiling and self._world.is_chief:
             tf.profiler.experimental.start(str(self._profile_folder))
@@ -50,7 +50,7 @@ class Tracer:
             ("compute", "backprop", min(forward, backward), backward),
             ("compute", "wait and update", backward, ended),
         ]
-        spans += [(name, f"{name} {bucket}", a, b) for name, bucket, a, b in self._exchange.trace or ()]
+        spans += [(name, f"{name} {bucket}", a, b) for name, bucket, a, b in self._meter.trace or ()]
         for lane, name, start, end in spans:
             self._spans.append(Span(self._world.rank, lane, name, start + self._offset, end + self._offset))
 

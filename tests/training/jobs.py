@@ -57,6 +57,7 @@ def run_jobs(ranks, folder, jobs, timeout=400):
 
 def _main(world):
     from hvdtrain.cli.train import parse_training, run_training
+    from hvdtrain.cluster import signals
     from hvdtrain.cluster.world import is_agreed
     from hvdtrain.errors import HvdtrainError
     from hvdtrain.reporting import logs
@@ -68,6 +69,7 @@ def _main(world):
             shutil.copytree(source, name)
         recipe, *flags = shlex.split(command)
         argv = [f"{TINY}:{recipe}", *flags, "--output-dir", name]
+        signals._received = False
         logs.to_console(world.rank)
         with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
             try:

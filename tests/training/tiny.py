@@ -84,6 +84,13 @@ def drift(layer, x, call):
     return x
 
 
+def interrupt(layer, x, call):
+    import tensorflow as tf
+
+    tf.numpy_function(lambda call: call == 3 and bool(os.kill(os.getpid(), signal.SIGUSR1)), [call], tf.bool)
+    return x
+
+
 def build_and_die_in_third_save(task):
     from hvdtrain.checkpoint import store
 
@@ -121,4 +128,6 @@ wider = replace(noisy, build=network(batch_norm, dropout, width=33))
 dying = replace(noisy, build=build_and_die_in_third_save)
 drifting = replace(plain, build=network(misbehaving(drift)))
 stumbling = replace(plain, build=network(misbehaving(spoil([3])), batch_norm))
+signalling = replace(plain, build=network(misbehaving(interrupt)))
+unsignalling = replace(plain, build=network(misbehaving(lambda layer, x, call: x)))
 diverging = replace(plain, build=network(misbehaving(spoil(range(3, 100)))))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hvdtrain.exchange.engines.routes import StripedRoute
 
 
-def _aligned_zeros(size: int) -> np.ndarray:
+def aligned_zeros(size: int) -> np.ndarray:
     padded = np.zeros(size + ALIGNMENT, np.float32)
     skip = -(padded.ctypes.data // padded.itemsize) % ALIGNMENT
     return padded[skip : skip + size]
@@ -32,7 +32,7 @@ class HostExchange:
             for bucket in layout.buckets
         ]
         self._routes: dict[int, StripedRoute] = {}
-        self.residual = _aligned_zeros(layout.size if wire else 0)
+        self.residual = aligned_zeros(layout.size if wire else 0)
         if wire:
             # Importing Numba takes a second and 100 MB, which an fp32 run need not pay.
             from hvdtrain.exchange.codecs.compiled import Codec
@@ -44,14 +44,14 @@ class HostExchange:
                 for bucket in layout.buckets
                 if bucket.coded
             }
-        self._sums = _aligned_zeros(layout.size)
+        self._sums = aligned_zeros(layout.size)
         self._lent: weakref.ref[np.ndarray] | None = None
         self._started: list[Future] = []
 
     def start(self, bucket: Bucket, source: np.ndarray, *, exact: bool = False) -> None:
         """Return at once. `source` is read in the background, and must not change before `finish`."""
         if self._lent and self._lent() is not None:
-            self._sums = _aligned_zeros(self._layout.size)  # the caller still holds the last step's sums
+            self._sums = aligned_zeros(self._layout.size)  # the caller still holds the last step's sums
         self._lent = None
         out = self._sums[bucket.span]
         if bucket.coded and not exact:

@@ -28,11 +28,11 @@ class MpiEngine:
     def __init__(self, world: World, devices: Devices) -> None:
         self.world = world
         self._on_cpu = devices.gpu is None
-        self._network = Network(world, devices.threads)
-        self._channel = Channel(self._network, world.ring, self._network.new_tag(), Meter())
+        self.network = Network(world, devices.threads)
+        self._channel = Channel(self.network, world.ring, self.network.new_tag(), Meter())
 
     def reducer(self, layout: Layout, wire: Format | None, meter: Meter) -> "_Reducer":
-        return _Reducer(HostExchange(self._network, layout, wire, meter), layout, self._on_cpu)
+        return _Reducer(HostExchange(self.network, layout, wire, meter), layout, self._on_cpu)
 
     def allreduce(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._collective(arrays.allreduce, tensor, tensor.shape)
@@ -49,7 +49,7 @@ class MpiEngine:
         self, collective: Callable[..., Coroutine[Any, Any, np.ndarray]], tensor: tf.Tensor, shape: Any
     ) -> tf.Tensor:
         def run(array: np.ndarray) -> np.ndarray:
-            return self._network.run(collective(self._channel, np.asarray(array, order="C")))
+            return self.network.run(collective(self._channel, np.asarray(array, order="C")))
 
         result = tf.numpy_function(run, [tensor], tensor.dtype, name="collective")
         result.set_shape(shape)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
     import tensorflow as tf
 
-    from hvdtrain.exchange.gradients import GradientExchange
+    from hvdtrain.exchange.engines.meter import Meter
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,23 @@ class StepInput:
     exact: tf.Tensor
 
 
+class StepOutput(NamedTuple):
+    #: Summed over the ranks. They are those of `Strategy.lag` steps ago, and zero before there are any.
+    controls: tf.Tensor
+    #: False, on all ranks alike, if a non-finite gradient was skipped in the step that they belong to.
+    applied: tf.Tensor
+    #: False if this rank's pass in this step was thrown away.
+    kept: tf.Tensor
+
+
 class UpdateRule(Protocol):
     """An optimizer, as strategies see it. Weights are in the order that backprop reaches them."""
 
     weights: Sequence[tf.Variable]
     #: The state of plain or Nesterov momentum, one per weight; empty for any other rule.
     velocities: Sequence[tf.Variable]
+
+    def variables(self) -> dict[str, tf.Variable]: ...
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None: ...
 
@@ -44,12 +55,15 @@ class UpdateRule(Protocol):
 
 
 class Strategy(Protocol):
-    exchange: GradientExchange
+    wire: str
+    meter: Meter
+    #: By how many steps the summed controls trail.
+    lag: int
     #: The rule's variables that differ between ranks under this strategy.
     per_rank: Sequence[tf.Variable]
 
-    def update(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
-        """Inside the step's graph: return the summed controls, and whether the step was applied."""
+    def update(self, step: StepInput) -> StepOutput:
+        """Called inside the step's graph."""
 
     def state(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """This rank's own state: in its exact form, and in a form whose mean suits any world."""

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvdtrain.exchange.engines import Engine
 from hvdtrain.exchange.gradients import GradientExchange
-from hvdtrain.exchange.strategies import StepInput, UpdateRule
+from hvdtrain.exchange.strategies import StepInput, StepOutput, UpdateRule
 
 _EXACT, _PORTABLE = "exchange/", "residual/"
 
@@ -16,32 +16,31 @@ class Allreduce:
     def __init__(self, engine: Engine, rule: UpdateRule, wire: str, controls: int) -> None:
         self._rule, self._ranks = rule, engine.world.size
         shapes = [tuple(weight.shape) for weight in rule.weights]
-        self.exchange = GradientExchange(engine, shapes, wire, controls=controls)
-        self._coded = self.exchange.wire.startswith("q")
+        self._exchange = GradientExchange(engine, shapes, wire, controls=controls)
+        self.wire, self.meter, self.lag = self._exchange.wire, self._exchange.meter, 0
+        self._coded = self.wire.startswith("q")
         # Momentum after the codes would amplify their error tenfold before feedback cancels it. So each
         # rank keeps a velocity of its own and sends that; their mean is the velocity of one big machine.
         self.per_rank = rule.velocities if self._coded else ()
 
-    def update(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
+    def update(self, step: StepInput) -> StepOutput:
         return self._sum_velocities(step) if self.per_rank else self._sum_gradients(step)
 
-    def _sum_gradients(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
-        sums, controls, finite = self.exchange.sum(step.gradients, step.controls, exact=step.exact)
+    def _sum_gradients(self, step: StepInput) -> StepOutput:
+        sums, controls, finite = self._exchange.sum(step.gradients, step.controls, exact=step.exact)
 
         def apply() -> None:
             # How many images were corrupt is known only now. Most steps have none, and skip this pass.
             factor = step.examples / tf.maximum(controls[0], 1.0)
-            means = tf.cond(
-                factor == 1.0, lambda: list(sums), lambda: [s * factor for s in sums], strict=True
-            )
+            means = tf.cond(factor == 1.0, lambda: list(sums), lambda: [s * factor for s in sums])
             self._rule.apply(means, step.rate)
 
         tf.cond(finite, apply, lambda: None)
-        return controls, finite
+        return StepOutput(controls, finite, finite)
 
-    def _sum_velocities(self, step: StepInput) -> tuple[tf.Tensor, tf.Tensor]:
+    def _sum_velocities(self, step: StepInput) -> StepOutput:
         directions, velocities = self._rule.accelerate([each * self._ranks for each in step.gradients])
-        sums, controls, finite = self.exchange.sum(directions, step.controls, exact=step.exact)
+        sums, controls, finite = self._exchange.sum(directions, step.controls, exact=step.exact)
 
         def apply() -> None:
             self._rule.descend(sums, step.rate / self._ranks)
@@ -49,17 +48,17 @@ class Allreduce:
                 variable.assign(velocity)
 
         tf.cond(finite, apply, lambda: None)
-        return controls, finite
+        return StepOutput(controls, finite, finite)
 
     def state(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         if not self._coded:
             return {}, {}
-        exact = {_EXACT + name: array for name, array in self.exchange.state().items()}
-        return exact, {f"{_PORTABLE}{index}": array for index, array in enumerate(self.exchange.residual())}
+        exact = {_EXACT + name: array for name, array in self._exchange.state().items()}
+        return exact, {f"{_PORTABLE}{index}": array for index, array in enumerate(self._exchange.residual())}
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         exact = {name.removeprefix(_EXACT): a for name, a in arrays.items() if name.startswith(_EXACT)}
         if exact:
-            self.exchange.load_state(exact)
+            self._exchange.load_state(exact)
         elif self._coded and f"{_PORTABLE}0" in arrays:
-            self.exchange.load_residual([arrays[f"{_PORTABLE}{i}"] for i in range(len(self._rule.weights))])
+            self._exchange.load_residual([arrays[f"{_PORTABLE}{i}"] for i in range(len(self._rule.weights))])
