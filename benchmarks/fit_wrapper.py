@@ -8,15 +8,12 @@ core each. The runs are interleaved, and the table gives medians with their rang
 
 import argparse
 import json
-import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from testbed.hosts import missing, start_hosts
+from benchmarks.harness import launch, spread, two_hosts
 
-ROOT = Path(__file__).parent.parent
 BATCH, WARMUP = 128, 10
 
 
@@ -56,10 +53,6 @@ def commands(bits: int, steps: int, output: Path) -> dict[str, list[object]]:
     return {"trainer": trainer, "wrapper": wrapper}
 
 
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rate", default="1gbit", help="the link's speed, in tc's units")
@@ -71,18 +64,15 @@ def main() -> None:
     if options.as_rank:
         fit(options.bits[0], options.steps, options.as_rank)
         return
-    if lack := missing():
-        sys.exit(lack)
 
-    launch = ["mpirun", "-np", 2, "-H", "a,b", "--bind-to", "none", sys.executable]
     print("| bits | trainer, images/s | fit, images/s | fit / trainer |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder, start_hosts(rate=options.rate, one_core=True) as hosts:
+    with tempfile.TemporaryDirectory() as folder, two_hosts(options.rate) as hosts:
         output = Path(folder, "result.json")
         for bits in options.bits:
             speeds: dict[str, list[float]] = {"trainer": [], "wrapper": []}
             for _ in range(options.rounds):
                 for name, command in commands(bits, options.steps, output).items():
-                    hosts.run("a", *launch, *command, cwd=ROOT, timeout=300 + 10 * options.steps, check=True)
+                    launch(hosts, *command)
                     speeds[name].append(json.loads(output.read_text())["images_per_second"])
             ratios = [ours / theirs for theirs, ours in zip(*speeds.values(), strict=True)]
             cells = [*(spread(each, ".0f") for each in speeds.values()), spread(ratios, ".2f")]
