@@ -106,7 +106,8 @@ def test_the_page_draws_every_chart_offline_and_names_stay_text(runs, capsys, tm
     assert "CONSOLE" not in done.stderr
     assert "<title>hvdtrain report" in done.stdout
     sections = re.findall(r"<section>.*?</section>", done.stdout, re.DOTALL)
-    assert [each.count('class="js-line"') for each in sections] == [4, 4, 4, 4, 2, 2, 2, 0]
+    plots = [each.partition('class="infolayer"')[0] for each in sections]  # without the legends
+    assert [each.count('class="js-line"') for each in plots] == [4, 4, 4, 4, 2, 2, 2, 0]
     assert sections[-1].count('class="point"') == 2 * 2 * 3
     for section in sections[:-1]:
         legend = re.findall(r'<text class="legendtext"(?: [\w-]+="[^"]*")*>([^<]*)</text>', section)
