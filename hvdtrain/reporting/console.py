@@ -133,6 +133,7 @@ class Console(Listener):
             # Made after the first step, whose tracing would spoil the estimate of the time left.
             layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} {remaining} left{postfix}"
             options = {"ncols": self._width or 80, "bar_format": layout, "mininterval": 0.3, "leave": False}
+            options["nrows"] = 24  # A rank's pseudo-terminal has no rows, and tqdm would hide the bar.
             self._bar = tqdm(total=self._run.total_steps, initial=step.step - 1, file=sys.stdout, **options)
         self._bar.set_description_str(f"epoch {step.epoch}", refresh=False)
         self._bar.set_postfix_str(f"loss {step.loss:.3f}, {step.images_per_second:,.0f} img/s", refresh=False)

@@ -113,7 +113,7 @@ def check_overlap(world, engine):
         # Backprop stops here, so a bucket that has not left yet never will: no race decides the test.
         wanted = set(range(layers - 2 - layer))
         deadline = time.monotonic() + 10
-        while (arrived := {bucket for name, bucket, *_ in list(exchange.trace) if name == stage}) < wanted:
+        while wanted - (arrived := {bucket for name, bucket, *_ in list(exchange.trace) if name == stage}):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.002)
