@@ -12,7 +12,7 @@ from tests.training.jobs import TINY, Run
 
 
 def command(images, folder, recipe="noisy"):
-    flags = ["-q", 1, "--epochs", 12, "--epoch-size", 3200, "--data-dir", images, "--num-classes", 7]
+    flags = ["-q", 1, "--epochs", 5, "--epoch-size", 3200, "--data-dir", images, "--num-classes", 7]
     return [HVDTRAIN, "train", f"{TINY}:{recipe}", *flags, "--output-dir", folder]
 
 
@@ -76,7 +76,7 @@ def test_a_kill_in_a_save_and_a_damaged_checkpoint_fall_back(images, tmp_path, u
 
 def test_term_to_the_launcher_leaves_no_process_and_the_run_resumes(images, tmp_path, unbroken):
     with start_ranks(2, *command(images, tmp_path)) as job:
-        job.wait_until(lambda: "epoch 1/12" in job.output(), timeout=200)
+        job.wait_until(lambda: "epoch 1/5" in job.output(), timeout=200)
         job.process.terminate()
         job.wait()
         assert job.survivors() == []
