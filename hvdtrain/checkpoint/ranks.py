@@ -79,7 +79,12 @@ class Checkpoints:
 
     def amend(self, step: int, info: dict[str, Any], *, score: float | None) -> None:
         """Give a saved step its score, and replace entries of its `info`."""
-        self._world.on_chief(lambda: self._store.amend(step, info, score))
+
+        def on_chief() -> None:
+            self._store.amend(step, info, score)
+            self._store.prune(self._keep)  # the score may have unseated the best
+
+        self._world.on_chief(on_chief)
 
     def restore(self, checkpoint: Checkpoint, layout: str) -> dict[str, np.ndarray]:
         """This rank's arrays: its own where they were stored and still fit, else the means."""

@@ -32,13 +32,16 @@ def runs(images, tmp_path_factory):
         jobs[f"{name}-3"] = f"noisy {flags} --max-steps 3"
         jobs[f"{name}-3>{name}-7"] = f"noisy {flags} --max-steps 7 --eval-every 2"
         jobs[f"{name}-7>{name}-resumed"] = f"noisy {flags} --checkpoint-every 1"
-    jobs |= {f"fp32>{name}": command for name, (command, _) in REFUSED.items()}
+    jobs |= {f"fp32-3>{name}": command for name, (command, _) in REFUSED.items()}
     jobs |= {
         "fp32>again": "noisy",
         "fp32-3>again-3": "noisy --max-steps 3",
         "fp32>longer": "noisy --epochs 3",
         "three": "noisy --epochs 3",
         "fp32>restarted": "plain -r --max-steps 1",
+        # With no corrupt image, which weighs a little otherwise under codes.
+        "exact": "noisy --dataset digits --max-steps 4",
+        "warm": f"noisy --dataset digits --max-steps 4 {EXCHANGES['q1']}",
         "auto-3": "noisy --compression auto --max-steps 3",
         "auto-3>auto": "noisy --compression auto",
     }
@@ -68,9 +71,9 @@ def test_the_exchanges_really_differ(runs):
 
 
 def test_the_warm_start_is_exact_and_ends(runs):
-    sent = runs["q1"].column("bytes_sent")
+    sent = runs["warm"].column("bytes_sent")
     assert min(sent[:2]) > 5 * max(sent[2:])
-    np.testing.assert_allclose(runs["q1"].column("loss")[:3], runs["fp32"].column("loss")[:3], rtol=1e-5)
+    np.testing.assert_allclose(runs["warm"].column("loss")[:3], runs["exact"].column("loss")[:3], rtol=1e-5)
 
 
 def test_max_steps_ends_with_an_evaluation(runs):
@@ -99,7 +102,7 @@ def test_a_different_run_is_refused_untouched(runs, name):
     assert runs[name].status == 2
     assert REFUSED[name][1] in runs[name].output
     assert "--restart" in runs[name].output
-    assert contents(runs[name].folder) == contents(runs["fp32"].folder)
+    assert contents(runs[name].folder) == contents(runs["fp32-3"].folder)
 
 
 def test_restart_moves_the_old_run_aside(runs):
