@@ -37,8 +37,8 @@ class Contender:
 
 
 MODELS = {
-    "cifar-cnn": Model(128, 32, 10, "adam", 1e-3, steps=40, megabytes=17),
-    "alexnet": Model(32, 224, 1000, "sgd", 1e-4, steps=5, megabytes=250),
+    "cifar-cnn": Model(128, 32, 10, "adam", 1e-3, steps=20, megabytes=17),
+    "alexnet": Model(32, 224, 1000, "sgd", 1e-4, steps=3, megabytes=250),
 }
 CONTENDERS = {
     "hvdtrain fp32": Contender("ours", "steps", "--compression=none", 1),

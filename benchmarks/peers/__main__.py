@@ -3,9 +3,10 @@
 import argparse
 import json
 import statistics
-import subprocess
 import sys
+import tempfile
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,17 @@ from testbed.hosts import Hosts
 Results = dict[str, list[dict[str, Any]]]
 
 
-def measure(hosts: Hosts, folder: Path, model: str, name: str) -> dict[str, Any]:
-    output = folder / "launch.json"
-    output.unlink(missing_ok=True)
-    try:
-        launch(hosts, "-m", "benchmarks.peers.rank", model, name, output, timeout=300)
-    except (RuntimeError, subprocess.TimeoutExpired) as error:
-        print(error, file=sys.stderr)
-    # A peer that crashes on its way out has still been measured.
-    return json.loads(output.read_bytes()) if output.exists() else {}
+def measure(hosts: Hosts, model: str, name: str) -> dict[str, Any]:
+    """Each phase as the slower rank saw it, or nothing if the launch failed."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            launch(hosts, "-m", "benchmarks.peers.rank", model, name, folder, timeout=600)
+        except RuntimeError as error:  # A peer that crashes on its way out has still been measured.
+            print(error, file=sys.stderr)
+        ranks = [json.loads(path.read_bytes()) for path in Path(folder).iterdir()]
+    if len(ranks) < 2:
+        return {}
+    return {phase: max((each[phase] for each in ranks), key=itemgetter("seconds")) for phase in ranks[0]}
 
 
 def speeds(model: str, launches: list[dict[str, Any]], phase: str) -> list[float]:
@@ -81,7 +84,7 @@ def main() -> None:
         for model, results in measured.items():
             for number in range(flags.rounds):
                 for name, launches in results.items():
-                    run = partial(measure, hosts, record.folder, model, name)
+                    run = partial(measure, hosts, model, name)
                     launches += filter(None, [record.once(f"{model}/{name}/{number}", run)])
     text = "\n".join(results_table(model, results, flags.rounds) for model, results in measured.items())
     print(text)

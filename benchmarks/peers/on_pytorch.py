@@ -55,7 +55,9 @@ def steps(name: str, hook: str) -> Steps:
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
     distributed.init_process_group("gloo", "tcp://a:23457", rank=rank, world_size=2)
-    model = nn.parallel.DistributedDataParallel(build(name, spec.classes), gradient_as_bucket_view=True)
+    # With several buckets, PowerSGD's callbacks race on Gloo's threads and the ranks crash.
+    options = {"gradient_as_bucket_view": True, "bucket_cap_mb": 1000 if hook == "powersgd" else None}
+    model = nn.parallel.DistributedDataParallel(build(name, spec.classes), **options)
     if hook == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif hook == "powersgd":

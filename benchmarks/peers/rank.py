@@ -1,11 +1,12 @@
-"""One rank of one contender: `rank MODEL CONTENDER OUTPUT`. It shapes its own host's link."""
+"""One rank of one contender: `rank MODEL CONTENDER FOLDER`. It shapes its own host's link."""
 
 import importlib
 import json
 import os
+import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks.peers import CONTENDERS, MODELS
 from testbed.hosts import shaping
 
 #: Enough for graphs to be traced, DDP to rebuild its buckets and PowerSGD to start.
-WARMUP = 4
+WARMUP = 3
 #: Where the link needs longer than this for all the steps, fewer are timed.
 SECONDS = 3
 
@@ -27,30 +28,27 @@ def shape(rate: str | None) -> None:
 
 def timed(step: Callable[[], object], steps: int) -> dict[str, float]:
     counter = Path("/sys/class/net/eth0/statistics/tx_bytes")
-    sent, began = int(counter.read_text()), time.perf_counter()
-    for _ in range(steps):
-        step()
-    seconds = time.perf_counter() - began
-    return {"steps": steps, "seconds": seconds / steps, "bytes": (int(counter.read_text()) - sent) / steps}
+    sent = int(counter.read_text())
+    seconds = statistics.median(timeit.repeat(step, "gc.enable()", number=1, repeat=steps))
+    return {"steps": steps, "seconds": seconds, "bytes": (int(counter.read_text()) - sent) / steps}
 
 
-def main(model_name: str, name: str, output: str) -> None:
+def main(model_name: str, name: str, folder: str) -> None:
     model, contender = MODELS[model_name], CONTENDERS[name]
     module = importlib.import_module(f"benchmarks.peers.{contender.module}")
     shape(None)
     steps, results = getattr(module, contender.function)(model_name, contender.variant), {}
     for phase in ("alone", "unshaped"):
         step = next(steps)
-        timed(step, WARMUP)
+        timed(step, 1 if phase == "alone" else WARMUP)
         results[phase] = timed(step, model.steps)
     for rate, bits_per_second in RATES.items():
         shape(rate)
         affordable = int(SECONDS * bits_per_second / (8e6 * model.megabytes * contender.share))
         if affordable:
             step()  # TCP finds the new rate
-        results[rate] = timed(step, min(model.steps, max(affordable, 1 if model.megabytes > 100 else 3)))
-    if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
-        Path(output).write_text(json.dumps(results))
+        results[rate] = timed(step, min(model.steps, max(affordable, 1 if model.megabytes > 100 else 2)))
+    Path(folder, f"rank-{os.environ['OMPI_COMM_WORLD_RANK']}.json").write_text(json.dumps(results))
     next(steps, None)
 
 
