@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
     def augment(image, seed):
-        return recipe.augment(image, seed, task)
+        return recipe.augment(image, seed, task) if recipe.augment else recipe.preprocess(image, task)
 
     position = dict(
         rank=0, size=1, global_batch=arguments.batch, seed=0, epoch=0, consumed=0, epoch_size=10**9

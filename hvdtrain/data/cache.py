@@ -75,7 +75,8 @@ def _save(path: Path, data: Dataset, stamps: dict[str, Stamp]) -> None:
 
 def _load(path: Path, root: str) -> tuple[Dataset, dict[str, Stamp]] | None:
     try:
-        with safe_open(path, "numpy") as file:
+        # Mapped, the file would count towards the rank's memory as well as the arrays copied from it.
+        with safe_open(path, "numpy", backend="pread") as file:
             about = json.loads(file.get_tensor("about").tobytes())
             stamps = {name: stamp and tuple(stamp) for name, stamp in about["stamps"].items()}
             if not unchanged(root, stamps):
