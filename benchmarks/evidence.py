@@ -42,11 +42,14 @@ def train(hosts: Hosts, data: Path, folder: Path, command: str) -> dict[str, Any
     return {**summary, "first_step_seconds": first, "step_seconds": statistics.fmean(rest)}
 
 
-def race(hosts: Hosts, record: Record, data: Path, *, in_full: bool) -> dict[str, dict[str, dict[str, Any]]]:
-    results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in RACERS}
+def race(
+    hosts: Hosts, record: Record, data: Path, chosen: list[str], *, in_full: bool
+) -> dict[str, dict[str, dict[str, Any]]]:
+    racers = {name: flags for name, flags in RACERS.items() if name in ("fp32", *chosen)}
+    results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in racers}
     for rate in RATES:
         hosts.shape(rate)
-        for name, flags in RACERS.items():
+        for name, flags in racers.items():
             computed = rate == "100mbit" and name in BASELINES and not in_full
             key = "-".join([rate, *name.replace(",", "").split(), *["sample"] * computed])
             command = f"{RACE} {flags}"
@@ -106,6 +109,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["race", "accuracy"], metavar="race|accuracy")
     parser.add_argument("--data-dir", type=Path, required=True, help="CIFAR-10, in any format")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/evidence"))
+    parser.add_argument("--racers", nargs="+", choices=RACERS, default=list(RACERS), help="besides fp32")
     parser.add_argument("--in-full", action="store_true", help="compute nothing: run the slow baselines too")
     flags = parser.parse_args()
     if unknown := set(flags.parts) - {"race", "accuracy"}:
@@ -113,7 +117,7 @@ def main() -> None:
     record, data = Record(flags.output_dir), flags.data_dir.resolve()
     with two_hosts() as hosts:
         if "race" in flags.parts:
-            results = race(hosts, record, data, in_full=flags.in_full)
+            results = race(hosts, record, data, flags.racers, in_full=flags.in_full)
             print(race_table(results))
             race_chart(results, record.folder / "race.png")
         if "accuracy" in flags.parts:
