@@ -7,7 +7,8 @@ With N hosts of one rank each, a step is taken to last
     max(busy, lead * alone + 2 (N - 1) / N * bytes / bandwidth) + 2 (N - 2) * latency
 
 `alone` is the step with no exchange, and `busy` the step on an unshaped link, which adds the processor's
-work for the exchange. `lead` is the share of a step in which nothing can travel, fitted for each model.
+work for the exchange. Both are medians over all wire formats, which differ in them by less than the runs do.
+`lead` is the share of a step in which nothing can travel, fitted for each model.
 The last bucket goes round the ring in every format, and `busy` already holds two of its hops.
 """
 
@@ -43,9 +44,13 @@ class Measured:
 
 
 def medians(record: Record, model: str, name: str) -> Measured:
-    launches = [each for key, each in record.items() if each and key.startswith(f"{model}/{name}/")]
-    seconds = {phase: statistics.median(each[phase]["seconds"] for each in launches) for phase in launches[0]}
-    return Measured(seconds, statistics.median(each["1gbit"]["bytes"] for each in launches))
+    def median(contender: str, phase: str, figure: str = "seconds") -> float:
+        launches = (each for key, each in record.items() if each and key.startswith(f"{model}/{contender}"))
+        return statistics.median(each[phase][figure] for each in launches)
+
+    pooled = {phase: median("hvdtrain", phase) for phase in ("alone", "unshaped")}
+    own = {link: median(f"{name}/", link) for link in RATES}
+    return Measured(pooled | own, median(f"{name}/", "1gbit", "bytes"))
 
 
 def project(model: str, formats: dict[str, Measured], latency: float) -> None:
