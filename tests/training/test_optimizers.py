@@ -44,4 +44,9 @@ def test_a_drop_in_the_rate_scales_the_whole_velocity():
     ("transfer", "wire"), [(0.01, "none"), (0.09, "fp16"), (0.3, "q4"), (1, "q1"), (99, "q1")]
 )
 def test_auto_compression_is_the_mildest_that_hides(transfer, wire):
-    assert mildest_wire(transfer, 0.1) == wire
+    assert mildest_wire(transfer, 0.1, adaptive=False) == wire
+
+
+@pytest.mark.parametrize(("transfer", "wire"), [(0.09, "fp16"), (0.6, "q4"), (99, "q4")])
+def test_auto_compression_keeps_four_bits_for_an_adaptive_optimizer(transfer, wire):
+    assert mildest_wire(transfer, 0.1, adaptive=True) == wire
