@@ -23,7 +23,8 @@ def charts(runs: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
             figure = _curves(runs, axis, lambda run, column=column: run.steps[column], f"val_{column}")  # type: ignore[misc]
             figure.update_yaxes(tickformat=".0%" if column == "accuracy" else "")
             yield f"{column.capitalize()} against {against}", figure
-    yield "Learning rate", _curves(runs, "step", lambda run: run.steps["learning_rate"])
+    rate = _curves(runs, "step", lambda run: run.steps["learning_rate"])
+    yield "Learning rate", rate.update_yaxes(rangemode="tozero")
     throughput = _curves(runs, "step", lambda run: run.steps["images_per_second"])
     yield "Images per second", throughput.update_yaxes(rangemode="tozero")
     sent = _curves(runs, "step", lambda run: run.steps["bytes_sent"].cumsum())
@@ -65,7 +66,7 @@ def _times(runs: Sequence[History]) -> go.Figure:
 
 
 def _figure() -> go.Figure:
-    margin = {"l": 10, "r": 10, "t": 10, "b": 10}
+    margin = {"l": 10, "r": 35, "t": 10, "b": 10}
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
     layout = {
         "template": "plotly_white",
@@ -73,6 +74,7 @@ def _figure() -> go.Figure:
         "margin": margin,
         "legend": legend,
         "showlegend": True,
+        "modebar": {"orientation": "v"},  # Along the top, it would cover the legend.
     }
     return go.Figure(layout=layout).update_layout(hoverlabel_namelength=-1)
 
