@@ -33,6 +33,7 @@ def main(arguments: argparse.Namespace) -> None:
     import tensorflow as tf
 
     from hvdtrain.data.pipeline import training_batches
+    from hvdtrain.training.stepper import training_transform
 
     recipe = load_recipe(arguments.recipe)
     size = recipe.defaults["image_size"]
@@ -50,9 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
             loss = tf.reduce_mean(weights * tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
-    def augment(image, seed):
-        return recipe.augment(image, seed, task) if recipe.augment else recipe.preprocess(image, task)
-
+    augment = training_transform(recipe, task)
     position = dict(
         rank=0, size=1, global_batch=arguments.batch, seed=0, epoch=0, consumed=0, epoch_size=10**9
     )

@@ -54,6 +54,10 @@ class RunFolder:
             return isinstance(error, BlockingIOError)
         return False
 
+    def is_ours(self) -> bool:
+        """Whether hvdtrain wrote the folder's config."""
+        return "hvdtrain" in self.read_config().get("versions", {})
+
     def read_config(self) -> dict[str, Any]:
         return _read(self.config)
 
@@ -64,8 +68,7 @@ class RunFolder:
     def holds_foreign_files(self) -> bool:
         """Whether a run here would overwrite results that hvdtrain did not write."""
         results = (self.config, self.summary, self.metrics, self.epochs, self.model)
-        ours = "hvdtrain" in self.read_config().get("versions", {})
-        return not ours and any(path.exists() for path in results)
+        return not self.is_ours() and any(path.exists() for path in results)
 
     def move_aside(self) -> Path | None:
         """Move the run's own files to `NAME.old-N`. The lock and the user's other files stay."""

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from hvdtrain.errors import HvdtrainError
 from hvdtrain.training.backprop import Batch
 from hvdtrain.training.plan import Plan
 from hvdtrain.training.position import Position
+from hvdtrain.training.recipe import Recipe, Task
 from hvdtrain.training.records import Step, TimeSpent
 from hvdtrain.training.replica import Outcome, Replica
 from hvdtrain.training.tracing import Tracer
@@ -26,16 +27,18 @@ MOST_SKIPS = 20
 _LOSS_SCALE_PATIENCE = 2000
 
 
-def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Any:
-    """An endless iterator of batches, which the caller closes."""
-    recipe, task = plan.recipe, plan.task
-
+def training_transform(recipe: Recipe, task: Task) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     def transform(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         return recipe.augment(image, seed, task) if recipe.augment else recipe.preprocess(image, task)
 
+    return transform
+
+
+def batches_from(plan: Plan, position: Position, rank: int, size: int) -> Any:
+    """An endless iterator of batches, which the caller closes."""
     return training_batches(
         plan.dataset.train,
-        transform,
+        training_transform(plan.recipe, plan.task),
         rank=rank,
         size=size,
         global_batch=plan.global_batch,

@@ -36,8 +36,7 @@ def read_history(name: str) -> History:
     folder = RunFolder(name)
     if not folder.path.is_dir():
         raise InputError(f"{name} is not a folder")
-    config = folder.read_config()
-    if "hvdtrain" not in config.get("versions", {}):
+    if not folder.is_ours():
         inside = sorted(str(path.parent) for path in folder.path.glob("*/config.json"))
         hint = f". Did you mean {' '.join(inside[:3])}?" if inside else ""
         raise InputError(f"{name} is no run folder: it has no config.json that hvdtrain wrote{hint}")
@@ -48,7 +47,7 @@ def read_history(name: str) -> History:
         times[int(spent["rank"][index]), row["host"]] += [spent[each][index] for each in ACTIVITIES]
     steps = _columns(folder.metrics, [each.name for each in fields(Step)])
     evaluations = _columns(folder.epochs, [each.name for each in fields(Evaluation)])
-    return History(name, status, config, steps, evaluations, dict(sorted(times.items())))
+    return History(name, status, folder.read_config(), steps, evaluations, dict(sorted(times.items())))
 
 
 def _columns(path: Path, names: list[str]) -> Columns:
