@@ -49,10 +49,10 @@ def assemble(world: World, devices: Devices, plan: Plan, earlier: dict[str, Any]
             log.info("--compression auto keeps its earlier choice, %s", wire)
         elif wire == "auto":
             wire = measure_and_choose(model, plan, engine)
-        if wire in ("q1", "q2") and settings.adaptive and world.is_chief and world.size > 1:
+        if wire in ("q1", "q2") and not settings.suits_low_bits and world.is_chief and world.size > 1:
             log.warning(
-                "%s-bit codes may train worse with %s than with momentum, as error feedback assumes a linear "
-                "update. If they do, use -q 4 or --distributed-after",
+                "%s-bit codes may train worse with %s than with momentum or adam, as it takes their error "
+                "for variance. If they do, use -q 4",
                 *(wire[1:], settings.optimizer),
             )
         return Replica(model, plan, engine, wire)

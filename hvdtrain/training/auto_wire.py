@@ -22,9 +22,8 @@ _HIDDEN_SHARE = 0.5
 _PROBE_VALUES = 2**20
 
 
-def mildest_wire(fp32_seconds: float, step_seconds: float, *, adaptive: bool) -> str:
-    # Under Adam, 1 bit loses more in steps than it saves in each (docs/strategies.md).
-    last = "q4" if adaptive else "q1"
+def mildest_wire(fp32_seconds: float, step_seconds: float, *, low_bits: bool) -> str:
+    last = "q1" if low_bits else "q4"
     hidden = _HIDDEN_SHARE * step_seconds
     return next(wire for wire, share in _SHARES.items() if wire == last or share * fp32_seconds <= hidden)
 
@@ -55,7 +54,7 @@ def measure_and_choose(model: keras.Model, plan: Plan, engine: Engine) -> str:
     transfer = quickest(lambda: collectives.allreduce(engine, probe)) * values / len(probe)
     for variable, value in zip(model.non_trainable_weights, statistics, strict=True):
         variable.assign(value)
-    wire = mildest_wire(transfer, step, adaptive=plan.settings.adaptive)
+    wire = mildest_wire(transfer, step, low_bits=plan.settings.suits_low_bits)
     log.info(
         "--compression auto: a step computes for %.0f ms and an fp32 exchange takes %.0f ms, so it is %s",
         *(1000 * step, 1000 * transfer, "fp32" if wire == "none" else wire),

@@ -9,10 +9,11 @@ from functools import partial
 
 import tensorflow as tf
 
+from hvdtrain.exchange.strategies import LocalRule
+from hvdtrain.training.directions import BETA_1, BETA_2, EPSILON, LocalAdam, LocalMomentum
 from hvdtrain.training.settings import Settings
 
 _ops = tf.raw_ops
-_EPSILON = 1e-7
 _FIRST_ACCUMULATOR = 0.1
 
 
@@ -26,7 +27,7 @@ def _ftrl_linear(weight: tf.Tensor) -> tf.Tensor:
 
 
 _Slots = dict[str, Callable[[tf.Tensor], tf.Tensor]]
-_ADAM = partial(_ops.ResourceApplyAdam, beta1=0.9, beta2=0.999, epsilon=_EPSILON)
+_ADAM = partial(_ops.ResourceApplyAdam, beta1=BETA_1, beta2=BETA_2, epsilon=EPSILON)
 #: Each optimizer's kernel, and how its slots start. A slot has the name of the kernel's argument.
 _KERNELS: dict[str, tuple[Callable[..., object], _Slots]] = {
     "sgd": (lambda var, grad, lr: _ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad), {}),
@@ -35,16 +36,16 @@ _KERNELS: dict[str, tuple[Callable[..., object], _Slots]] = {
     "adam": (_ADAM, {"m": tf.zeros_like, "v": tf.zeros_like}),
     "adamw": (_ADAM, {"m": tf.zeros_like, "v": tf.zeros_like}),
     "adadelta": (
-        partial(_ops.ResourceApplyAdadelta, rho=0.95, epsilon=_EPSILON),
+        partial(_ops.ResourceApplyAdadelta, rho=0.95, epsilon=EPSILON),
         {"accum": tf.zeros_like, "accum_update": tf.zeros_like},
     ),
-    "adagrad": (partial(_ops.ResourceApplyAdagradV2, epsilon=_EPSILON), {"accum": _accumulator}),
+    "adagrad": (partial(_ops.ResourceApplyAdagradV2, epsilon=EPSILON), {"accum": _accumulator}),
     "ftrl": (
         partial(_ops.ResourceApplyFtrl, l1=0.0, l2=0.0, lr_power=-0.5, multiply_linear_by_lr=True),
         {"accum": _accumulator, "linear": _ftrl_linear},
     ),
     "rmsprop": (
-        partial(_ops.ResourceApplyRMSProp, rho=0.9, momentum=0.0, epsilon=_EPSILON),
+        partial(_ops.ResourceApplyRMSProp, rho=0.9, momentum=0.0, epsilon=EPSILON),
         {"ms": tf.zeros_like, "mom": tf.zeros_like},
     ),
 }
@@ -60,9 +61,7 @@ class Optimizer:
         self._kernel, slots = _KERNELS[self._name]
         self._slots = {name: [tf.Variable(start(w)) for w in weights] for name, start in slots.items()}
         self._updates = tf.Variable(0, dtype=tf.int64)
-        self.velocities: Sequence[tf.Variable] = (
-            self._slots["accum"] if self._name in ("momentum", "nesterov") else []
-        )
+        self._has_momentum = self._name in ("momentum", "nesterov")
 
     def variables(self) -> dict[str, tf.Variable]:
         slots = {f"{name}/{i}": slot for name, each in self._slots.items() for i, slot in enumerate(each)}
@@ -70,32 +69,43 @@ class Optimizer:
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
         shared = {"lr": rate}
-        if self.velocities:
+        if self._has_momentum:
             shared["momentum"] = self._momentum
         if self._kernel is _ADAM:
             count = tf.cast(self._updates.assign_add(1), tf.float32)
-            shared.update(beta1_power=0.9**count, beta2_power=0.999**count)
-        if self._name == "adamw":
-            for weight, decay in zip(self.weights, self._decays, strict=True):
-                if decay:
-                    weight.assign_sub(rate * decay * weight)
-        else:
-            gradients = self._decayed(gradients)
+            shared.update(beta1_power=BETA_1**count, beta2_power=BETA_2**count)
+        self._shrink(rate)
+        gradients = self._decayed(gradients)
         for index, (weight, gradient) in enumerate(zip(self.weights, gradients, strict=True)):
             slots = {name: each[index].handle for name, each in self._slots.items()}
             self._kernel(var=weight.handle, grad=gradient, **slots, **shared)
 
-    def accelerate(self, gradients: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        decayed = self._decayed(gradients)
-        velocities = [self._momentum * old + g for old, g in zip(self.velocities, decayed, strict=True)]
-        if self._name == "nesterov":
-            return [g + self._momentum * new for new, g in zip(velocities, decayed, strict=True)], velocities
-        return velocities, velocities
+    def local(self, wire: str, ranks: int) -> LocalRule | None:
+        def estimate(shares: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            return self._decayed([each * ranks for each in shares])
 
-    def descend(self, directions: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
-        for weight, direction in zip(self.weights, directions, strict=True):
-            _ops.ResourceApplyGradientDescent(var=weight.handle, alpha=rate, delta=direction)
+        slots = self._slots
+        if self._has_momentum and wire.startswith("q"):
+            return LocalMomentum(estimate, slots["accum"], self._momentum, nesterov=self._name == "nesterov")
+        # From 4 bits up, Adam after the codes loses nothing, and it has the true second moment.
+        if self._kernel is _ADAM and wire in ("q1", "q2"):
+            return LocalAdam(estimate, slots["m"], slots["v"], self._updates, ranks)
+        return None
+
+    def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
+        self._shrink(rate)
+        share = rate / ranks
+        for weight, total in zip(self.weights, sums, strict=True):
+            _ops.ResourceApplyGradientDescent(var=weight.handle, alpha=share, delta=total)
+
+    def _shrink(self, rate: tf.Tensor) -> None:
+        """AdamW's weight decay, which bypasses the gradient."""
+        for weight, decay in zip(self.weights, self._decays, strict=True):
+            if decay and self._name == "adamw":
+                weight.assign_sub(rate * decay * weight)
 
     def _decayed(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self._name == "adamw":
+            return list(gradients)
         rows = zip(gradients, self.weights, self._decays, strict=True)
         return [gradient + decay * weight if decay else gradient for gradient, weight, decay in rows]

@@ -165,6 +165,11 @@ class Settings:
         return self.optimizer not in _PLAIN_OPTIMIZERS
 
     @property
+    def suits_low_bits(self) -> bool:
+        """Whether the optimizer is linear, or can run before the codes (see `directions.py`)."""
+        return not self.adaptive or self.optimizer in ("adam", "adamw")
+
+    @property
     def scaling(self) -> str:
         return self.lr_scaling or ("sqrt" if self.adaptive else "linear")
 

@@ -1,4 +1,4 @@
-"""A run folder written in format 1 must open in every later release. Never write it anew."""
+"""Run folders written in format 1 must open in every later release. Never write them anew."""
 
 import json
 import shutil
@@ -11,6 +11,9 @@ from tests.training.jobs import Run, run_jobs
 
 STORED = Run(Path(__file__).with_name("format-1") / "run")
 COMMAND = "noisy --dataset digits --image-size 4 -q 1 --epochs 1"
+#: Its moments are stored once for all ranks, and its residuals are of gradients.
+ADAM = Run(STORED.folder.with_name("adam"))
+ADAM_COMMAND = "plain --dataset digits --image-size 4 --optimizer adam -q 1 --epochs 1"
 
 
 @pytest.fixture(scope="module")
@@ -18,9 +21,9 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
     shutil.copytree(STORED.folder, folder / "stored")
     (folder / "stored/model.keras").unlink()  # so that it is made again from the checkpoint
-    return run_jobs(
-        2, folder, {"stored>same": f"{COMMAND} --max-steps 30", "stored>on": COMMAND, "new": COMMAND}
-    )
+    shutil.copytree(ADAM.folder, folder / "adam")
+    jobs = {"stored>same": f"{COMMAND} --max-steps 30", "stored>on": COMMAND, "new": COMMAND}
+    return run_jobs(2, folder, {**jobs, "adam>adam-on": f"{ADAM_COMMAND} --max-steps 31"})
 
 
 def test_its_checkpoint_gives_the_model_that_it_gave_then(runs):
@@ -35,6 +38,16 @@ def test_it_resumes_with_each_ranks_own_state(runs):
     assert runs["on"].table()[:30] == STORED.table()
     # Another processor may round otherwise, and the codes can turn that into a flipped bit.
     assert runs["on"].summary["val_loss"] == pytest.approx(runs["new"].summary["val_loss"], rel=0.05)
+
+
+def test_shared_adam_moments_become_each_ranks_own(runs):
+    assert runs["adam-on"].status == 0, runs["adam-on"].output
+    stored = ADAM.arrays()
+    assert runs["adam-on"].arrays()["optimizer/updates"] == stored["optimizer/updates"] + 1 == 31
+    for rank in range(2):
+        own = runs["adam-on"].arrays(f"rank-{rank}")
+        for name in (name for name in stored if name.startswith("optimizer/v/")):
+            assert (own[name] >= 0.998 * stored[name]).all() and stored[name].any()
 
 
 def test_the_report_reads_it(tmp_path, capsys):

@@ -21,7 +21,7 @@ class Driver:
         from hvdtrain.exchange.strategies import StepInput
         from hvdtrain.exchange.strategies.partial import Partial
 
-        self.weights, self.velocities = [tf.Variable(tf.zeros(shape)) for shape in SHAPES], []
+        self.weights = [tf.Variable(tf.zeros(shape)) for shape in SHAPES]
         options = {"partitions": partitions, "staleness": staleness, "average_every": average_every}
         self.strategy = Partial(engine.network, self, wire, 1, **options)
 
@@ -36,6 +36,9 @@ class Driver:
 
     def variables(self):
         return {}
+
+    def local(self, wire, ranks):
+        return None
 
     def apply(self, gradients, rate):
         for weight, gradient in zip(self.weights, gradients, strict=True):

@@ -23,7 +23,7 @@ def runs(images, tmp_path_factory):
         "bfloat16": "plain --epochs 4 --precision mixed_bfloat16",
         "xla": "plain --epochs 4 --xla",
         "q16": "plain --epochs 4 --optimizer nesterov -q 16",
-        "adam-q1": "plain --optimizer adam -q 1 --max-steps 1",
+        "rmsprop-q1": "plain --optimizer rmsprop -q 1 --max-steps 1",
         "target": "plain --epochs 50 --target-accuracy 70% --eval-every 3",
         "timed": "plain --epochs 100000 --time-limit 1",
         "full": "noisy --epochs 6 -q 1 --timeline trace.json --profile 2:3 --keep-checkpoints 2",
@@ -58,8 +58,8 @@ def test_other_arithmetic_follows_float32(runs, name, like, tolerance):
     assert runs[name].summary["val_loss"] == pytest.approx(runs[like].summary["val_loss"], rel=tolerance)
 
 
-def test_low_bit_codes_with_an_adaptive_optimizer_get_a_warning(runs):
-    assert "1-bit codes may train worse with adam" in runs["adam-q1"].output
+def test_low_bit_codes_with_an_optimizer_that_follows_them_get_a_warning(runs):
+    assert "1-bit codes may train worse with rmsprop" in runs["rmsprop-q1"].output
     assert "may train worse" not in runs["full"].output
 
 

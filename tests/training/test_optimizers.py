@@ -32,6 +32,41 @@ def test_each_optimizer_matches_keras_at_a_constant_rate(name):
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["momentum", "nesterov", "adam", "adamw"])
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_ranks_that_agree_propose_the_first_step_of_one_machine(name, ranks):
+    """One rank also proposes all later ones."""
+    start, *gradients = np.random.default_rng(0).normal(size=(6, 50)).astype(np.float32)
+    whole, part = (
+        Optimizer(Settings(optimizer=name, weight_decay=0.01), [tf.Variable(start)], [True]) for _ in range(2)
+    )
+    local, rate = part.local("q1", ranks), tf.constant(0.1)
+    for gradient in gradients if ranks == 1 else gradients[:1]:
+        whole.apply([tf.constant(gradient)], rate)
+        (direction,), commit = local.propose([tf.constant(gradient / ranks)])
+        part.descend([direction * ranks], rate, ranks)
+        commit()
+    np.testing.assert_allclose(part.weights[0], whole.weights[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("signal", [0.1, 1, 10])
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_adam_on_each_rank_moves_about_as_far_as_on_one_machine(ranks, signal):
+    """Gradients are `signal` plus unit noise for each rank. One rank stands for all, as they are alike."""
+    whole, part = (
+        Optimizer(Settings(optimizer="adam"), [tf.Variable(tf.zeros(4000))], [False]) for _ in "ab"
+    )
+    local, rate, rng = part.local("q1", ranks), tf.constant(1.0), np.random.default_rng(0)
+    for _ in range(150):
+        shares = rng.normal(signal, size=(ranks, 4000)).astype(np.float32) / ranks
+        whole.apply([tf.constant(shares.sum(0))], rate)
+        directions, commit = local.propose([tf.constant(shares[0])])
+        part.descend(directions, rate, 1)
+        commit()
+    # At 8 ranks, a second moment of the rank's own squares would give 0.4.
+    assert 0.7 < np.mean(part.weights[0]) / np.mean(whole.weights[0]) < 1.05
+
+
 def test_a_drop_in_the_rate_scales_the_whole_velocity():
     weight = tf.Variable([0.0])
     optimizer = Optimizer(Settings(), [weight], [False])
@@ -44,9 +79,9 @@ def test_a_drop_in_the_rate_scales_the_whole_velocity():
     ("transfer", "wire"), [(0.01, "none"), (0.09, "fp16"), (0.3, "q4"), (1, "q1"), (99, "q1")]
 )
 def test_auto_compression_is_the_mildest_that_hides(transfer, wire):
-    assert mildest_wire(transfer, 0.1, adaptive=False) == wire
+    assert mildest_wire(transfer, 0.1, low_bits=True) == wire
 
 
 @pytest.mark.parametrize(("transfer", "wire"), [(0.09, "fp16"), (0.6, "q4"), (99, "q4")])
-def test_auto_compression_keeps_four_bits_for_an_adaptive_optimizer(transfer, wire):
-    assert mildest_wire(transfer, 0.1, adaptive=True) == wire
+def test_auto_compression_can_stop_at_four_bits(transfer, wire):
+    assert mildest_wire(transfer, 0.1, low_bits=False) == wire

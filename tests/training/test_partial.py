@@ -7,6 +7,7 @@ from tests.training.jobs import run_jobs
 
 PARTIAL = "--strategy partial"
 SAME = {"momentum": "plain", "adam": "plain --optimizer adam", "coded": "plain -q 1"}
+SAME["coded-adam"] = "plain -q 1 --optimizer adamw"
 STALE = f"noisy {PARTIAL} --partitions 2 --staleness 3 --average-every 4"
 RESUMED = {"stale": f"{STALE} --optimizer adam", "stale-coded": f"{STALE} -q 4", "sync": f"noisy {PARTIAL}"}
 

@@ -46,6 +46,18 @@ def dropout():
     return keras.layers.Dropout(0.2)
 
 
+def uneven_gradients():
+    """Passes values on as they are, and scales each unit's gradient by 1 to 1/1000. Adam does not care."""
+    import keras
+    import numpy as np
+
+    def call(x):
+        scaled = x * np.logspace(0, -3, x.shape[-1], dtype=np.float32)
+        return scaled + keras.ops.stop_gradient(x - scaled)
+
+    return keras.layers.Lambda(call)
+
+
 def misbehaving(act):
     """A layer that calls `act(layer, x, number of the call)` while training, on rank 1 alone."""
 
@@ -123,6 +135,7 @@ plain = Recipe(
     },
 )
 noisy = replace(plain, name="noisy", build=network(batch_norm, dropout))
+uneven = replace(plain, build=network(uneven_gradients))
 normed = replace(plain, name="normed", build=network(batch_norm))
 wider = replace(noisy, build=network(batch_norm, dropout, width=33))
 dying = replace(noisy, build=build_and_die_in_third_save)

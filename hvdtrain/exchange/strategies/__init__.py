@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -37,21 +37,37 @@ class StepOutput(NamedTuple):
     kept: tf.Tensor
 
 
+class Proposal(NamedTuple):
+    #: Where this rank alone would move each weight, at a rate of 1.
+    directions: Sequence[tf.Tensor]
+    #: Advances the optimizer's state. It is not called for a step that is skipped.
+    commit: Callable[[], None]
+
+
+class LocalRule(Protocol):
+    """An optimizer's arithmetic, done on each rank before the exchange."""
+
+    #: What a checkpoint calls the codes' residual. One in other units must not be taken for it.
+    residual_name: str
+    per_rank: Sequence[tf.Variable]
+
+    def propose(self, gradients: Sequence[tf.Tensor]) -> Proposal: ...
+
+
 class UpdateRule(Protocol):
     """An optimizer, as strategies see it. Weights are in the order that backprop reaches them."""
 
     weights: Sequence[tf.Variable]
-    #: The state of plain or Nesterov momentum, one per weight; empty for any other rule.
-    velocities: Sequence[tf.Variable]
 
     def variables(self) -> dict[str, tf.Variable]: ...
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None: ...
 
-    def accelerate(self, gradients: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """The directions that momentum would move in, and the new velocities. Nothing is assigned."""
+    def local(self, wire: str, ranks: int) -> LocalRule | None:
+        """Where this is not None, the wire format should carry its directions instead of gradients."""
 
-    def descend(self, directions: Sequence[tf.Tensor], rate: tf.Tensor) -> None: ...
+    def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
+        """Move along the mean of the ranks' directions."""
 
 
 class Strategy(Protocol):

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from hvdtrain.exchange.engines import Engine
 from hvdtrain.exchange.gradients import GradientExchange
-from hvdtrain.exchange.strategies import StepInput, StepOutput, UpdateRule
+from hvdtrain.exchange.strategies import LocalRule, StepInput, StepOutput, UpdateRule
 
-_EXACT, _PORTABLE = "exchange/", "residual/"
+_EXACT = "exchange/"
 
 
 class Allreduce:
@@ -19,12 +19,12 @@ class Allreduce:
         self._exchange = GradientExchange(engine, shapes, wire, controls=controls)
         self.wire, self.meter, self.lag = self._exchange.wire, self._exchange.meter, 0
         self._coded = self.wire.startswith("q")
-        # Momentum after the codes would amplify their error tenfold before feedback cancels it. So each
-        # rank keeps a velocity of its own and sends that; their mean is the velocity of one big machine.
-        self.per_rank = rule.velocities if self._coded else ()
+        self._local = rule.local(self.wire, self._ranks)
+        self.per_rank = self._local.per_rank if self._local else ()
+        self._portable = self._local.residual_name if self._local else "residual"
 
     def update(self, step: StepInput) -> StepOutput:
-        return self._sum_velocities(step) if self.per_rank else self._sum_gradients(step)
+        return self._sum_directions(step, self._local) if self._local else self._sum_gradients(step)
 
     def _sum_gradients(self, step: StepInput) -> StepOutput:
         sums, controls, finite = self._exchange.sum(step.gradients, step.controls, exact=step.exact)
@@ -38,14 +38,13 @@ class Allreduce:
         tf.cond(finite, apply, lambda: None)
         return StepOutput(controls, finite, finite)
 
-    def _sum_velocities(self, step: StepInput) -> StepOutput:
-        directions, velocities = self._rule.accelerate([each * self._ranks for each in step.gradients])
+    def _sum_directions(self, step: StepInput, local: LocalRule) -> StepOutput:
+        directions, commit = local.propose(step.gradients)
         sums, controls, finite = self._exchange.sum(directions, step.controls, exact=step.exact)
 
         def apply() -> None:
-            self._rule.descend(sums, step.rate / self._ranks)
-            for variable, velocity in zip(self._rule.velocities, velocities, strict=True):
-                variable.assign(velocity)
+            self._rule.descend(sums, step.rate, self._ranks)
+            commit()
 
         tf.cond(finite, apply, lambda: None)
         return StepOutput(controls, finite, finite)
@@ -54,11 +53,13 @@ class Allreduce:
         if not self._coded:
             return {}, {}
         exact = {_EXACT + name: array for name, array in self._exchange.state().items()}
-        return exact, {f"{_PORTABLE}{index}": array for index, array in enumerate(self._exchange.residual())}
+        return exact, {f"{self._portable}/{i}": array for i, array in enumerate(self._exchange.residual())}
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         exact = {name.removeprefix(_EXACT): a for name, a in arrays.items() if name.startswith(_EXACT)}
         if exact:
             self._exchange.load_state(exact)
-        elif self._coded and f"{_PORTABLE}0" in arrays:
-            self._exchange.load_residual([arrays[f"{_PORTABLE}{i}"] for i in range(len(self._rule.weights))])
+        elif self._coded and f"{self._portable}/0" in arrays:
+            self._exchange.load_residual(
+                [arrays[f"{self._portable}/{i}"] for i in range(len(self._rule.weights))]
+            )

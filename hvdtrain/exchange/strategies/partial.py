@@ -77,7 +77,7 @@ class Partial:
         self.wire, self.meter, self.lag = wire, Meter(), staleness
         self.per_rank: Sequence[tf.Variable] = [*rule.weights, *rule.variables().values()]
         self._network, self._rule, self._ranks = network, rule, network.world.size
-        self._sends_velocity = wire.startswith("q") and bool(rule.velocities)  # as `Allreduce` explains
+        self._local = rule.local(wire, self._ranks)
         self._average_every = average_every if partitions > 1 or staleness else None
         self._ring = Channel(network, network.world.ring, network.new_tag(), self.meter)
 
@@ -92,9 +92,8 @@ class Partial:
         network.world.on_shutdown(self._settle)
 
     def update(self, step: StepInput) -> StepOutput:
-        rule, own, velocities = self._rule, step.gradients, None
-        if self._sends_velocity:
-            own, velocities = rule.accelerate([each * self._ranks for each in own])
+        rule, proposal = self._rule, self._local.propose(step.gradients) if self._local else None
+        own = proposal.directions if proposal else step.gradients
         sound = all_finite(own)
         with tf.device("CPU:0"):
             types = [tf.bool, tf.bool, tf.float32, *[tf.float32] * len(own)]
@@ -104,14 +103,9 @@ class Partial:
         values = [tf.reshape(each, weight.shape) for each, weight in zip(flat, rule.weights, strict=True)]
         # Under staleness the peers have moved on before they hear of a bad gradient, so only it is dropped.
         moves, kept = (tf.constant(True), sound) if self.lag else (applied, applied)
-
-        def keep_velocities() -> None:
-            for variable, velocity in zip(rule.velocities, velocities or (), strict=True):
-                variable.assign(velocity)
-
-        if velocities:
-            tf.cond(moves, lambda: rule.descend(values, step.rate / self._ranks), lambda: None)
-            tf.cond(kept, keep_velocities, lambda: None)
+        if proposal:
+            tf.cond(moves, lambda: rule.descend(values, step.rate, self._ranks), lambda: None)
+            tf.cond(kept, proposal.commit, lambda: None)
         else:
             tf.cond(moves, lambda: rule.apply(values, step.rate), lambda: None)
         tf.cond(average, self._average, lambda: None)
