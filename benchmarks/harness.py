@@ -1,6 +1,7 @@
 """What the benchmarks on test hosts share: launching, a record that survives a stop, and tables."""
 
 import json
+import signal
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ def two_hosts(rate: str | None = None) -> Iterator[Hosts]:
     """Two hosts with one core each."""
     if lack := missing():
         sys.exit(lack)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the hosts and their ranks end too
     with start_hosts(rate=rate, one_core=True) as hosts:
         yield hosts
 
