@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvdtrain.errors import InputError
 from hvdtrain.exchange.codecs import FORMATS, WIRES
 from hvdtrain.exchange.engines import Engine
-from hvdtrain.exchange.engines.meter import Meter, Span
+from hvdtrain.exchange.engines.meter import Meter
 from hvdtrain.exchange.layout import Layout, Piece
 
 
@@ -51,29 +51,6 @@ class GradientExchange:
         sums, finite = self._reducer.sum(flat, exact) if self._layout.buckets else (flat, tf.constant(True))
         *shaped, control_sums = (tf.reshape(x, shape) for x, shape in zip(sums, shapes, strict=True))
         return shaped, control_sums, finite
-
-    @property
-    def bytes_sent(self) -> int:
-        """What this rank has sent so far, without the transport's own framing."""
-        return self.meter.bytes_sent
-
-    @property
-    def wait_seconds(self) -> float:
-        """The time so far between the last gradient of a step and its sums."""
-        return self.meter.wait_seconds
-
-    @property
-    def trace(self) -> list[Span] | None:
-        """Set this to a list to collect `(name, bucket, start, end)` in `time.perf_counter` seconds.
-
-        The names are encode, transfer, reduce and decode. On the horovod engine, set it before the
-        step is traced.
-        """
-        return self.meter.trace
-
-    @trace.setter
-    def trace(self, spans: list[Span] | None) -> None:
-        self.meter.trace = spans
 
     def state(self) -> dict[str, np.ndarray]:
         """This rank's state, which may be a live view. Loading it continues a run bit for bit."""

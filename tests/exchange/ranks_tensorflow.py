@@ -55,9 +55,9 @@ def check_wire(world, engine, wire):
         exchange.load_state(state)
         assert relative_error(step(3, run=exchange.sum), expected) < 1e-6
 
-    before, sent = exchange.residual(), exchange.bytes_sent
+    before, sent = exchange.residual(), exchange.meter.bytes_sent
     assert relative_error(step(4, exact=True), true_sum(world.size, [4])) < 1e-12
-    exact_bytes = sum(world.allgather(exchange.bytes_sent - sent))
+    exact_bytes = sum(world.allgather(exchange.meter.bytes_sent - sent))
     assert abs(exact_bytes - 8 * (world.size - 1) * (sum(x.size for x in before) + 2)) <= 4 * world.size
     assert all((a == b).all() for a, b in zip(before, exchange.residual(), strict=True))
 
@@ -107,13 +107,15 @@ def check_overlap(world, engine):
     layers, width = 6, 512
     weights = [tf.Variable(tf.eye(width)) for _ in range(layers)]
     exchange = GradientExchange(engine, [(width, width)] * layers, "q1")
-    exchange.trace, seen = [], {}
+    exchange.meter.trace, seen = [], {}
 
     def note(layer, upstream):
         # Backprop stops here, so a bucket that has not left yet never will: no race decides the test.
         wanted = set(range(layers - 2 - layer))
         deadline = time.monotonic() + 10
-        while wanted - (arrived := {bucket for name, bucket, *_ in list(exchange.trace) if name == stage}):
+        while wanted - (
+            arrived := {bucket for name, bucket, *_ in list(exchange.meter.trace) if name == stage}
+        ):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.002)
@@ -141,8 +143,8 @@ def check_overlap(world, engine):
 
     assert step(tf.ones([4, width]))[2]
     assert seen == dict.fromkeys(range(layers), True), seen
-    assert {name for name, *_ in exchange.trace} >= {"encode", "transfer", "decode"}
-    assert all(start <= end for *_, start, end in exchange.trace) and exchange.wait_seconds > 0
+    assert {name for name, *_ in exchange.meter.trace} >= {"encode", "transfer", "decode"}
+    assert all(start <= end for *_, start, end in exchange.meter.trace) and exchange.meter.wait_seconds > 0
 
 
 def check_several_sums_in_one_graph(world, engine):

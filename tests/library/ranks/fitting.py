@@ -48,7 +48,7 @@ def check_compressed_replicas_are_identical_and_learn():
         assert_identical_on_all_ranks(model.weights)
         exchange = session.current().exchanges.get(None, model.trainable_weights[::-1], compression.wire)
         fp32 = 4 * model.count_params() * int(optimizer.iterations) * 2 * (SIZE - 1) / SIZE
-        assert 0 < exchange.bytes_sent < most * 1.5 * fp32
+        assert 0 < exchange.meter.bytes_sent < most * 1.5 * fp32
 
 
 def check_clipping_follows_the_average():
