@@ -1,6 +1,7 @@
 """The `hvdtrain` command: pick a subcommand and import only that one."""
 
 import importlib
+import io
 import os
 import sys
 from typing import NoReturn
@@ -24,6 +25,10 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    # Under PYTHONUNBUFFERED a line and its end are two writes, and a launcher puts its rank tag between them.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except HvdtrainError as error:

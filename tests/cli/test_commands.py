@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import shlex
+import socket
 import subprocess
 import sys
 
@@ -18,6 +19,13 @@ def test_help_loads_nothing_heavy(command):
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout[:6]) == (0, "usage:")
     assert not re.findall(r"\| +(tensorflow|keras|mpi4py|numba)$", done.stderr, re.MULTILINE)
+
+
+def test_a_line_is_one_write_when_python_is_unbuffered():
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps writes apart
+    with ours, theirs:
+        subprocess.run([sys.executable, "-u", "-m", "hvdtrain", "--version"], stdout=theirs, timeout=60)
+        assert re.fullmatch(rb"hvdtrain.+\n", ours.recv(4096, socket.MSG_DONTWAIT))
 
 
 @pytest.mark.parametrize(
