@@ -1,5 +1,6 @@
 """`DistributedOptimizer`: a Keras optimizer that averages gradients before it clips and applies them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.library import session
 from hvdtrain.library.arguments import (
     Average,
     Compression,
@@ -19,6 +21,8 @@ from hvdtrain.library.arguments import (
 )
 from hvdtrain.library.exchanges import identity
 from hvdtrain.library.gradients import Reduction
+
+log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "_hvdtrain_distribution"
 
@@ -62,12 +66,23 @@ def DistributedOptimizer(
         checked_wire(compression), checked_op(op), sparse_as_dense, gradient_predivide_factor, name
     )
     inner = innermost(optimizer)
+    _warn_of_low_bits(inner, reduction.wire)
     distribution = Distribution(reduction, int(backward_passes_per_step), average_aggregated_gradients)
     setattr(inner, _ATTRIBUTE, distribution)
     inner.apply = partial(distribution.apply, type(inner).apply, inner)
     inner._get_current_learning_rate = partial(distribution.learning_rate, inner)
     inner.register_local_var = optimizer.register_local_var = _register_local_var
     return optimizer
+
+
+def _warn_of_low_bits(optimizer: keras.Optimizer, wire: str) -> None:
+    adaptive = not isinstance(optimizer, keras.optimizers.SGD)
+    if wire in ("q1", "q2") and adaptive and session.is_distributed() and session.rank() == 0:
+        log.warning(
+            "%s-bit codes may train much worse with %s, as it takes their error for variance. "
+            "Prefer hvd.Compression.quantized(4)",
+            *(wire[1:], type(optimizer).__name__),
+        )
 
 
 def _register_local_var(variable: Any) -> None:

@@ -1,3 +1,5 @@
+import logging.handlers
+
 import keras
 import numpy as np
 import pytest
@@ -49,6 +51,16 @@ def check_compressed_replicas_are_identical_and_learn():
         exchange = session.current().exchanges.get(None, model.trainable_weights[::-1], compression.wire)
         fp32 = 4 * model.count_params() * int(optimizer.iterations) * 2 * (SIZE - 1) / SIZE
         assert 0 < exchange.meter.bytes_sent < most * 1.5 * fp32
+
+
+def check_low_bits_with_an_adaptive_optimizer_get_one_warning():
+    heard = logging.handlers.BufferingHandler(10)
+    logging.getLogger("hvdtrain").addHandler(heard)
+    for optimizer, bits in [(Adam(), 4), (SGD(), 1), (Adam(), 2)]:
+        hvd.DistributedOptimizer(optimizer, compression=hvd.Compression.quantized(bits))
+    logging.getLogger("hvdtrain").removeHandler(heard)
+    said = [record.getMessage().split(",")[0] for record in heard.buffer]
+    assert said == ["2-bit codes may train much worse with Adam"] * (RANK == 0)
 
 
 def check_clipping_follows_the_average():
