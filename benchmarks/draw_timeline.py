@@ -1,10 +1,7 @@
-"""Draw two steps of a `--timeline` file as a picture.
+"""Draw two steps of a `--timeline` file as a picture."""
 
-python -m benchmarks.draw_timeline TRACE.json PICTURE.png
-"""
-
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -12,8 +9,12 @@ from matplotlib.figure import Figure
 LANES = ("forward", "backprop", "encode", "transfer", "reduce", "decode", "wait and update")
 
 
-def main(trace: str, picture: str) -> None:
-    events = [each for each in json.loads(Path(trace).read_bytes())["traceEvents"] if each["ph"] == "X"]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("picture", type=Path)
+    flags = parser.parse_args()
+    events = [each for each in json.loads(flags.trace.read_bytes())["traceEvents"] if each["ph"] == "X"]
     steps = [each for each in events if each["cat"] == "step" and each["pid"] == 0][-3:]
     begin, end = steps[0]["ts"], steps[-1]["ts"]
     ranks = sorted({each["pid"] for each in events})
@@ -26,8 +27,8 @@ def main(trace: str, picture: str) -> None:
         axes.set(xlim=(0, (end - begin) / 1000), ylim=(len(LANES) - 0.5, -0.5), ylabel=f"rank {rank}")
         axes.set_yticks(range(len(LANES)), LANES)
     axes.set_xlabel("milliseconds")
-    figure.savefig(picture)
+    figure.savefig(flags.picture)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
