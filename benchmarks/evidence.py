@@ -18,6 +18,7 @@ from hvdtrain.reporting.tables import read_rows
 from testbed.hosts import Hosts
 
 RACE = "cifar-cnn --target-accuracy 0.65 --eval-every 25"
+PARTIAL = "--strategy partial --partitions 4 --staleness 1"
 RACERS = {
     "fp32": "",
     "fp16": "--compression fp16",
@@ -25,12 +26,13 @@ RACERS = {
     "4 bits": "-q 4",
     "2 bits": "-q 2",
     "1 bit": "-q 1",
-    "partial": "--strategy partial --partitions 4 --staleness 1",
-    "partial, 4 bits": "--strategy partial --partitions 4 --staleness 1 -q 4",
+    "partial": PARTIAL,
+    "partial, stand-in": f"{PARTIAL} --stand-in",
+    "partial, stand-in, 4 bits": f"{PARTIAL} --stand-in -q 4",
 }
 #: On the slow link these run for a few steps only, unless --in-full is given. A run is reproducible and
 #: takes the same steps on any link, so its time is those steps times the step time.
-BASELINES = {"fp32": 12, "fp16": 20, "8 bits": 30, "partial": 100}
+BASELINES = {"fp32": 12, "fp16": 20, "8 bits": 30, "partial": 100, "partial, stand-in": 100}
 ACCURACY = "resnet --depth 20 --epochs 10 --global-batch-size 128"
 FINALISTS = {"fp32": "", "4 bits": "-q 4", "1 bit": "-q 1", "fp32, second seed": "--seed 1"}
 

@@ -38,6 +38,7 @@ def banner(config: dict[str, Any]) -> list[str]:
     exchange = f"{wire_name(config['compression'])}, {config['engine']} engine, {settings['strategy']}"
     if settings["strategy"] == "partial":
         exchange += f" in {_many(settings['partitions'], 'part')} with staleness {settings['staleness']}"
+        exchange += " and stand-ins" * settings["stand_in"]
     rate = f"{config['scaled_learning_rate']:.4g}"
     if config["scaled_learning_rate"] != settings["learning_rate"]:
         rate += f" ({settings['lr_scaling']} scaling of {settings['learning_rate']:g})"

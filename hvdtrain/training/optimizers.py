@@ -81,14 +81,18 @@ class Optimizer:
             self._kernel(var=weight.handle, grad=gradient, **slots, **shared)
 
     def local(self, wire: str, ranks: int) -> LocalRule | None:
+        # From 4 bits up, Adam after the codes loses nothing, and it has the true second moment.
+        needed = wire.startswith("q") if self._has_momentum else wire in ("q1", "q2")
+        return self.before_exchange(ranks) if needed else None
+
+    def before_exchange(self, ranks: int) -> LocalRule | None:
         def estimate(shares: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return self._decayed([each * ranks for each in shares])
 
         slots = self._slots
-        if self._has_momentum and wire.startswith("q"):
+        if self._has_momentum:
             return LocalMomentum(estimate, slots["accum"], self._momentum, nesterov=self._name == "nesterov")
-        # From 4 bits up, Adam after the codes loses nothing, and it has the true second moment.
-        if self._kernel is _ADAM and wire in ("q1", "q2"):
+        if self._kernel is _ADAM:
             return LocalAdam(estimate, slots["m"], slots["v"], self._updates, ranks)
         return None
 

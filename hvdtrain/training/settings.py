@@ -137,6 +137,8 @@ class Settings:
     partitions: int = setting(4, values.integer(1, 1024), "P", "for partial: the number of parts", fixed=True)
     staleness: int = setting(
         0, values.integer(0, 64), "K", "for partial: apply each part K steps after it left", fixed=True)
+    stand_in: bool = switch(
+        "for partial: a rank's own steps stand in for its peers' until those arrive", fixed=True)
     average_every: int = setting(100, _count, "STEPS", "for partial: average the replicas this often")
     stall_timeout: float = setting(
         300.0, values.duration, "SECONDS", "end the job when a rank makes no progress for this long")
@@ -180,7 +182,7 @@ class Settings:
 
 DECLARED = {each.name: each.metadata for each in fields(Settings)}
 BATCH_SETTINGS = ("batch_size", "global_batch_size")
-PARTIAL_SETTINGS = ("partitions", "staleness", "average_every")
+PARTIAL_SETTINGS = ("partitions", "staleness", "stand_in", "average_every")
 
 
 def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
@@ -210,6 +212,8 @@ def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
     if settings.strategy == "partial":
         if settings.engine == "horovod":
             raise InputError("--strategy partial runs on the mpi engine: leave out --engine horovod")
+        if settings.stand_in and not settings.suits_low_bits:
+            raise InputError(f"--stand-in needs sgd, momentum, nesterov, adam or adamw, not {optimizer}")
         return replace(settings, engine="mpi")
     if idle := [name for name in PARTIAL_SETTINGS if name in chosen]:
         raise InputError(f"{flag(idle[0])} needs --strategy partial")

@@ -39,6 +39,8 @@ def test_another_optimizer_gets_a_rate_that_suits_it():
         ("resnet --target-accuracy 60", "such as 0.6 or 60%"),
         ("resnet -q 3", "expected one of 1, 2, 4, 8, 16, 32"),
         ("resnet -q 1 --compression fp16", "give one of them"),
+        ("resnet --stand-in", "--stand-in needs --strategy partial"),
+        ("resnet --strategy partial --stand-in --optimizer rmsprop", "adam or adamw, not rmsprop"),
         ("resnet --batch-size 1 --global-batch-size 2", "not both"),
         ("resnet --image-size 100000", "the limit is 4,096"),
         ("resnet --lr-schedule steps", "--lr-schedule: expected constant"),

@@ -15,7 +15,7 @@ SIZE = sum(int(np.prod(shape)) for shape in SHAPES)
 class Driver:
     """Steps a strategy with flat gradients. `rule.total` is the flat sum of everything applied so far."""
 
-    def __init__(self, engine, wire="none", *, partitions, staleness=0, average_every=10**6):
+    def __init__(self, engine, wire="none", *, partitions, staleness=0, average_every=10**6, stand_in=False):
         import tensorflow as tf
 
         from hvdtrain.exchange.strategies import StepInput
@@ -23,7 +23,7 @@ class Driver:
 
         self.weights = [tf.Variable(tf.zeros(shape)) for shape in SHAPES]
         options = {"partitions": partitions, "staleness": staleness, "average_every": average_every}
-        self.strategy = Partial(engine.network, self, wire, 1, **options)
+        self.strategy = Partial(engine.network, self, wire, 1, stand_in=stand_in, **options)
 
         @tf.function(autograph=False)
         def step(flat, control):
@@ -38,6 +38,9 @@ class Driver:
         return {}
 
     def local(self, wire, ranks):
+        return None
+
+    def before_exchange(self, ranks):
         return None
 
     def apply(self, gradients, rate):
@@ -68,6 +71,17 @@ def each_value_arrives_once_and_on_time(engine, world, partitions, staleness):
                 expected += 2.0 ** (rank * steps + made) * (made + late <= now)
         np.testing.assert_array_equal(driver.total, expected)
     np.testing.assert_array_equal(driver.total, 2.0 ** (steps * world.size) - 1)
+
+
+def stand_ins_keep_the_mean_on_time_and_are_taken_back(engine, world, partitions, staleness):
+    driver = Driver(engine, partitions=partitions, staleness=staleness, stand_in=True)
+    given = np.random.default_rng(0).integers(-99, 99, size=(6, world.size, SIZE))
+    for now, gradients in enumerate(given, 1):
+        driver.step(gradients[world.rank])
+        np.testing.assert_array_equal(np.mean(world.allgather(driver.total), 0), given[:now].sum((0, 1)))
+    for _ in range(partitions - 1 + staleness):
+        driver.step(0)
+    np.testing.assert_array_equal(driver.total, given.sum((0, 1)))
 
 
 def bytes_fall_by_the_partitions(engine, world):
@@ -138,6 +152,7 @@ def main(world):
     engine = open_engine(world, "mpi", devices)
     for partitions, staleness in [(1, 0), (4, 0), (3, 1), (2, 4)]:
         each_value_arrives_once_and_on_time(engine, world, partitions, staleness)
+        stand_ins_keep_the_mean_on_time_and_are_taken_back(engine, world, partitions, staleness)
     bytes_fall_by_the_partitions(engine, world)
     for wire in ("fp16", "bf16", "q1", "q2", "q4", "q8", "q16"):
         codes_lose_nothing(engine, world, wire)

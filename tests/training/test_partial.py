@@ -10,6 +10,7 @@ SAME = {"momentum": "plain", "adam": "plain --optimizer adam", "coded": "plain -
 SAME["coded-adam"] = "plain -q 1 --optimizer adamw"
 STALE = f"noisy {PARTIAL} --partitions 2 --staleness 3 --average-every 4"
 RESUMED = {"stale": f"{STALE} --optimizer adam", "stale-coded": f"{STALE} -q 4", "sync": f"noisy {PARTIAL}"}
+RESUMED["stand-in"] = f"{STALE} --optimizer adam --stand-in"
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,9 @@ def runs(folder):
     for name, command in SAME.items():
         jobs[name] = f"{command} --max-steps 9"
         jobs[f"{name}-partial"] = f"{command} --max-steps 9 {PARTIAL} --partitions 1"
+    jobs["adam-stand-in"] = f"{SAME['adam']} --max-steps 9 {PARTIAL} --partitions 1 --stand-in"
+    jobs["late"] = f"plain --max-steps 9 {PARTIAL} --staleness 2"
+    jobs["stood-in"] = f"{jobs['late']} --stand-in"
     for name, command in RESUMED.items():
         jobs[name] = f"{command} --max-steps 14"
         jobs[f"{name}-begun"] = f"{command} --max-steps 6"
@@ -38,6 +42,15 @@ def runs(folder):
 def test_one_partition_is_allreduce(runs, name):
     assert runs[f"{name}-partial"].summary["strategy"] == "partial"
     assert runs[f"{name}-partial"].summary["weights_sha256"] == runs[name].summary["weights_sha256"]
+
+
+def test_nothing_stands_in_where_nothing_is_late(runs):
+    assert runs["adam-stand-in"].summary["weights_sha256"] == runs["adam"].summary["weights_sha256"]
+
+
+def test_stand_ins_keep_the_model_closer_to_that_of_allreduce(runs):
+    late, stood_in = (runs[name].weights() - runs["momentum"].weights() for name in ("late", "stood-in"))
+    assert np.linalg.norm(stood_in) < np.linalg.norm(late) / 2
 
 
 @pytest.mark.parametrize("name", RESUMED)

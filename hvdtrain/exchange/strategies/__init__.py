@@ -66,6 +66,9 @@ class UpdateRule(Protocol):
     def local(self, wire: str, ranks: int) -> LocalRule | None:
         """Where this is not None, the wire format should carry its directions instead of gradients."""
 
+    def before_exchange(self, ranks: int) -> LocalRule | None:
+        """The optimizer as each rank can run it, whatever the wire format. None if it has no such form."""
+
     def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
         """Move along the mean of the ranks' directions."""
 

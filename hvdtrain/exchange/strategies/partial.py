@@ -2,6 +2,9 @@
 
 A rank applies its own gradient at once, and adds it to what it owes its peers. Step t sends what is owed
 for part t mod P. When the ranks' sum arrives, `staleness` steps later, each applies it less its own share.
+
+Momentum and Adam overshoot on gradients that come late. With `stand_in`, a rank applies its own step N times
+over, in place of its peers' steps, and takes that back as theirs arrive. So the replicas' mean is on time.
 """
 
 import math
@@ -73,12 +76,18 @@ class Partial:
         partitions: int,
         staleness: int,
         average_every: int,
+        stand_in: bool = False,
     ) -> None:
         self.wire, self.meter, self.lag = wire, Meter(), staleness
         self.per_rank: Sequence[tf.Variable] = [*rule.weights, *rule.variables().values()]
         self._network, self._rule, self._ranks = network, rule, network.world.size
-        self._local = rule.local(wire, self._ranks)
-        self._average_every = average_every if partitions > 1 or staleness else None
+        late = partitions > 1 or staleness > 0
+        self._average_every = average_every if late else None
+        #: For how many ranks this one's values count until the sum arrives.
+        self._stands_for = self._ranks if stand_in and late else 1
+        self._local = (
+            rule.before_exchange(self._ranks) if stand_in and late else rule.local(wire, self._ranks)
+        )
         self._ring = Channel(network, network.world.ring, network.new_tag(), self.meter)
 
         sizes = [math.prod(weight.shape) for weight in rule.weights]
@@ -123,7 +132,7 @@ class Partial:
         leaving.sent[leaving.controls] = [*controls.numpy(), not sound]
         leaving.send(exact=bool(exact))
         for applied, values in zip(self._applied, own, strict=True):
-            applied[:] = values
+            np.multiply(values, self._stands_for, out=applied)
 
         news, well = np.zeros(len(controls), np.float32), True
         if self._turn >= self.lag:
@@ -132,7 +141,7 @@ class Partial:
             assert due.sums is not None
             news, well = due.sums[due.controls][:-1].copy(), due.finite and not due.sums[due.controls][-1]
             for tensor, span, at in due.ranges if due.finite else ():
-                self._applied[tensor][span] -= due.sent[at]
+                self._applied[tensor][span] -= self._stands_for * due.sent[at]
                 self._applied[tensor][span] += due.sums[at]
 
         average = False
