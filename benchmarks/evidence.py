@@ -9,6 +9,7 @@ epochs. Stop it at any time: the same command goes on, also from the middle of a
 import argparse
 import json
 import statistics
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,17 @@ FINALISTS = {"fp32": "", "4 bits": "-q 4", "1 bit": "-q 1", "fp32, second seed":
 
 
 def train(hosts: Hosts, data: Path, folder: Path, command: str) -> dict[str, Any]:
+    resumed, started = folder.exists(), time.monotonic()
     launch(hosts, "-m", "hvdtrain", *command.split(), "--data-dir", data, "--output-dir", folder)
+    whole = None if resumed else time.monotonic() - started
     summary = json.loads((folder / "summary.json").read_bytes())
     first, *rest = (float(row["step_seconds"]) for row in read_rows(folder / "metrics.csv"))
-    return {**summary, "first_step_seconds": first, "step_seconds": statistics.fmean(rest)}
+    return {
+        **summary,
+        "first_step_seconds": first,
+        "step_seconds": statistics.fmean(rest),
+        "command_seconds": whole,  # with start-up, evaluation and checkpoints, which `seconds` leaves out
+    }
 
 
 def race(
@@ -61,7 +69,7 @@ def race(
             if computed:
                 whole = results[name]["1gbit"]
                 seconds = run["first_step_seconds"] + (whole["steps"] - 1) * run["step_seconds"]
-                run = {**whole, "seconds": seconds}
+                run = {**whole, "seconds": seconds, "command_seconds": None}
             results[name][rate] = {**run, "computed": computed}
     return results
 
@@ -77,14 +85,18 @@ def race_table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
     rows = []
     for name, runs in results.items():
         steps, sent = runs["1gbit"]["steps"], runs["1gbit"]["bytes_sent"]
-        rows.append([name, steps, f"{sent / steps / 1e6:.2f}", *(cell(name, rate) for rate in RATES)])
-    return table(["exchange", "steps", "MB per step", *(LINKS[rate] for rate in RATES)], rows)
+        whole = (runs[rate].get("command_seconds") for rate in RATES)
+        commands = " / ".join(f"{seconds:.0f} s" if seconds else "-" for seconds in whole)
+        times = (cell(name, rate) for rate in RATES)
+        rows.append([name, steps, f"{sent / steps / 1e6:.2f}", *times, commands])
+    links = (LINKS[rate] for rate in RATES)
+    return table(["exchange", "steps", "MB per step", *links, "whole command"], rows)
 
 
 def race_chart(results: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 3.2), layout="constrained")
+    figure = Figure((9, 3.8), layout="constrained")
     figure.suptitle("cifar-cnn on two hosts: training time to 65% test accuracy (hatched: computed)")
     for axes, rate in zip(figure.subplots(1, len(RATES), sharey=True), RATES, strict=True):
         runs = [each[rate] for each in results.values()]
