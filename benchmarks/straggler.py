@@ -1,9 +1,9 @@
 """What `--staleness` gains when one rank, drawn at random each step, is held up.
 
-    sudo .venv/bin/python -m benchmarks.straggler [--rounds 3]
+    sudo .venv/bin/python -m benchmarks.straggler [--rounds 3] [--hold-up brief|long]
 
 cifar-cnn under `--strategy partial --partitions 4`, on two test hosts with one core each and no limit on
-the link. The hold-up is a simulated one: a sleep in the forward pass.
+the link. The hold-up is a simulated one: a sleep in the forward pass, of 50 ms or of 300.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import random
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,15 @@ from hvdtrain import Task
 from hvdtrain.cluster import launched_rank
 from hvdtrain.recipes import cifar_cnn
 
-DELAY_SECONDS = 0.05
 
-
-def build(task: Task) -> Any:
+def build(task: Task, delay_seconds: float) -> Any:
     import keras
     import tensorflow as tf
 
     draws = random.Random(0)  # the same on both ranks
 
     def perhaps_sleep() -> float:
-        time.sleep(DELAY_SECONDS * (draws.randrange(2) == launched_rank()))
+        time.sleep(delay_seconds * (draws.randrange(2) == launched_rank()))
         return 0.0
 
     images = keras.Input((task.image_size, task.image_size, 3))
@@ -41,18 +40,21 @@ def build(task: Task) -> Any:
     return keras.Model(images, cifar_cnn.build(task)(late(images)))
 
 
-recipe = replace(cifar_cnn.recipe, build=build)
+brief = replace(cifar_cnn.recipe, build=partial(build, delay_seconds=0.05))
+long = replace(cifar_cnn.recipe, build=partial(build, delay_seconds=0.3))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    command = "-m hvdtrain benchmark --model benchmarks.straggler:recipe --num-batches 80 --strategy partial"
+    parser.add_argument("--hold-up", choices=["brief", "long"], default="long")
+    flags = parser.parse_args()
+    model = f"benchmarks.straggler:{flags.hold_up}"
+    command = f"-m hvdtrain benchmark --model {model} --num-batches 80 --strategy partial"
     speeds: dict[int, list[float]] = {0: [], 4: []}
     with tempfile.TemporaryDirectory() as folder, two_hosts() as hosts:
         output = Path(folder, "result.json")
-        for _ in range(rounds):
+        for _ in range(flags.rounds):
             for staleness, found in speeds.items():
                 launch(hosts, *command.split(), "--staleness", staleness, "--json", output)
                 found.append(json.loads(output.read_bytes())["images_per_second"])
