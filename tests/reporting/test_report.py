@@ -113,3 +113,6 @@ def test_the_page_draws_every_chart_offline_and_names_stay_text(runs, capsys, tm
         legend = re.findall(r'<text class="legendtext"(?: [\w-]+="[^"]*")*>([^<]*)</text>', section)
         assert [html.unescape(each) for each in legend] == ["exact", ODD]
     assert f"6, {html.escape(ODD_CLASS, quote=False)}, 8" in done.stdout
+    buttons = " ".join(re.findall(r'data-title="([^"]*)"', "".join(sections)))
+    assert "Zoom" in buttons
+    assert "Share" not in buttons  # Plotly's default, which uploads the figures
