@@ -20,6 +20,7 @@ test: setup
 test-floor: .venv-floor/.packages
 	.venv-floor/bin/pytest tests/library tests/training tests/parallel/test_compat.py \
 		-m "not (extra or cluster or slow or horovod)"
+	.venv-floor/bin/pytest tests/library/test_like_keras.py -m extra
 
 test-extra: setup
 	$(BIN)/pytest -m "extra and not slow"

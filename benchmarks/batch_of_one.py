@@ -27,8 +27,8 @@ def measure(name: str) -> list[float]:
 
     from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
     from hvdtrain.parallel.tensorflow.fused_batch_norm import fuse_batch_norm
-    from hvdtrain.training.models import build_model, heads, main_output_only
-    from hvdtrain.training.serving import Classifier
+    from hvdtrain.recipe_client.models import build_model, heads, main_output_only
+    from hvdtrain.recipe_client.serving import Classifier
 
     recipe = load_recipe(name)
     size = recipe.defaults["image_size"]

@@ -18,8 +18,8 @@ from hvdtrain import cluster
 from hvdtrain.data import open_dataset
 from hvdtrain.data.opening import open_path
 from hvdtrain.data.readers.folder import Options
+from hvdtrain.recipe_client.recipe import Task
 from hvdtrain.recipes import load_recipe
-from hvdtrain.training.recipe import Task
 
 
 def resident_megabytes() -> float:
@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> None:
     import tensorflow as tf
 
     from hvdtrain.data.pipeline import training_batches
-    from hvdtrain.training.stepper import training_transform
+    from hvdtrain.recipe_client.stepper import training_transform
 
     recipe = load_recipe(arguments.recipe)
     size = recipe.defaults["image_size"]

@@ -27,7 +27,7 @@ from hvdtrain.exchange.formats import FORMATS, WireFormat
 from hvdtrain.exchange.layout import Layout
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.exchange.transport.channel import Channel
-from hvdtrain.exchange.transport.simulated import SimulatedNetwork
+from testbed.simulated import SimulatedNetwork
 
 RATES = {"10 Gbit/s": 1e10, "1 Gbit/s": 1e9}
 

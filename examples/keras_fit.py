@@ -41,7 +41,6 @@ model.fit(
         hvd.callbacks.BroadcastGlobalVariablesCallback(0),
         hvd.callbacks.MetricAverageCallback(),
         hvd.callbacks.LearningRateWarmupCallback(rate, warmup_epochs=2),
-        hvd.callbacks.ReplicaCheckCallback(),
         hvd.callbacks.CheckpointCallback("runs/keras-fit"),
     ],
 )

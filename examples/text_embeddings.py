@@ -62,7 +62,6 @@ history = model.fit(
     callbacks=[
         hvd.callbacks.BroadcastGlobalVariablesCallback(0),
         hvd.callbacks.MetricAverageCallback(),
-        hvd.callbacks.ReplicaCheckCallback(),
     ],
 )
 if hvd.rank() == 0:

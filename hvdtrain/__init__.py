@@ -3,7 +3,7 @@
 import os as _os
 import platform as _platform
 
-from hvdtrain.training.recipe import Recipe, Task
+from hvdtrain.recipe_client.recipe import Recipe, Task
 
 # TensorFlow reads this as it loads. It turns oneDNN on by itself only on recent CPUs, though others gain too.
 if (_platform.system(), _platform.machine()) == ("Linux", "x86_64"):

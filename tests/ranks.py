@@ -130,7 +130,7 @@ def _serve(address, engine):
         if engine == "mpi":
             load_tensorflow(world)
         import hvdtrain.tensorflow as hvd
-        from hvdtrain.library import session
+        from hvdtrain.horovod_api import session
 
         hvd.init(engine=engine)
         assert session.current().replica.engine.name == engine
@@ -139,7 +139,7 @@ def _serve(address, engine):
     client.connect(address)
     with Connection(client.detach()) as pipe:
         while True:
-            world.rest()
+            world.pause_watchdog()
             faulthandler.cancel_dump_traceback_later()
             try:
                 if (request := pipe.recv()) is None:

@@ -23,7 +23,6 @@ def test_script(tmp_path, name, least):
     assert float(accuracy) > least
 
 
-@pytest.mark.slow
 def test_the_transformer_on_a_text_file(tmp_path):
     (tmp_path / "text.txt").write_text(
         "".join(f"{n % 7} bottles of bière.\r\n" for n in range(2000)), "utf-8"
@@ -34,7 +33,6 @@ def test_the_transformer_on_a_text_file(tmp_path):
     assert json.loads((tmp_path / "runs/char-transformer/summary.json").read_text())["val_accuracy"] > 0.8
 
 
-@pytest.mark.slow
 def test_fine_tuning(tmp_path):
     command = [sys.executable, EXAMPLES / "fine_tune.py", "--image-size", 32, "--epochs", 2]
     result = run_ranks(2, *command, cwd=tmp_path, timeout=600)

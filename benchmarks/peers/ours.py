@@ -2,13 +2,15 @@
 
 import itertools
 from contextlib import closing
+from functools import partial
 
 from benchmarks.peers import MODELS, Steps
 from hvdtrain import cluster
 from hvdtrain.cli.train import parse_training
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
-from hvdtrain.training.plan import make_plan
-from hvdtrain.training.position import Position
+from hvdtrain.recipe_client.plan import make_plan
+from hvdtrain.recipe_client.position import RecipePosition
+from hvdtrain.trainer.timing import StepTimer
 
 
 def steps(name: str, wire: str) -> Steps:
@@ -17,13 +19,13 @@ def steps(name: str, wire: str) -> Steps:
     recipe, settings = parse_training([name, *flags.split(), "--lr-scaling=none", f"--epoch-size={2**40}"])
     plan = make_plan(world, name, recipe, settings)
     devices = load_tensorflow(world)
-    from hvdtrain.training.assembly import assemble
-    from hvdtrain.training.stepper import Stepper, batches_from
-    from hvdtrain.training.timing import lone_step
+    from hvdtrain.recipe_client.assembly import assemble
+    from hvdtrain.recipe_client.benchmark import lone_step
+    from hvdtrain.recipe_client.stepper import Stepper, batches_from
 
-    with closing(batches_from(plan, Position(), world.rank, world.size)) as batches:
+    with closing(batches_from(plan, RecipePosition(), world.rank, world.size)) as batches:
         resident = itertools.repeat(next(batches))
     step = assemble(world, devices, plan)
     yield lone_step(step.model, plan, world.size, resident)
-    yield Stepper(step, plan, Position(), resident).step
+    yield partial(StepTimer(Stepper(step, RecipePosition())).step, resident)
     cluster.stop()

@@ -37,7 +37,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise HvdtrainError(
             f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are untouched: "
-            "mend this, and the same command resumes from the last one"
+            "mend this, and a rerun that asks for no restart resumes from the last one"
         ) from error
 
 

@@ -17,6 +17,14 @@ from hvdtrain.errors import InputError
 log = logging.getLogger(__name__)
 
 SHARED = "shared"
+Layout = dict[str, Any]
+_LAYOUT_WORDS = {
+    "ranks": "the number of ranks",
+    "engine": "the engine",
+    "wire": "the wire format",
+    "strategy": "the strategy",
+    "hosts": "the ranks' placement on the hosts",
+}
 #: One for the process, so that its collectives come in the same order on every rank.
 _writer = ThreadPoolExecutor(1, "hvdtrain-checkpoint")
 
@@ -61,7 +69,7 @@ class Checkpoints:
         self._world.on_chief(lambda: self._store.tidy(resumed_step))
 
     def save(
-        self, step: int, state: State, info: dict[str, Any], *, layout: str, score: float | None = None
+        self, step: int, state: State, info: dict[str, Any], *, layout: Layout, score: float | None = None
     ) -> None:
         """`layout` names all that `state.private` depends on. `info` must not change afterwards."""
         self.wait()  # So a slow disk holds one copy of the state at a time.
@@ -82,24 +90,26 @@ class Checkpoints:
             self._pending.pop(0).result()
 
     def wait(self) -> None:
-        with self._world.slow("saving"):
+        with self._world.long_phase("saving"):
             while self._pending:
                 self._pending.pop(0).result()
 
-    def restore(self, checkpoint: Checkpoint, layout: str) -> dict[str, np.ndarray]:
+    def restore(self, checkpoint: Checkpoint, layout: Layout) -> dict[str, np.ndarray]:
         """This rank's arrays: its own if all ranks find theirs and they still fit, else the same on all."""
         world, saved = self._world, checkpoint.info["per_rank"]
-        with world.slow("restoring"):
+        with world.long_phase("restoring"):
             arrays: dict[str, np.ndarray] = world.on_chief(lambda: checkpoint.read(SHARED))
             if not saved["bytes"]:
                 return arrays
-            if saved["layout"] != layout:
-                reason = f"was saved with {saved['layout']}, and now it is {layout}"
+            if changed := [
+                key for key in _LAYOUT_WORDS if saved["layout"].get(key, layout.get(key)) != layout.get(key)
+            ]:
+                reason = f"{_LAYOUT_WORDS[changed[0]]} has changed"
             else:
                 own, lost = self._own_part(checkpoint)
                 if not lost:
                     return arrays | own
-                reason = f"is missing for {name_ranks(lost, world.hosts)}"
+                reason = f"the state of {name_ranks(lost, world.hosts)} is missing"
             return arrays | world.on_chief(lambda: _means(checkpoint, set(arrays), reason))
 
     def _last(self) -> Checkpoint | None:
@@ -130,7 +140,9 @@ class Checkpoints:
     def _later(self, work: Callable[..., object], *arguments: Any) -> None:
         self._pending.append(_writer.submit(work, *arguments))
 
-    def _write(self, step: int, state: State, info: dict[str, Any], layout: str, score: float | None) -> None:
+    def _write(
+        self, step: int, state: State, info: dict[str, Any], layout: Layout, score: float | None
+    ) -> None:
         world, own = self._background, {**state.per_rank, **state.private}
         world.barrier()  # No host is still pruning.
         digest = problem = None
@@ -186,12 +198,12 @@ def _part(rank: int) -> str:
 def _means(checkpoint: Checkpoint, shared: set[str], reason: str) -> dict[str, np.ndarray]:
     """Over the ranks whose state this host has. A residual is worth keeping only as the mean of all."""
     saved = checkpoint.info["per_rank"]
-    ranks = saved.get("ranks", 0)  # Format 1 has the means among the shared arrays.
+    ranks = saved["ranks"]
     parts = list(filter(checkpoint.has, map(_part, range(ranks))))
     whole = len(parts) == ranks
-    source = "its mean" if whole else f"the mean of the {len(parts)} of {ranks} ranks that rank 0 can read"
-    log.info("per-rank state %s: every rank resumes from %s", reason, source)
-    names = [n for n in saved.get("averaged", ()) if whole or not (n in shared or "residual/" in n)]
+    source = "the earlier ranks" if whole else f"the {len(parts)} of {ranks} ranks that rank 0 can read"
+    log.info("%s, so all ranks go on from the average of %s", reason, source)
+    names = [n for n in saved["averaged"] if whole or not (n in shared or "residual/" in n)]
     totals: dict[str, Any] = dict.fromkeys(names, 0.0)
     for part in parts:
         arrays = checkpoint.read(part)

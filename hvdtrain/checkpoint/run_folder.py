@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, option: str = "--output-dir") -> None:
+        """`option` is what the messages call it."""
+        self.path, self._option = Path(path), option
         self.config = self.path / "config.json"
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.csv"
@@ -34,6 +35,10 @@ class RunFolder:
         self._lease = Lease(self._lock, self.checkpoints.absolute())
         self._config: dict[str, Any] = {}
 
+    def checkpoints_of(self, fit: int) -> Path:
+        """Each fit of a script has a series of its own."""
+        return self.checkpoints / (f"fit-{fit}" if fit > 1 else "")
+
     def lock(self) -> None:
         """Create the folder and hold it. The kernel lets go when this process ends, however it ends."""
         try:
@@ -42,11 +47,11 @@ class RunFolder:
             self._lease.take()
         except BlockingIOError:
             raise InputError(
-                f"another job is using the run folder {self.path}: wait for it, or give another --output-dir"
+                f"another job is using the run folder {self.path}: wait, or give another {self._option}"
             ) from None
         except OSError as error:
             reason = "it is a file" if self.path.is_file() else error.strerror
-            raise InputError(f"cannot write to --output-dir {self.path}: {reason}") from None
+            raise InputError(f"cannot write to {self._option} {self.path}: {reason}") from None
 
     def close(self) -> None:
         """Release the lock, if this process holds it."""
@@ -87,7 +92,7 @@ class RunFolder:
     def holds_foreign_files(self) -> bool:
         """Whether a run here would overwrite results that hvdtrain did not write."""
         results = (self.config, self.summary, self.metrics, self.epochs, self.model)
-        if not self.read_config() and Store(self.checkpoints).newest_info().keys() & {"recipe", "run"}:
+        if not self.read_config() and Store(self.checkpoints).newest_info().get("settings"):
             return False  # Only the config is lost.
         return not self.is_ours() and any(path.exists() for path in results)
 
@@ -119,7 +124,7 @@ class RunFolder:
             for path in present:
                 shutil.move(path, aside)
         except OSError as error:
-            raise InputError(f"--restart cannot move the old run to {aside}: {error.strerror}") from None
+            raise InputError(f"cannot move the old run to {aside}: {error.strerror}") from None
         return aside
 
 

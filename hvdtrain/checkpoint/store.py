@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from hvdtrain.checkpoint import migrate
 from hvdtrain.checkpoint.files import sync, writing
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
 
 Arrays = Mapping[str, np.ndarray]
@@ -42,7 +43,7 @@ class Checkpoint:
 
     def has(self, part: str) -> bool:
         """Whether this host has the part, as it was written."""
-        expected = self.parts.get(part) or self.info["per_rank"].get("parts", {}).get(part)
+        expected = self.parts.get(part) or self.info["per_rank"]["parts"].get(part)
         try:
             return _checksum(self._file(part)) == expected
         except OSError:
@@ -176,7 +177,7 @@ class Store:
         if problems:
             raise InputError(
                 f"no checkpoint is usable: {'; '.join(problems)}. "
-                "Restore one from a backup, or start afresh with --restart"
+                "Restore one from a backup, or start afresh, with a restart or in another folder"
             )
         return None
 
@@ -225,6 +226,7 @@ def _read_manifest(path: Path) -> Checkpoint:
             )
         if content.pop("sha256") != _digest(content):
             raise _Damaged(f"{_MANIFEST} fails its checksum")
+        content["info"] = migrate.upgrade_info(version, content["step"], content["score"], content["info"])
         return Checkpoint(path=path, **content)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Damaged(f"{_MANIFEST} cannot be read: {error}") from error

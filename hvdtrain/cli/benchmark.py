@@ -12,10 +12,11 @@ from hvdtrain.cli.aliases import translate
 from hvdtrain.cli.parser import Parser
 from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
+from hvdtrain.recipe_client.defaults import resolve
+from hvdtrain.recipe_client.recipe import Recipe
 from hvdtrain.recipes import load_recipe
-from hvdtrain.training import values
-from hvdtrain.training.recipe import Recipe
-from hvdtrain.training.settings import DECLARED, STRATEGY_OPTIONS, Settings, resolve, setting, switch
+from hvdtrain.trainer import values
+from hvdtrain.trainer.settings import DECLARED, STRATEGY_OPTIONS, Settings, setting, switch
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +71,9 @@ def _settings(recipe: Recipe, chosen: dict[str, Any]) -> Settings:
 
 
 def _benchmark(world: cluster.World, options: Options, recipe: Recipe, settings: Settings) -> int:
+    from hvdtrain.recipe_client.plan import make_plan, require_same_settings
     from hvdtrain.reporting import benchmark_text as text
     from hvdtrain.reporting.timeline import Timeline
-    from hvdtrain.training.plan import make_plan, require_same_settings
 
     require_same_settings(world, recipe, settings)
     world.require_same({"the benchmark's flags": replace(options, model="", json=None)})
@@ -81,8 +82,8 @@ def _benchmark(world: cluster.World, options: Options, recipe: Recipe, settings:
     devices = load_tensorflow(world, deterministic=settings.deterministic)
     import tensorflow as tf
 
-    from hvdtrain.training.assembly import assemble
-    from hvdtrain.training.timing import Benchmark
+    from hvdtrain.recipe_client.assembly import assemble
+    from hvdtrain.recipe_client.benchmark import Benchmark
 
     step = assemble(world, devices, plan)
     about = {

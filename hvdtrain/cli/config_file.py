@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdtrain.cli.parser import suggestion
 from hvdtrain.errors import InputError
-from hvdtrain.training.settings import BATCH_SETTINGS, DECLARED
+from hvdtrain.trainer.settings import BATCH_SETTINGS, DECLARED
 
 _MOST_BYTES, _MOST_DOTS = 2**20, 500
 #: A flag from one of these groups replaces the whole group in the file.

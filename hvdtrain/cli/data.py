@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from hvdtrain.cli.parser import Parser
-from hvdtrain.training.settings import DECLARED
+from hvdtrain.trainer.settings import DECLARED
 
 _CLASSES_SHOWN = 20
 _LIST_FLAGS = ("config_dir", "image_column", "label_column")

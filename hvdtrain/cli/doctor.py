@@ -85,7 +85,7 @@ def _self_test(world: World) -> int:
 def _examine(world: World, quick: bool) -> int:
     show = partial(_show, world)
     threads = world.allgather(share_cores(world))
-    with world.slow("examining the host"):
+    with world.long_phase("examining the host"):
         own = examine_host(with_tensorflow=not quick) if world.local_rank == 0 else None
     hosts = [host for host in world.allgather(own) if host]
     ranks = Counter(world.hosts)

@@ -14,7 +14,7 @@ from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.cli.run_arguments import open_run, run_parser
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
-from hvdtrain.training.settings import DATA_SETTINGS, DECLARED, Settings
+from hvdtrain.trainer.settings import DATA_SETTINGS, DECLARED, Settings
 
 if TYPE_CHECKING:
     from hvdtrain.data import Dataset
@@ -34,19 +34,19 @@ def main(argv: list[str]) -> int:
 
 
 def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
+    from hvdtrain.recipe_client.plan import open_data
     from hvdtrain.reporting import classes
     from hvdtrain.reporting.terminal import as_text
-    from hvdtrain.training.plan import open_data
 
     run, recipe = open_run(world, flags)
     given = {name: getattr(flags, name) for name in DATA_SETTINGS if hasattr(flags, name)}
     if given.keys() & {"data_dir", "dataset"}:
         given = {name: None for name in DATA_SETTINGS if name != "val_split"} | given
     dataset = open_data(world, replace(run.settings, **given))
-    with world.agree():
+    with world.raise_together():
         dataset = _numbered_as(run.classes, dataset)
     load_tensorflow(world)
-    from hvdtrain.training.evaluation import Evaluator
+    from hvdtrain.recipe_client.evaluation import Evaluator
 
     scores, mistakes = Evaluator(world, run.model(world, recipe), recipe, run.task, dataset)()
     step, names = run.checkpoint.step, run.classes

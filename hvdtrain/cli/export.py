@@ -8,7 +8,7 @@ from hvdtrain.cli.run_arguments import open_run, run_parser
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
 from hvdtrain.reporting import logs
-from hvdtrain.training import values
+from hvdtrain.trainer import values
 
 
 def main(argv: list[str]) -> int:
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     if folder.is_file() or (any(folder.glob("*")) and not (folder / "saved_model.pb").exists()):
         raise InputError(f"--output {folder} holds something other than a SavedModel: give a new folder")
     load_tensorflow(world)
-    from hvdtrain.training.serving import Classifier
+    from hvdtrain.recipe_client.serving import Classifier
 
     Classifier(run.model(world, recipe), recipe, run.task, run.classes).export(folder.resolve())
     print(f"wrote {folder} from {run.checkpoint.path}")

@@ -13,7 +13,7 @@ from hvdtrain.reporting import logs
 from hvdtrain.supervisor.host_list import parse_hosts, read_hostfile
 from hvdtrain.supervisor.mpirun import search_path
 from hvdtrain.supervisor.supervise import Job, Supervisor
-from hvdtrain.training import values
+from hvdtrain.trainer import values
 
 
 def main(argv: list[str]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from hvdtrain.errors import InputError
-from hvdtrain.training.settings import flag
+from hvdtrain.trainer.settings import flag
 
 
 class Parser(argparse.ArgumentParser):

@@ -9,8 +9,8 @@ from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.cli.run_arguments import open_run, run_parser
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
-from hvdtrain.training import values
-from hvdtrain.training.settings import DECLARED, Settings
+from hvdtrain.trainer import values
+from hvdtrain.trainer.settings import DECLARED, Settings
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +38,7 @@ def _predict(world: cluster.World, flags: argparse.Namespace) -> int:
     world.on_chief(lambda: check_csv(flags.csv))
     images, top, unusable = find_images(world, flags.images), min(flags.top, len(run.classes)), 0
     load_tensorflow(world)
-    from hvdtrain.training.prediction import predict
+    from hvdtrain.recipe_client.prediction import predict
 
     answers = predict(world, run.model(world, recipe), recipe, run.task, images, top)
     output = writing_answers(run.classes, top, len(images), flags.csv, flags.json)

@@ -6,7 +6,7 @@ from typing import TypeVar
 from hvdtrain import cluster
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.reporting import logs
-from hvdtrain.training.settings import Settings
+from hvdtrain.trainer.settings import Settings
 
 Job = TypeVar("Job")
 
@@ -29,7 +29,7 @@ def on_all_ranks(
         failure = error
 
     def main(world: cluster.World) -> int:
-        with world.agree():
+        with world.raise_together():
             if failure:
                 raise failure
         return work(world, job)

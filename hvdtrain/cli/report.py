@@ -5,7 +5,7 @@ from pathlib import Path
 from hvdtrain.checkpoint.files import check_writable, replacing
 from hvdtrain.cli.parser import Parser, typed
 from hvdtrain.errors import InputError
-from hvdtrain.training import values
+from hvdtrain.trainer import values
 
 
 def main(argv: list[str]) -> int:

@@ -5,10 +5,10 @@ import argparse
 from hvdtrain.cli.parser import Parser, typed
 from hvdtrain.cluster import World
 from hvdtrain.errors import InputError
+from hvdtrain.recipe_client.recipe import Recipe
+from hvdtrain.recipe_client.stored import StoredRun
 from hvdtrain.recipes import load_recipe
-from hvdtrain.training import values
-from hvdtrain.training.recipe import Recipe
-from hvdtrain.training.stored import StoredRun
+from hvdtrain.trainer import values
 
 
 def run_parser(command: str, description: str) -> Parser:
@@ -27,7 +27,7 @@ def run_parser(command: str, description: str) -> Parser:
 
 def open_run(world: World, flags: argparse.Namespace) -> tuple[StoredRun, Recipe]:
     run = StoredRun.find(world, flags.run, flags.checkpoint)
-    with world.agree():
+    with world.raise_together():
         try:
             return run, load_recipe(flags.recipe or run.reference)
         except InputError as error:

@@ -1,7 +1,6 @@
 """`hvdtrain RECIPE` and `hvdtrain train MODULE:RECIPE`."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from hvdtrain import cluster
@@ -10,10 +9,10 @@ from hvdtrain.cli.aliases import translate
 from hvdtrain.cli.parser import Parser
 from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.errors import InputError
+from hvdtrain.recipe_client.defaults import recipe_defaults, resolve
+from hvdtrain.recipe_client.recipe import Recipe
 from hvdtrain.recipes import RECIPES, load_recipe
-from hvdtrain.reporting import logs
-from hvdtrain.training.recipe import Recipe
-from hvdtrain.training.settings import DECLARED, Settings, recipe_defaults, resolve
+from hvdtrain.trainer.settings import DECLARED, Settings
 
 _DESCRIPTION = "Train on every rank of the launcher, or alone. Running the same command again resumes."
 
@@ -27,11 +26,9 @@ def main(argv: list[str]) -> int:
 
 
 def run_training(world: cluster.World, reference: str, recipe: Recipe, settings: Settings) -> int:
-    from hvdtrain.reporting.listeners import listener_for
-    from hvdtrain.training.run import train
+    from hvdtrain.recipe_client.run import train
 
-    listener = listener_for(world, settings)
-    return train(world, reference, recipe, settings, listener, partial(logs.to_file, world))
+    return train(world, reference, recipe, settings)
 
 
 def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:

@@ -88,7 +88,7 @@ def start(*, stall_timeout: float = 300, members: Any = None) -> World:
     world = _join(stall_timeout, members)
     atexit.register(stop)
     _check_versions(world)
-    world.rest()
+    world.pause_watchdog()
     return world
 
 
@@ -105,7 +105,7 @@ def stop() -> None:
             stream.flush()
     _job = None
     try:
-        world.beat(FINALIZE)
+        world.heartbeat(FINALIZE)
         if library.is_running():
             world.meet_at_end()
         world.run_shutdown_hooks()

@@ -18,7 +18,7 @@ class Progress:
         # The ranks whose data have arrived since the watchdog last looked.
         self.senders: set[int] = set()
 
-    def beat(self, phase: str) -> None:
+    def heartbeat(self, phase: str) -> None:
         """Tell the watchdog that one more step or batch of `phase` is under way."""
         self.phase = phase
         self.resting = False
@@ -30,12 +30,12 @@ class Progress:
         self.events += 1
         self.senders.add(rank)
 
-    def rest(self) -> None:
+    def pause_watchdog(self) -> None:
         """Expect no progress until the next beat, as a user's own code runs. Freezing is still a stall."""
         self.resting = True
 
     @contextmanager
-    def slow(self, work: str) -> Iterator[None]:
+    def long_phase(self, work: str) -> Iterator[None]:
         """Mark a block as long work that is no stall."""
         self.slow_work.append(work)
         self.events += 1

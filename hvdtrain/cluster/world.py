@@ -31,10 +31,10 @@ class World:
     def __init__(self, comm: Any = None, progress: Progress | None = None) -> None:
         self.comm = comm
         self.progress = progress = progress or Progress()
-        self.beat, self.slow, self.rest, self.waiting = (
-            progress.beat,
-            progress.slow,
-            progress.rest,
+        self.heartbeat, self.long_phase, self.pause_watchdog, self.waiting = (
+            progress.heartbeat,
+            progress.long_phase,
+            progress.pause_watchdog,
             progress.waiting,
         )
         self.rank: int = 0 if comm is None else comm.Get_rank()
@@ -136,7 +136,7 @@ class World:
         error = None
         if self.is_chief:
             try:
-                with self.slow("rank 0's own work"):
+                with self.long_phase("rank 0's own work"):
                     result = work()
             except HvdtrainError as caught:
                 error = caught
@@ -146,7 +146,7 @@ class World:
         return result
 
     @contextmanager
-    def agree(self) -> Iterator[None]:
+    def raise_together(self) -> Iterator[None]:
         """Raise any rank's HvdtrainError on all ranks, at the end of a block that has no collectives."""
         error = None
         try:

@@ -17,7 +17,7 @@ def require_same_data(world: World, data: Dataset | None, where: str) -> None:
     """Refuse to go on if a rank's data differs from rank 0's. A rank with None relies on another's check."""
     mine = None if data is None else (_describe(data), data.fingerprint)
     chief = world.broadcast(mine)
-    with world.agree():
+    with world.raise_together():
         if mine and chief and mine[1] != chief[1]:
             detail = f"it has {mine[0]}, and rank 0 has {chief[0]}"
             if mine[0] == chief[0]:
@@ -28,10 +28,10 @@ def require_same_data(world: World, data: Dataset | None, where: str) -> None:
 def require_same_sizes(world: World, data: Dataset | None) -> None:
     """Catch a copy that was interrupted: its index may be whole while files are short or missing."""
     splits = () if data is None else (data.train, data.val)
-    with world.slow("comparing copies of the data"):
+    with world.long_phase("comparing copies of the data"):
         mine = [_sizes(examples) for examples in splits]
     chief = world.broadcast(mine)
-    with world.agree():
+    with world.raise_together():
         for examples, here, there in zip(splits, mine, chief, strict=False):
             if len(differing := np.flatnonzero(here != there)):
                 first = differing[0]

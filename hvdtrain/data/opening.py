@@ -36,25 +36,25 @@ def open_dataset(
     image_size: int = 32,
 ) -> Dataset:
     """Return the same data set on every rank, or raise the same `InputError`. Collective."""
-    with world.agree():
+    with world.raise_together():
         if dataset is not None and dataset not in DATASETS:
             raise InputError(f"--dataset is {dataset!r}, but must be one of {', '.join(DATASETS)}.")
         if data_dir is not None and dataset in ("digits", "synthetic"):
             raise InputError(f"--dataset {dataset} takes no --data-dir. Give one or the other.")
     world.require_same({"the data": "--data-dir" if data_dir is not None else dataset or "cifar10"})
     if dataset in ("digits", "synthetic"):
-        with world.agree():
+        with world.raise_together():
             data = builtin.digits() if dataset == "digits" else builtin.synthetic(image_size, num_classes)
     elif data_dir is None:
-        with world.agree(), world.slow("downloading CIFAR-10"):
+        with world.raise_together(), world.long_phase("downloading CIFAR-10"):
             if world.local_rank == 0:
                 fetch_cifar10(bar=world.is_chief)
-        with world.agree():
+        with world.raise_together():
             archive = fetch_cifar10(bar=False)
         data = open_path(world, str(archive), Options())
     else:
         data = open_path(world, data_dir, Options(config_dir, image_column, label_column, not val_split))
-    with world.agree():
+    with world.raise_together():
         narrowed = narrow(data, num_classes, val_split)
         if not len(narrowed.val):
             among = " among those classes" if len(data.val) else ""
@@ -69,7 +69,7 @@ def open_dataset(
 
 def open_path(world: World, data_dir: str, options: Options) -> Dataset:
     """Open the data at a path, which may differ by host. It may have no validation images. Collective."""
-    with world.agree(), reading():
+    with world.raise_together(), reading():
         root = _existing("--data-dir", data_dir)
         options = options._replace(
             config_dir=options.config_dir and _existing("--config-dir", options.config_dir)
@@ -81,7 +81,7 @@ def open_path(world: World, data_dir: str, options: Options) -> Dataset:
     world.require_same({"the data's format": kind})
     if path is None:
         return _open_files(world, root, options)
-    with world.agree(), world.slow(f"reading {kind}"), reading():
+    with world.raise_together(), world.long_phase(f"reading {kind}"), reading():
         data = _IN_MEMORY[kind].read(path, options)
     if world.size > 1:
         require_same_data(world, data, root)
@@ -115,7 +115,7 @@ def _open_files(world: World, root: str, options: Options) -> Dataset:
         return data
     places = world.allgather((world.host, root))
     checked, is_copy = None, False
-    with world.agree(), world.slow("checking this host's data"):
+    with world.raise_together(), world.long_phase("checking this host's data"):
         if places.index((world.host, root)) == world.rank:
             is_copy = not world.is_chief and not unchanged(root, stamps)
             checked = index()[0] if is_copy else data

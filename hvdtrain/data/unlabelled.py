@@ -27,7 +27,7 @@ def find_images(world: World, paths: Sequence[str]) -> Examples:
         return Examples.of(*files.finish()), list(filter(os.path.exists, paths))
 
     images, present = world.on_chief(on_chief)
-    with world.agree():
+    with world.raise_together():
         for path in (each for each in present if not os.path.exists(each)):
             raise InputError(f"{path} is on {world.hosts[0]}, but not here. Every rank must see the images")
     return images

@@ -28,14 +28,14 @@ class Link:
 def measure_link(world: World) -> Link:
     """Collective, on two ranks or more."""
     comm = world.comm.Dup()
-    world.beat("checking a sum")
+    world.heartbeat("checking a sum")
     # Whole numbers, so that the sum is exact in any order, and different at each place and rank.
     pattern = np.arange(_SUM_VALUES, dtype=np.float64)
     total = np.empty_like(pattern)
     comm.Allreduce(pattern * (world.rank + 1), total)
     correct = world.allgather(np.array_equal(total, pattern * (world.size * (world.size + 1) // 2)))
 
-    world.beat("measuring latency")
+    world.heartbeat("measuring latency")
     far = next((rank for rank, host in enumerate(world.hosts) if host != world.hosts[0]), 1)
     trips, byte = [], bytearray(1)
     for _ in range(_PINGS if world.rank in (0, far) else 0):
@@ -47,7 +47,7 @@ def measure_link(world: World) -> Link:
             comm.Recv(byte, 0)
             comm.Send(byte, 0)
         trips.append(time.perf_counter() - began)
-        world.beat("measuring latency")
+        world.heartbeat("measuring latency")
     latency = world.broadcast(statistics.median(trips) / 2 if trips else 0.0)
 
     place = world.ring.index(world.rank)
@@ -55,7 +55,7 @@ def measure_link(world: World) -> Link:
 
     def pass_on(size: int) -> float:
         """Time every rank sending to its neighbour in the ring at once, as in training."""
-        world.beat("measuring bandwidth")
+        world.heartbeat("measuring bandwidth")
         outgoing, incoming = np.ones(size, np.uint8), np.ones(size, np.uint8)
         comm.Barrier()
         began = time.perf_counter()

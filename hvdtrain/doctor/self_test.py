@@ -46,7 +46,7 @@ def trials(world: World, devices: Devices) -> Iterator[Trial]:
     """Collective. One rank exchanges nothing, so it only has its device compared with the CPU."""
     # TF32 rounds as coarsely as fp16, and would hide a fault of that size.
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    with world.slow("training the reference"), tf.device("CPU:0"):
+    with world.long_phase("training the reference"), tf.device("CPU:0"):
         reference = _reference(world.size)
     for name in ("mpi", "horovod")[: min(world.size, 2)]:
         try:
@@ -56,7 +56,7 @@ def trials(world: World, devices: Devices) -> Iterator[Trial]:
             continue
         replica = Replica(world, lambda engine=engine: engine)  # type: ignore[misc]
         for wire in list(FORMATS.values())[: None if world.size > 1 else 1]:
-            with world.slow(f"training with {wire.label} on the {name} engine"):
+            with world.long_phase(f"training with {wire.label} on the {name} engine"):
                 trial = _trial(replica, wire, reference)
             yield trial
 

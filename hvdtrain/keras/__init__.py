@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from hvdtrain.library import arguments as _arguments
+from hvdtrain.horovod_api import arguments as _arguments
 from hvdtrain.tensorflow import keras as _module
+from hvdtrain.tensorflow._names import *  # noqa: F403  Type checkers see these only here.
 from hvdtrain.tensorflow.keras import *  # noqa: F403
 
 __all__ = []

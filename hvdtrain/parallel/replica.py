@@ -110,7 +110,7 @@ class Replica:
         return [each for (keys, *_), each in self._strategies.copy().items() if not ids.isdisjoint(keys)]
 
     def start_afresh(self, weights: Iterable[Any]) -> None:
-        """Drop what the weights' strategies have yet to send or apply. A late one is then discarded."""
+        """Drop what the weights' strategies have yet to send or apply. An asynchronous one is discarded."""
         for strategy in self.strategies_of(weights):
             if residuals := strategy.residuals():
                 strategy.load_residuals(list(map(np.zeros_like, residuals)))
@@ -201,11 +201,25 @@ class Replica:
 
     def _prefixed(self) -> list[tuple[str, Strategy]]:
         """A script's second optimizer has a second strategy, whose state needs names of its own."""
-        late = [each for each in self._strategies.copy().values() if not each.synchronous]
+        asynchronous = [each for each in self._strategies.copy().values() if not each.synchronous]
         return [
-            (f"strategy-{late.index(each)}/" if each in late[1:] else "", each)
+            (f"strategy-{asynchronous.index(each)}/" if each in asynchronous[1:] else "", each)
             for each in self._strategies.copy().values()
         ]
+
+    def layout(self, wire: WireFormat, **more: Any) -> dict[str, Any]:
+        """All that a rank's own state depends on. Not collective, once the engine is open."""
+        hosts = [self.world.hosts.index(host) for host in self.world.hosts]
+        return {"ranks": len(hosts), "engine": self.engine.name, "wire": wire.name, "hosts": hosts, **more}
+
+    def differing(self, variables: Sequence[Any]) -> list[Any]:
+        return [each for each, ranks in zip(variables, self.differing_ranks(variables), strict=True) if ranks]
+
+    def copy_from_chief(self, variables: Sequence[Any]) -> None:
+        """Only those that differ travel. Equal seeds nearly always give equal weights."""
+        with self.world.long_phase("copying rank 0's weights"):
+            for variable in self.differing(variables):
+                variable.assign(self.world.broadcast(variable.numpy() if self.world.is_chief else None))
 
     def mean(self, arrays: Arrays) -> Arrays:
         """Average arrays over the ranks, in one exchange."""
@@ -237,7 +251,7 @@ class Replica:
             first, ranks = drifted[0]
             name = self.world.broadcast(getattr(first, "path", None) or first.name)
             where = name_ranks(ranks, self.world.hosts)
-            with self.world.agree():
+            with self.world.raise_together():
                 raise HvdtrainError(message.format(count=len(drifted), name=name, ranks=where))
 
 

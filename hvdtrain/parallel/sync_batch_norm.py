@@ -39,6 +39,7 @@ def synchronize_batch_norm(replica: Replica | None, model: keras.Layer | None = 
     With no model, this gives `synchronized=True` that meaning. The layers keep their class and config, so a
     model still saves as plain Keras. All ranks must make each training call together, outside XLA.
     """
+    compat.install_patches()
     for key in [_Norm] if model is None else compat.layers_of(model):
         _replicas[key] = replica
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
-from hvdtrain.training.recipe import Recipe, Task
 
 if TYPE_CHECKING:
     import keras

@@ -9,9 +9,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
 from hvdtrain.recipes.blocks import conv_norm
-from hvdtrain.training.recipe import Recipe, Task
 
 if TYPE_CHECKING:
     import keras

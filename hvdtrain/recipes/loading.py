@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from hvdtrain.errors import InputError
-from hvdtrain.training.recipe import Recipe
+from hvdtrain.recipe_client.recipe import Recipe
 
 #: Command name to summary. The recipe is `recipe` in the module of that name.
 RECIPES = {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from hvdtrain.training.recipe import Task
+    from hvdtrain.recipe_client.recipe import Task
 
 IMAGENET_MEAN = (123.68, 116.78, 103.94)
 IMAGENET_STD = (58.395, 57.12, 57.375)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -17,12 +17,16 @@ from hvdtrain.errors import InputError
 from hvdtrain.reporting.tables import as_cell
 from hvdtrain.reporting.terminal import printable, terminal_width
 
-if TYPE_CHECKING:
-    from hvdtrain.training.prediction import Answer
-
 _COLUMNS = ["file", "class", "probability"]
 #: With a CSV file, which lists them all.
 _MOST_ERRORS_SHOWN = 10
+
+
+class Answer(NamedTuple):
+    file: str
+    #: The likeliest classes with their probabilities. Empty where `error` says why the image is unusable.
+    classes: list[tuple[int, float]]
+    error: str = ""
 
 
 def check_csv(path: str | None) -> None:

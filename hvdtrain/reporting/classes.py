@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hvdtrain.training.mistakes import Mistakes
+from hvdtrain.reporting.mistakes import Mistakes
 
 Rows = list[list[str]]
 MOST_CLASSES, MOST_CONFUSIONS = 30, 10

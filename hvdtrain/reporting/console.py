@@ -13,8 +13,8 @@ from tqdm import tqdm
 from hvdtrain.exchange.formats import FORMATS
 from hvdtrain.reporting.logs import discard
 from hvdtrain.reporting.terminal import terminal_width
-from hvdtrain.training.records import Evaluation, Listener, Started, Step, TimeSpent
-from hvdtrain.training.settings import Settings, flag
+from hvdtrain.trainer.records import Evaluation, Listener, Started, Step, TimeSpent
+from hvdtrain.trainer.settings import Settings, flag
 
 log = logging.getLogger(__name__)
 
@@ -125,11 +125,12 @@ class Console(Listener):
             log.info("  %s", straggler)
 
     def evaluated(self, evaluation: Evaluation) -> None:
+        scores = evaluation.scores
         log.info(
             f"epoch {round(evaluation.epoch, 2):g}/{self._run.config['settings']['epochs']}  "
-            f"step {evaluation.step}  loss {evaluation.train_loss:.4f}  "
-            f"val loss {evaluation.val_loss:.4f}  "
-            f"top-1 {evaluation.val_accuracy:.2%}  top-5 {evaluation.val_top5_accuracy:.2%}"
+            f"step {evaluation.step}  loss {scores['train_loss']:.4f}  "
+            f"val loss {scores['val_loss']:.4f}  "
+            f"top-1 {scores['val_accuracy']:.2%}  top-5 {scores['val_top5_accuracy']:.2%}"
         )
         if self._time:
             log.log(logging.INFO if self._mode == "lines" else logging.DEBUG, "  time: %s", self._time)
@@ -165,7 +166,9 @@ class Console(Listener):
             options["nrows"] = 24  # A rank's pseudo-terminal has no rows, and tqdm would hide the bar.
             self._bar = tqdm(total=self._run.total_steps, initial=step.step - 1, file=sys.stdout, **options)
         self._bar.set_description_str(f"epoch {step.epoch}", refresh=False)
-        self._bar.set_postfix_str(f"loss {step.loss:.3f}, {step.images_per_second:,.0f} img/s", refresh=False)
+        self._bar.set_postfix_str(
+            f"loss {step.scores['loss']:.3f}, {step.images_per_second:,.0f} img/s", refresh=False
+        )
         self._bar.update()
 
     def _show_line(self, step: Step) -> None:
@@ -173,11 +176,11 @@ class Console(Listener):
         seconds = sum(each.step_seconds for each in recent)
         images = sum(each.images_per_second * each.step_seconds for each in recent)
         text = f"step {step.step}/{self._run.total_steps}  epoch {step.epoch}  "
-        if scored := [each for each in recent if math.isfinite(each.loss)]:
-            text += f"loss {statistics.fmean(each.loss for each in scored):.4f}  "
-            text += f"accuracy {statistics.fmean(each.accuracy for each in scored):.2%}  "
+        if scored := [each.scores for each in recent if math.isfinite(each.scores["loss"])]:
+            text += f"loss {statistics.fmean(each['loss'] for each in scored):.4f}  "
+            text += f"accuracy {statistics.fmean(each['accuracy'] for each in scored):.2%}  "
         text += f"rate {step.learning_rate:.4g}"
-        if step.step > self._run.step + 1:
+        if self._run.total_steps and step.step > self._run.step + 1:
             left = tqdm.format_interval((self._run.total_steps - step.step) * seconds / len(recent))
             text += f"  {images / seconds:,.0f} images/s  {left} left"
         log.log(logging.INFO if self._mode == "lines" else logging.DEBUG, text)

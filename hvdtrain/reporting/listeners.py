@@ -9,8 +9,8 @@ from hvdtrain.reporting.console import Console
 from hvdtrain.reporting.tables import MetricFiles, SummaryCsv
 from hvdtrain.reporting.tensorboard import TensorBoard
 from hvdtrain.reporting.timeline import Timeline
-from hvdtrain.training.records import Listener
-from hvdtrain.training.settings import Settings
+from hvdtrain.trainer.records import Listener
+from hvdtrain.trainer.settings import Settings
 
 
 class _All:
@@ -30,7 +30,7 @@ class _All:
 def listener_for(world: World, settings: Settings) -> Listener:
     """Collective. Other ranks than 0 get one that does nothing."""
     listeners: list[Listener] = []
-    with world.agree():
+    with world.raise_together():
         if world.is_chief:
             listeners += [MetricFiles(), TensorBoard(), Console(settings)]
             if settings.summary_csv:
@@ -38,3 +38,8 @@ def listener_for(world: World, settings: Settings) -> Listener:
             if settings.timeline:
                 listeners.append(Timeline(Path(settings.timeline), world.hosts))
     return cast(Listener, _All(listeners))
+
+
+def script_listener(world: World) -> Listener:
+    """Keras has the console."""
+    return cast(Listener, _All([MetricFiles(), TensorBoard()] if world.is_chief else []))

@@ -16,10 +16,21 @@ from typing import Any
 from hvdtrain.checkpoint.files import replacing, write_json, writing
 from hvdtrain.errors import InputError
 from hvdtrain.locks import lock
-from hvdtrain.training.records import Evaluation, Listener, Started, Step, TimeSpent
+from hvdtrain.trainer.records import Evaluation, Listener, Started, Step, TimeSpent
 
 log = logging.getLogger(__name__)
 
+_TIMING = ["step_seconds", "images_per_second", "bytes_sent", "seconds"]
+_VALIDATION = ["val_examples", "val_loss", "val_accuracy", "val_top5_accuracy"]
+#: The columns of metrics.csv and of epochs.csv. A script's own metrics follow its columns.
+COMMAND_COLUMNS = (
+    ["step", "epoch", "learning_rate", "loss", "accuracy", *_TIMING, "skipped"],
+    ["step", "epoch", "seconds", "train_loss", "train_accuracy", *_VALIDATION],
+)
+SCRIPT_COLUMNS = (
+    ["step", "epoch", "learning_rate", "loss", *_TIMING],
+    ["step", "epoch", "seconds", "train_loss", "val_loss"],
+)
 _DELETING_SECONDS = 2.0
 _DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d+(?:[eE][-+]?\d+)?)$")
 
@@ -115,27 +126,29 @@ def _lines(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     return text.getvalue()
 
 
-def columns_of(record: type) -> list[str]:
-    return [each.name for each in fields(record)]
+def _row(record: Step | Evaluation) -> dict[str, object]:
+    own = {name: value for name, value in vars(record).items() if name != "scores"}
+    return {f"metric_{name}" if name in own else name: value for name, value in record.scores.items()} | own
 
 
 class MetricFiles(Listener):
     def started(self, run: Started) -> None:
         self._folder = run.folder
-        self._steps = Table(run.folder.metrics, columns_of(Step), run.step)
-        self._evaluations = Table(run.folder.epochs, columns_of(Evaluation), run.evaluated_step)
-        self._times = Table(run.folder.times, columns_of(TimeSpent), run.step)
+        steps, epochs = SCRIPT_COLUMNS if run.config.get("script") else COMMAND_COLUMNS
+        self._steps = Table(run.folder.metrics, steps, run.step)
+        self._evaluations = Table(run.folder.epochs, epochs, run.evaluated_step)
+        self._times = Table(run.folder.times, [each.name for each in fields(TimeSpent)], run.step)
 
     def stepped(self, step: Step) -> None:
-        self._steps.add(asdict(step))
+        self._steps.add(_row(step))
 
     def timed(self, ranks: list[TimeSpent]) -> None:
         self._times.add(*map(asdict, ranks))
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        self._evaluations.add(asdict(evaluation))
+        self._evaluations.add(_row(evaluation))
 
-    def mistaken(self, record: dict[str, Any]) -> None:
+    def on_confusions(self, record: dict[str, Any]) -> None:
         if self._folder.config.exists():  # Or the folder is being deleted, which a new file would make fail.
             write_json(self._folder.mistakes, record, indent=None)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hvdtrain.checkpoint.files import writing
-from hvdtrain.training.records import Evaluation, Listener, Started, Step
+from hvdtrain.trainer.records import Evaluation, Listener, Started, Step
 
 _SECONDS_BETWEEN_FLUSHES = 10
 
@@ -26,13 +26,17 @@ class TensorBoard(Listener):
         self._write(step=run.step + 1, session_log={"status": "START"})
 
     def stepped(self, step: Step) -> None:
-        names = ("loss", "accuracy", "learning_rate", "images_per_second")
-        self._scalars(step.step, {f"train/{name}": getattr(step, name) for name in names})
+        scores = {
+            **step.scores,
+            "learning_rate": step.learning_rate,
+            "images_per_second": step.images_per_second,
+        }
+        self._scalars(step.step, {f"train/{name}": x for name, x in scores.items() if name != "skipped"})
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        names = ("loss", "accuracy", "top5_accuracy")
         self._flushed = 0
-        self._scalars(evaluation.step, {f"val/{name}": getattr(evaluation, f"val_{name}") for name in names})
+        scores = {k: x for k, x in evaluation.scores.items() if k.startswith("val_") and k != "val_examples"}
+        self._scalars(evaluation.step, {name.replace("_", "/", 1): x for name, x in scores.items()})
 
     def ended(self, summary: dict[str, Any]) -> None:
         with self._writing():

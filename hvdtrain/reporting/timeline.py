@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.checkpoint.files import replacing
-from hvdtrain.training.records import Listener, Span
+from hvdtrain.trainer.records import Listener, Span
 
 log = logging.getLogger(__name__)
 

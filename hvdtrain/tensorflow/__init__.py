@@ -4,15 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as _tf
 
-from hvdtrain.library import arguments as _arguments
-from hvdtrain.library import names as _names
-from hvdtrain.library import optimizer as _optimizer
-from hvdtrain.library.collectives import allgather, allreduce, broadcast, reducescatter
-from hvdtrain.library.names import *  # noqa: F403
-from hvdtrain.tensorflow import compression, functions, mpi_ops, sync_batch_norm  # noqa: F401
+from hvdtrain.horovod_api import arguments as _arguments
+from hvdtrain.horovod_api import optimizer as _optimizer
+from hvdtrain.horovod_api.collectives import allgather, allreduce, broadcast, reducescatter
+from hvdtrain.tensorflow import _names, compression, functions, mpi_ops, sync_batch_norm  # noqa: F401
+from hvdtrain.tensorflow._names import *  # noqa: F403
 
 __all__ = ["DistributedOptimizer", "allgather", "allreduce", "broadcast", "reducescatter"]
-__all__ += _names.__all__
+__all__ += [name for name in vars(_names) if not name.startswith("_")]
 
 
 @_tf.autograph.experimental.do_not_convert  # It would add to `locals`.

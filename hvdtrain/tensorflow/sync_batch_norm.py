@@ -1,5 +1,5 @@
 """Stands in for `horovod.tensorflow.sync_batch_norm`."""
 
-from hvdtrain.library.keras_models import SyncBatchNormalization
+from hvdtrain.horovod_api.keras_models import SyncBatchNormalization
 
 __all__ = ["SyncBatchNormalization"]

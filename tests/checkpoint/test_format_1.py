@@ -30,7 +30,7 @@ def test_its_checkpoint_gives_the_model_that_it_gave_then(train, tmp_path):
 def test_it_resumes_with_each_ranks_own_state(train):
     run = train(COMMAND, resume=STORED)
     assert "resuming from step 30" in run.output
-    assert "from its mean" not in run.output
+    assert "from the average" not in run.output
     assert run.table()[:30] == STORED.table()
     # Another processor may round otherwise, and the codes can turn that into a flipped bit.
     assert run.summary["val_loss"] == pytest.approx(train(COMMAND).summary["val_loss"], rel=0.05)
@@ -56,7 +56,7 @@ def test_the_report_reads_it(tmp_path, capsys):
 def test_a_scripts_folder_resumes_mid_epoch_with_each_ranks_own_state(world):
     import keras
 
-    from hvdtrain.library import fit_state
+    from hvdtrain.keras_client import fit_state
     from tests.checkpoint.format_1_script import fit
 
     sample, restored = Run(STORED.folder.with_name("script")), {}

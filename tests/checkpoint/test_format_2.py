@@ -19,7 +19,7 @@ OF_A_COMMAND = Run(Path(__file__).with_name("format-1") / "run")
 @pytest.mark.extra
 @on(Ranks(2, "mpi"))
 def test_a_script_passes_through_its_first_fit_and_resumes_its_second(world):
-    from hvdtrain.library import fit_state
+    from hvdtrain.keras_client import fit_state
     from tests.checkpoint.format_2_script import fit
 
     world.on_chief(lambda: shutil.copytree(SCRIPT.folder, "stored"))
@@ -48,7 +48,7 @@ def test_a_command_resumes_with_a_part_that_lies_apart(train):
     stored = Run(SCRIPT.folder.with_name("command"))
     command = "noisy --dataset digits --image-size 4 --compression rotated --epochs 1"
     run = train(command, resume=stored)
-    assert "resuming from step 30" in run.output and "per-rank state" not in run.output
+    assert "resuming from step 30" in run.output and "from the average" not in run.output
     assert run.table()[:30] == stored.table()
     assert run.summary["val_loss"] == pytest.approx(train(command).summary["val_loss"], rel=0.05)
 

@@ -20,13 +20,13 @@ def saved(world, folder, steps=(1,)):
     checkpoints, own = Checkpoints(world, Path(folder), keep=2), np.full(10, world.rank + 1.0)
     for step in steps:
         state = State({"w": np.ones(2)}, {"x": own, "residual/0": own}, {"private": own})
-        checkpoints.save(step, state, {}, layout="a")
+        checkpoints.save(step, state, {}, layout={"wire": "a"})
     checkpoints.wait()
     world.barrier()
     return checkpoints
 
 
-def restored(checkpoints, layout="a"):
+def restored(checkpoints, layout={"wire": "a"}):
     return {name: array[0] for name, array in checkpoints.restore(checkpoints.find(), layout).items()}
 
 
@@ -84,7 +84,7 @@ def test_a_save_returns_before_the_disk_is_written_and_its_failure_is_not_lost(w
         raise HvdtrainError("the disk is full")
 
     with mock.patch.object(Store, "write", write):
-        checkpoints.save(2, State({"w": np.zeros(2)}), {}, layout="a")
+        checkpoints.save(2, State({"w": np.zeros(2)}), {}, layout={"wire": "a"})
         checkpoints.check()
         may_write.set()
         with pytest.raises(HvdtrainError, match="full") if world.is_chief else nullcontext():

@@ -2,7 +2,7 @@ import pytest
 
 from hvdtrain.cli.train import parse_training
 from hvdtrain.errors import InputError
-from hvdtrain.training.settings import global_batch
+from hvdtrain.recipe_client.defaults import global_batch
 
 
 def settings(line):

@@ -55,12 +55,12 @@ def step(world):
 
 def main(world):
     world.on_shutdown(lambda: reach("hook"))
-    with world.slow("the first step"):
+    with world.long_phase("the first step"):
         reach("first-step")
         step(world)
     say(f"rank {world.rank} is training")
     for number in range(10**9 if FAULT == "endless" else 20):
-        world.beat("training")
+        world.heartbeat("training")
         if number == 5:
             reach("step")
         if step(world):
@@ -68,7 +68,7 @@ def main(world):
             return EXIT_INTERRUPTED
         time.sleep(0.01)
     for _ in range(3 - world.rank % 2):
-        world.beat("evaluation")
+        world.heartbeat("evaluation")
         reach("evaluation")
     world.barrier()
     world.on_chief(lambda: reach("save"))

@@ -35,11 +35,12 @@ def main(world):
     assert world.on_chief(lambda: rank) == 0
     with pytest.raises(InputError, match="^no such file$"):
         world.on_chief(refuse)
-    with pytest.raises(InputError, match="^no such file$"), world.agree():
+    with pytest.raises(InputError, match="^no such file$"), world.raise_together():
         refuse()
     world.require_same({"depth": 20})
     if size > 1:
-        with pytest.raises(HvdtrainError, match=f"^rank {last} on {world.host}: disk full$"), world.agree():
+        message = f"^rank {last} on {world.host}: disk full$"
+        with pytest.raises(HvdtrainError, match=message), world.raise_together():
             if rank == last:
                 raise HvdtrainError("disk full")
         with pytest.raises(InputError) as caught:

@@ -13,14 +13,14 @@ from hvdtrain import Task
 from hvdtrain.data.pipeline import Batch
 from hvdtrain.exchange.formats import BLOCK, FORMATS
 from hvdtrain.exchange.layout import Layout
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel.tensorflow import cpu_kernels
 from hvdtrain.parallel.tensorflow.device_stripes import DeviceStripes
+from hvdtrain.recipe_client.assembly import assemble
+from hvdtrain.recipe_client.defaults import resolve
+from hvdtrain.recipe_client.models import build_model, input_shape
+from hvdtrain.recipe_client.plan import make_plan
 from hvdtrain.recipes import RECIPES, load_recipe
-from hvdtrain.training.assembly import assemble
-from hvdtrain.training.models import build_model, input_shape
-from hvdtrain.training.plan import make_plan
-from hvdtrain.training.settings import resolve
 from tests.devices import audit
 from tests.ranks import Ranks, extra, on, slow
 

@@ -9,12 +9,12 @@ import tensorflow as tf
 from tensorflow.python.eager import context as eager
 
 from hvdtrain.errors import InputError
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel.tensorflow import devices, engines, ops
+from hvdtrain.recipe_client.assembly import assemble
+from hvdtrain.recipe_client.defaults import resolve
+from hvdtrain.recipe_client.plan import make_plan
 from hvdtrain.recipes import load_recipe
-from hvdtrain.training.assembly import assemble
-from hvdtrain.training.plan import make_plan
-from hvdtrain.training.settings import resolve
 from tests.commands import TINY
 from tests.launch import HVDTRAIN, ROOT, run_ranks
 from tests.ranks import Ranks, on

@@ -8,7 +8,7 @@ from hvdtrain.exchange.formats import BLOCK, FORMATS
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.exchange.routes import halving
 from hvdtrain.exchange.transport.channel import Channel
-from hvdtrain.exchange.transport.simulated import SimulatedNetwork
+from testbed.simulated import SimulatedNetwork
 from tests.exchange.samples import TOLERANCE, Summer, relative_error
 from tests.ranks import extra, slow
 

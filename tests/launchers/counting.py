@@ -24,7 +24,7 @@ def main(world):
         checkpoints.tidy(step)
         while True:
             step += 1
-            world.beat("counting")
+            world.heartbeat("counting")
             time.sleep(0.2)
             interrupted = any(world.allgather(world.interrupted))
             done = world.broadcast(Path("enough").exists())

@@ -183,7 +183,6 @@ def test_missing_data_stops_the_staging(slurm, submit, tmp_path):
     assert f"could not copy DATA_DIR ({tmp_path}/absent)" in job.log()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["", "mpirun"], ids=["srun", "mpirun"])
 def test_a_preempted_job_resumes(slurm, submit, launcher):
     job = submit("resnet.sh", *DIGITS, "--epochs", 8, "--checkpoint-every", 7, LAUNCHER=launcher)

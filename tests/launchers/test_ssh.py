@@ -38,7 +38,7 @@ def test_hosts_need_share_neither_the_run_folder_nor_the_datas_path(hosts):
     (hosts.disk("b") / "images").rename(hosts.disk("b") / "moved")
     on_a, on_b = ("-np", 1, "-H", "a", *train("images", 2)), ("-np", 1, "-H", "b", *train("moved", 2))
     output = succeeded(hosts.run("a", "mpirun", *on_a, ":", *on_b, timeout=300))
-    assert "resuming from step 3" in output and "per-rank state" not in output
+    assert "resuming from step 3" in output and "from the average" not in output
     assert steps(run) == [1, 2, 3, 4, 5, 6]
     assert summary(run)["status"] == "complete"
 
@@ -56,7 +56,7 @@ from hvdtrain import cluster
 world = cluster.start(stall_timeout=3)
 from hvdtrain.exchange.transport.mpi import MpiTransport
 from tests.exchange.samples import Summer
-world.beat("summing")
+world.heartbeat("summing")
 assert Summer(MpiTransport(world, 1), [(5_000_000,)], "none").sum([np.ones(5_000_000, "f")])[0].min() == 2
 """
 

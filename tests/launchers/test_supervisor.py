@@ -139,7 +139,6 @@ def test_without_a_shared_folder_the_run_does_not_start_afresh_in_silence(hosts,
     assert "needs a folder that all hosts share" in job.events("gave_up")[0]["reason"]
 
 
-@pytest.mark.slow
 def test_training_through_a_lost_rank_0_gives_an_unbroken_runs_weights(hosts, tmp_path):
     flags = ("--dataset", "digits", "--epochs", 40, "--checkpoint-every", "1s", "--restart", "--output-dir")
     command = ("hvdtrain", "train", f"{TINY}:plain", *flags)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain.exchange.formats import CODES
-from hvdtrain.library import before_codes
+from hvdtrain.horovod_api import local_optimizer
 from hvdtrain.parallel.tensorflow import auto_wire
 from tests.library.models import X, Y, assert_identical_on_all_ranks, assert_matches, dense_model
 from tests.ranks import Ranks, extra, on, slow
@@ -121,7 +121,7 @@ def test_one_bit_follows_fp32_closer_than_with_adam_after_the_codes(world):
         return np.linalg.norm(descend(optimizer, noise[:, world.rank]) - reference)
 
     reference = descend(optimizers.AdamW(0.05), noise.mean(axis=1))
-    with mock.patch.object(before_codes, "runs_before", return_value=False):
+    with mock.patch.object(local_optimizer, "runs_before", return_value=False):
         after = distance()
     assert distance() < after / 4
 

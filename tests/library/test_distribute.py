@@ -9,11 +9,16 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain.errors import InputError
-from hvdtrain.library.distributed.state import states
+from hvdtrain.horovod_api import session
 from tests.library.models import assert_identical_on_all_ranks, assert_matches
 from tests.ranks import Ranks, extra, on, slow
 
-pytestmark = on(Ranks(2, "mpi"), slow(Ranks(1, "mpi")), slow(Ranks(3, "mpi")), slow(Ranks(3, "horovod")))
+pytestmark = on(
+    Ranks(2, "mpi"),
+    extra(Ranks(1, "mpi")),
+    extra(Ranks(3, "mpi")),
+    extra(Ranks(2, "horovod", one_thread=True)),
+)
 
 # Batches of 7, 7, 7 and 1, so that the last leaves some ranks without a row.
 ROWS, BATCH = 22, 7
@@ -302,7 +307,7 @@ def test_sharded_data_of_unequal_lengths(world, lengths):
     steps = [np.concatenate([shard[at : at + 3] for shard in shards]) for at in range(0, max(lengths), 3)]
 
     def use(model):
-        if model not in states:
+        if model not in session.current().models:
             data = tf.data.Dataset.from_generator(
                 lambda: ((X[rows], Y[rows]) for rows in steps),
                 output_signature=(tf.TensorSpec([None, 5]), tf.TensorSpec([None, 1])),

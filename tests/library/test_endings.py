@@ -1,5 +1,6 @@
 """However a script ends on one rank, the whole job ends, with one message."""
 
+from tests.ranks import slow
 import sys
 from pathlib import Path
 
@@ -32,8 +33,8 @@ def test_a_rank_that_runs_out_of_data_is_named(tmp_path, engine):
     assert "at the end of the script" in result.stderr and "hvd.shard()" in result.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.extra
+@pytest.mark.parametrize("ranks", [slow(1), 3])
 def test_a_signal_exits_75_and_another_world_size_resumes(tmp_path, ranks):
     result = launch("signal", cwd=tmp_path)
     assert result.returncode == 75 and "Saved step 3" in result.stdout, result.stderr
@@ -42,7 +43,7 @@ def test_a_signal_exits_75_and_another_world_size_resumes(tmp_path, ranks):
     assert "Resuming from step 3" in result.stdout and result.stdout.count("took 6 steps") == ranks
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_watchdog_names_a_rank_that_hangs_in_fit(tmp_path):
     result = launch("hang", 8, cwd=tmp_path)
     assert result.returncode == 1 and "Late: rank 1 on" in result.stderr, result.stderr

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from tests.library.models import (
     PER_RANK,
     X,
@@ -167,7 +167,7 @@ def test_a_gan_with_two_optimizers(world):
             return {"loss": loss}
 
     gan, reference = Gan(world.rank, hvd.DistributedOptimizer), Gan(0, lambda optimizer: optimizer)
-    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), hvd.callbacks.ReplicaCheckCallback()]
+    callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
     gan.fit(*hvd.shard((X, Y)), PER_RANK, verbose=0, shuffle=False, callbacks=callbacks)
     reference.fit(X, Y, PER_RANK * world.size, verbose=0, shuffle=False)
     assert_matches(gan, reference)
@@ -281,7 +281,7 @@ def test_an_unbuilt_model_is_broadcast(world):
 def test_drift_and_a_short_rank_raise(world):
     model = dense_model()
     with pytest.raises(HvdtrainError, match=r"drifted apart in 4 of 4 variables: .*kernel"):
-        fit_together(model, SGD(), callbacks=[hvd.callbacks.ReplicaCheckCallback()])
+        fit_together(model, SGD(), callbacks=[])
     model.compile(hvd.DistributedOptimizer(SGD()), "mse")
     count = 8 if world.rank == 1 else 12
     message = r"(?s)at the gradient exchange.*rank 1 on \S+: at the end of an epoch.*ran out of data"

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import hvdtrain.keras as hvd
 import hvdtrain.tensorflow as hvd_tf
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from tests.launch import ROOT
 
 HOROVOD = importlib.util.find_spec("horovod")

@@ -1,4 +1,4 @@
-"""Our loop tells callbacks what Keras's own `fit` tells them: the same events, in order, with the same logs."""
+"""Our loop tells callbacks what Keras's `fit` does: the same events, in order, with the same logs."""
 
 import keras
 import numpy as np
@@ -131,7 +131,7 @@ def outcome(use, prepare, kind=keras.Sequential, ema=False, **options):
     return model, recorder, history
 
 
-@pytest.mark.parametrize("case", list(CASES))
+@pytest.mark.parametrize("case", [name if name == "all three" else extra(name) for name in CASES])
 def test_the_events_and_their_logs(world, case):
     use, options = CASES[case]
     reference, expected, theirs = outcome(use, lambda model: model, **options)
@@ -142,7 +142,7 @@ def test_the_events_and_their_logs(world, case):
     assert_matches(model, reference)
 
 
-@pytest.mark.parametrize("case", ["a stream", extra("several steps a call"), extra("stopped")])
+@pytest.mark.parametrize("case", [extra("a stream"), extra("several steps a call"), extra("stopped")])
 def test_a_checkpoint_callback_changes_none_of_them(world, case):
     use, options = CASES[case]
     _, expected, _ = outcome(use, lambda model: model, **options)

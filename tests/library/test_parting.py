@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from tests.library.models import X, Y, assert_identical_on_all_ranks, dense_model, fit_together
 from tests.ranks import Ranks, extra, on, slow
 

@@ -15,8 +15,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import Store
 from hvdtrain.cluster import signals
 from hvdtrain.errors import InputError
-from hvdtrain.library import checkpoint
-from hvdtrain.library.distributed.state import states
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel import balance
 from hvdtrain.reporting.tables import read_rows
 from tests.library.models import X, Y, dense_model
@@ -30,7 +29,7 @@ Adam, callbacks = keras.optimizers.Adam, keras.callbacks
 
 def script(name, way, *stoppers, **options):
     """Two stages. The validation labels are such that the loss soon rises, which stops each stage early."""
-    checkpoint.done_in.clear()  # as in a new process
+    session.current().finished_fits.clear()  # as in a new process
     signals._received = False
     Path(name).mkdir(exist_ok=True)
     keras.utils.set_random_seed(0)  # Dropout draws its seed as it is made.
@@ -85,9 +84,9 @@ def interrupt():
     ("way", "options"),
     [
         extra("distribute", {"compression": hvd.Compression.quantized(1), "checkpoint_every": 3}),
-        slow("distribute", {"strategy": "partial", "staleness": 1, "stand_in": True, "checkpoint_every": 3}),
-        slow("distribute", {"strategy": "local", "local_steps": 3, "checkpoint_every": 3}),
-        slow("callback", {}),
+        extra("distribute", {"strategy": "partial", "staleness": 1, "stand_in": True, "checkpoint_every": 3}),
+        extra("distribute", {"strategy": "local", "local_steps": 3, "checkpoint_every": 3}),
+        extra("callback", {}),
     ],
     ids=["codes", "partial", "local", "callback"],
 )
@@ -125,14 +124,14 @@ def test_saves_follow_rank_0s_clock(world, way):
     assert steps[0] == 12 and {2, 3} & set(steps) and len(steps) <= 4
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_balance_keeps_one_machines_result_and_its_slices(world):
     def run(epochs, **options):
-        checkpoint.done_in.clear()
+        session.current().finished_fits.clear()
         model = dense_model(0, slow_on_rank_1())
         hvd.distribute(model, **options).compile("sgd", "mse")
         losses = model.fit(X, Y, 20, epochs, 0, shuffle=False).history["loss"]
-        return losses, states[model].slices
+        return losses, session.current().models[model].slices
 
     _, slices = run(1, balance=True, output_dir="run")
     assert sum(slices) == 20 and slices[0] > 2 * slices[1]
@@ -143,6 +142,7 @@ def test_balance_keeps_one_machines_result_and_its_slices(world):
 
 def test_each_fit_trains_for_its_own_epochs_and_the_last_can_be_extended(world):
     def run(*epochs):
+        session.current().finished_fits.clear()
         model = dense_model()
         model.compile(hvd.DistributedOptimizer(Adam()), "mse", run_eagerly=True)
         for count in epochs:
@@ -150,13 +150,13 @@ def test_each_fit_trains_for_its_own_epochs_and_the_last_can_be_extended(world):
         return int(model.optimizer.iterations)
 
     assert run(3, 2) == run(3, 2) == 5 and run(3, 3) == 6
-    with pytest.raises(InputError, match="came after fit 1, which would now train on: use another directory"):
+    with pytest.raises(InputError, match=r"(?s)fit 1 would now train on.*another directory"):
         run(4, 3)
 
 
 @pytest.mark.extra
 def test_the_run_folder_and_its_report(world):
-    checkpoint.done_in.clear()
+    session.current().finished_fits.clear()
     model = hvd.distribute(dense_model(), output_dir="run")
     for metrics, validation in [([], None), ([keras.metrics.MeanAbsoluteError(name="=step")], (X, Y))]:
         model.compile("sgd", "mse", metrics=metrics)

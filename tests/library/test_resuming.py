@@ -11,6 +11,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.cluster import signals
 from hvdtrain.errors import InputError
+from hvdtrain.horovod_api import session
 from tests.library.models import X, Y, dense_model
 from tests.ranks import Ranks, on, slow
 
@@ -53,6 +54,7 @@ def unbuilt_model():
 
 def fit(directory, *others, build=noisy_model, passes=1, together=1, optimizer=None, **options):
     """Only rank 0 is given a real directory. Each epoch has 6 steps."""
+    session.current().finished_fits.clear()  # as in a new process
     model = build()
     optimizer = optimizer or keras.optimizers.SGD(0.05, momentum=0.9)
     hvd.DistributedOptimizer(
@@ -76,7 +78,7 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
     with pytest.raises(Crash):
         fit("broken", At(1, 2, crash))
     with pytest.raises(Crash):
-        fit("broken", At(2, 5, crash), every_steps=4)
+        fit("broken", At(2, 5, crash), every=4)
     assert fit("broken") == (weights, losses)
     assert fit("broken") == (weights, losses)
     assert not Path("untouched").exists()
@@ -88,7 +90,7 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
     if world.is_chief:
         shutil.rmtree("unbroken/checkpoints/step-00000018")
         Path("file").touch()
-    with pytest.raises(InputError, match="another model or optimizer: optimizer was SGD, and is now Adam"):
+    with pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
         fit("unbroken", optimizer=keras.optimizers.Adam())
     with pytest.raises(InputError, match=r"weights/2 was \(64,\), and is now \(64, 2\)"):
         fit("unbroken", build=dense_model)
@@ -116,3 +118,30 @@ def test_a_signal_to_one_rank_saves_on_all(world):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     signals._received = False  # as in a new process
     assert fit("signalled", **options) == (weights, losses)
+
+
+def test_a_loop_of_the_scripts_own_saves_and_restores(world):
+    def loop(steps):
+        session.current().finished_fits.clear()
+        model = dense_model()
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05, 0.9)), "mse", run_eagerly=True)
+        saver = hvd.callbacks.CheckpointCallback("run")
+        callbacks = keras.callbacks.CallbackList([saver], model=model, epochs=9)
+        callbacks.on_train_begin()
+        callbacks.on_epoch_begin(0)
+        for step in range(steps):
+            callbacks.on_train_batch_end(step, model.train_on_batch(X, Y, return_dict=True))
+        callbacks.on_epoch_end(0, {})
+        callbacks.on_train_end()
+        return int(model.optimizer.iterations)
+
+    assert loop(3) == 3 and loop(2) == 5
+
+
+def test_a_resume_shows_callbacks_only_the_steps_that_it_takes(world):
+    seen = []
+    log = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
+    with pytest.raises(Crash):
+        fit("run", At(2, 5, crash), every=4)
+    fit("run", log)
+    assert seen == [4, 5]

@@ -10,17 +10,17 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import probes
 from tests.launch import ROOT
 
-PROBES = compat.STEP_PROBES | compat.SCRIPT_PROBES
+PROBES = probes.STEP_PROBES | probes.SCRIPT_PROBES
 
 
 @pytest.fixture(autouse=True)
 def _probe_anew():
-    compat._passes.cache_clear()
+    probes._passes.cache_clear()
     yield
-    compat._passes.cache_clear()
+    probes._passes.cache_clear()
 
 
 def rewrite(monkeypatch, owner, method, old, new):
@@ -34,8 +34,8 @@ def rewrite(monkeypatch, owner, method, old, new):
 
 
 def test_the_installed_versions_pass():
-    compat.check(PROBES)
-    assert compat._passes.cache_info().currsize == len(PROBES)
+    probes.check(PROBES)
+    assert probes._passes.cache_info().currsize == len(PROBES)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_installed_versions_pass():
             "ops.moments(inputs, [0])",
             "_moments",
         ),
-        (keras.Model, "fit", "self._initial_epoch or ", "", "_initial_epoch"),
+        (keras.Model, "_should_eval", "epoch + 1", "epoch", "_should_eval"),
         (keras.Model, "compile", "self._resolve_auto_jit_compile()", "False", "_resolve_auto_jit_compile"),
         (keras.Optimizer, "apply_gradients", "self.apply(", "type(self).apply(self, ", "`apply`"),
     ],
@@ -56,20 +56,20 @@ def test_the_installed_versions_pass():
 def test_a_hook_that_keras_no_longer_calls_is_an_error(monkeypatch, owner, method, old, new, named):
     rewrite(monkeypatch, owner, method, old, new)
     with pytest.raises(HvdtrainError, match=named):
-        compat.check({what: probe for what, probe in PROBES.items() if named in what})
+        probes.check({what: probe for what, probe in PROBES.items() if named in what})
 
 
 def test_an_attribute_that_grappler_ignores_is_an_error(monkeypatch):
     original = tf.Operation._set_attr
     monkeypatch.setattr(tf.Operation, "_set_attr", lambda op, name, value: original(op, f"{name}_", value))
     with pytest.raises(HvdtrainError, match="_grappler_do_not_remove"):
-        compat.check(compat.STEP_PROBES)
+        probes.check(probes.STEP_PROBES)
 
 
 def test_a_name_that_is_gone_is_an_error(monkeypatch):
     monkeypatch.setattr(tf.Operation, "_add_control_input", None)
     with pytest.raises(HvdtrainError, match="_add_control_input"):
-        compat.check(compat.STEP_PROBES)
+        probes.check(probes.STEP_PROBES)
 
 
 def test_no_other_module_reaches_for_a_private_name():

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.exchange.formats import FORMATS
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel.replica import Replica, Update
 from tests.ranks import Ranks, extra, on
 

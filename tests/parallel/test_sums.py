@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hvdtrain.exchange.formats import FORMATS
 from hvdtrain.exchange.layout import Layout
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel.replica import Replica, Update
 from hvdtrain.parallel.tensorflow import engines
 from tests.exchange.samples import (

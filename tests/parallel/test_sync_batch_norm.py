@@ -4,7 +4,7 @@ import tensorflow as tf
 from keras import layers
 
 from hvdtrain.exchange.formats import FP32
-from hvdtrain.library import session
+from hvdtrain.horovod_api import session
 from hvdtrain.parallel.replica import Replica, Update
 from hvdtrain.parallel.sync_batch_norm import synchronize_batch_norm
 from tests.ranks import Ranks, on, slow

@@ -99,7 +99,7 @@ assert "hvdtrain" not in sys.modules
     [["resnet", "cifar-cnn", "alexnet"], ["resnet50", "inception"]],
     ids="+".join,
 )
-@pytest.mark.slow
+@pytest.mark.extra
 def test_saved_models_load_in_plain_keras(tmp_path, names):
     images = np.random.default_rng(0).normal(size=(2, 17, 17, 3)).astype("float32")
     paths = [tmp_path / f"{name}.keras" for name in names]

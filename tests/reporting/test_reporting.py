@@ -6,7 +6,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.reporting.benchmark_text import row
 from hvdtrain.reporting.console import Stragglers, describe_time
 from hvdtrain.reporting.tables import SummaryCsv, Table, read_rows
-from hvdtrain.training.records import TimeSpent
+from hvdtrain.trainer.records import TimeSpent
 
 
 def test_a_benchmark_rows_statistics():

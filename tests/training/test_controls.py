@@ -98,7 +98,7 @@ def test_a_run_that_keeps_skipping_fails(train):
 
 def test_drifting_replicas_are_caught_before_they_are_saved(train):
     run = train("drifting", status=1)
-    assert "at step 7 the weights of rank 1 on" in run.output
+    assert "at step 2 the weights of rank 1 on" in run.output
     assert not list((run.folder / "checkpoints").glob("step-*"))
 
 

@@ -77,7 +77,6 @@ def test_a_kill_in_a_save_and_a_damaged_checkpoint_fall_back(images, tmp_path, u
     assert "the save of step-00000300 did not finish" in done.stderr
 
 
-@pytest.mark.slow
 def test_term_to_the_launcher_leaves_no_process_and_the_run_resumes(images, tmp_path, unbroken):
     with start_ranks(2, *command(images, tmp_path)) as job:
         job.wait_until(lambda: "epoch 1/5" in job.output(), timeout=200)
@@ -97,7 +96,6 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(images, small_disk, unbroken):
     done = run_ranks(2, *command(images, small_disk), timeout=300)
     assert done.returncode == 1

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain.exchange.formats import CODES, choose_format
-from hvdtrain.training.optimizers import Optimizer
-from hvdtrain.training.settings import Settings
+from hvdtrain.recipe_client.optimizers import Optimizer
+from hvdtrain.trainer.settings import Settings
 
 PEERS = {
     "sgd": lambda: keras.optimizers.SGD(0.1),

@@ -105,7 +105,7 @@ def test_a_bad_pass_leaves_no_trace_in_the_model(train):
 @pytest.mark.parametrize("ranks", [1, extra(3)])
 def test_another_world_resumes_from_the_mean(train, ranks):
     run = train(RESUMED["stale"], ranks=ranks, resume=train(f"{RESUMED['stale']} --max-steps 6"))
-    assert "resumes from its mean" in run.output
+    assert "go on from the average" in run.output
     assert run.summary["val_accuracy"] > 0.7
 
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from hvdtrain.training.position import Position, total_steps
-from hvdtrain.training.schedule import batch_scale, learning_rate
-from hvdtrain.training.settings import Settings
-from hvdtrain.training.values import schedule as parse_schedule
+from hvdtrain.recipe_client.position import RecipePosition, total_steps
+from hvdtrain.recipe_client.schedule import batch_scale, learning_rate
+from hvdtrain.trainer.settings import Settings
+from hvdtrain.trainer.values import schedule as parse_schedule
 
 GOYAL = Settings(learning_rate=0.1, epochs=90, warmup_epochs=5, lr_schedule="steps:30,60,80")
 
@@ -39,6 +39,6 @@ def test_scaling_rules():
 
 
 def test_total_steps_follow_a_changed_batch():
-    position = Position(step=4, consumed=80)
+    position = RecipePosition(step=4, consumed=80)
     assert total_steps(position, Settings(epochs=2), 203, 33) == 4 + 4 + 7
     assert total_steps(position, Settings(epochs=2, max_steps=9), 203, 33) == 9

@@ -68,6 +68,6 @@ def test_a_new_batch_size_sets_another_global_batch(train, begun):
 def test_resuming_with_another_compression_uses_the_mean_and_says_so(train, flags, wire):
     run = train(f"noisy {flags}", ranks=3, resume=train("noisy --batch-size 10 --max-steps 4 -q 1"))
     assert f"the wire format was q1, and is now {wire}" in run.output
-    assert "resumes from its mean" in run.output
+    assert "go on from the average" in run.output
     assert list(run.column("step")) == list(range(1, 23))
     assert run.summary["val_accuracy"] > 0.6

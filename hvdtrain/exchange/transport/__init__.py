@@ -1,1 +1,1 @@
-"""Messages between ranks: over MPI, or among simulated ranks in one process."""
+"""Messages between ranks, over MPI."""

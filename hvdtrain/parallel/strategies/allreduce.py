@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.checkpoint import migrate
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.exchange.layout import Layout
 from hvdtrain.parallel.strategies.base import Delivery, Strategy
@@ -16,8 +17,9 @@ from hvdtrain.parallel.tensorflow.base_engine import Engine, Reducer
 class Allreduce(Strategy):
     def __init__(self, engine: Engine, weights: Sequence[tf.Variable], wire: WireFormat, controls: int):
         super().__init__(weights, wire)
-        self._cut = partial(Layout, self.sizes, controls, compress=wire.compressed, ranks=engine.world.size)
-        self._layout = layout = self._cut(scale=engine.bucket_scale)
+        cut = partial(Layout, self.sizes, controls, compress=wire.compressed, ranks=engine.world.size)
+        self._layout = layout = cut(scale=engine.bucket_scale)
+        self._split_unscaled = lambda flat: cut().split(flat)
         self._reducer = engine.reducer(layout, wire, self.meter) if layout.buckets else Reducer()
 
     def exchange(self, values: list[tf.Tensor], uncompressed: Any) -> Delivery:
@@ -33,6 +35,5 @@ class Allreduce(Strategy):
         self._reducer.load_residual(self._layout.join(residuals))
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        # A checkpoint may hold a rank's own residual in the order of unscaled buckets, instead of by weight.
-        if "exchange/residual" in arrays:
-            self.load_residuals(self._cut().split(arrays["exchange/residual"]))
+        if residuals := migrate.residuals(arrays, self._split_unscaled):
+            self.load_residuals(residuals)

@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.exchange.layout import aligned_zeros
+from hvdtrain.parallel.strategies.asynchronous import Asynchronous
 from hvdtrain.parallel.strategies.base import Delivery
-from hvdtrain.parallel.strategies.late import Late
 from hvdtrain.parallel.tensorflow.mpi_engine import MpiEngine, as_array, as_tensor
 from hvdtrain.parallel.tensorflow.ops import all_finite, on_host
 
 
-class Local(Late):
+class Local(Asynchronous):
     name = "local"
     needs_directions = True
 

@@ -7,7 +7,7 @@ Momentum and Adam overshoot on gradients that come late. With `stand_in`, a rank
 over, in place of its peers' steps, and takes that back as theirs arrive. So the replicas' mean is on time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ import tensorflow as tf
 
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.exchange.layout import aligned_zeros
+from hvdtrain.parallel.strategies.asynchronous import Asynchronous
 from hvdtrain.parallel.strategies.base import Delivery
-from hvdtrain.parallel.strategies.late import Late
 from hvdtrain.parallel.tensorflow.mpi_engine import MpiEngine, as_array, as_tensor
 from hvdtrain.parallel.tensorflow.ops import all_finite, on_host
 
 
-class Partial(Late):
+class Partial(Asynchronous):
     name = "partial"
 
     def __init__(
@@ -41,7 +41,6 @@ class Partial(Late):
         self.needs_directions = stand_in and late
         #: Replicas that an adaptive optimizer or weight decay has parted never rejoin by themselves.
         self._average_every = average_every if late else None
-        #: For how many ranks this one's values count until the sum arrives.
         self._stands_for = engine.world.size if stand_in and late else 1
         self._unsent = [np.zeros(size, np.float32) for size in self.sizes]
         #: What of that is from before the last averaging, and so no longer in this rank's weights.
@@ -104,8 +103,3 @@ class Partial(Late):
 
     def _arrays(self) -> dict[str, list[np.ndarray]]:
         return {"owed": self._unsent, "earlier": self._earlier}
-
-    def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        # In format 1, a rank had always applied all that it sent.
-        sent = {name.removesuffix("sent"): each for name, each in arrays.items() if name.endswith("/sent")}
-        super().load_state({f"{k}applied": self._stands_for * v for k, v in sent.items()} | dict(arrays))

@@ -1,25 +1,20 @@
-"""Every private name of TensorFlow and Keras that hvdtrain uses, and a probe that each still takes effect.
-
-Most of them would fail in silence: Keras would simply stop calling a method that we have replaced.
-"""
+"""Every private name of TensorFlow and Keras that hvdtrain uses. `probes.py` tries each."""
 
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
+from keras.src.backend.tensorflow import trainer as keras_trainer
 from keras.src.losses import loss as keras_loss
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.utils import python_utils
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
 from tensorflow.python.ops import gen_math_ops, gen_nn_ops
 from tensorflow.python.util import _pywrap_util_port
-
-from hvdtrain.cluster.versions import release
-from hvdtrain.errors import HvdtrainError
 
 #: Methods for `around`, each at a place where Keras offers no hook.
 BATCH_NORM_MOMENTS = (keras.layers.BatchNormalization, "_moments")
@@ -29,23 +24,35 @@ LOSS_REDUCTION = (keras_loss, "reduce_weighted_values")
 #: Whatever convolves in two dimensions, or multiplies matrices, calls these.
 CONVOLUTION = (gen_nn_ops, "conv2d")
 PRODUCTS = ((gen_math_ops, "mat_mul"), (gen_math_ops, "batch_mat_mul_v2"))
-#: `fit` and `evaluate` give it their `iterator` of epochs, which nothing else is shown.
-EPOCHS_READY = (keras.Model, "_maybe_symbolic_build")
-#: Attributes for `replaced`: an optimizer's move of the weights, between clipping and constraints; the
-#: function of a `MeanMetricWrapper`; the generator of one epoch's steps.
-MOVE_WEIGHTS, METRIC_FUNCTION, EPOCH_STEPS = "_backend_update_step", "_fn", "_enumerate_iterator"
+#: Attributes for `replaced`: an optimizer's move of the weights, between clipping and constraints, and the
+#: function of a `MeanMetricWrapper`.
+MOVE_WEIGHTS, METRIC_FUNCTION = "_backend_update_step", "_fn"
+
+
+#: The replacements that `install_patches` has yet to make.
+_pending: list[tuple[tuple[Any, str], Callable]] = []
 
 
 def around(method: tuple[Any, str]) -> Callable[[Callable], Callable]:
-    """Replace a method with a function that takes the original as its first argument."""
+    """Have `install_patches` replace a method with a function whose first argument is the original."""
 
-    def install(hook: Callable) -> Callable:
-        original = getattr(*method, None)  # If it is gone, `check` says so.
-        wrapper = functools.wraps(original or hook)(lambda *args, **kwargs: hook(original, *args, **kwargs))
-        setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
+    def register(hook: Callable) -> Callable:
+        _pending.append((method, hook))
         return hook
 
-    return install
+    return register
+
+
+def install_patches() -> None:
+    """Joining a job calls this, so that importing hvdtrain changes nothing."""
+    while _pending:
+        _patch(*_pending.pop(0))
+
+
+def _patch(method: tuple[Any, str], hook: Callable) -> None:
+    original = getattr(*method, None)  # If it is gone, `check` says so.
+    wrapper = functools.wraps(original or hook)(lambda *args, **kwargs: hook(original, *args, **kwargs))
+    setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
 
 
 @contextmanager
@@ -67,11 +74,6 @@ def uses_onednn() -> bool:
 
 def is_taped() -> bool:
     return bool(record.could_possibly_record())
-
-
-def epoch_step(step: int, batches: Any) -> tuple[Any, ...]:
-    """What `EPOCH_STEPS` yields for a call of one step."""
-    return (step, step, batches) if release(keras.__version__) >= (3, 11) else (step, batches)
 
 
 def unwrapped(variable: Any) -> Any:
@@ -129,15 +131,6 @@ def reduction_axes(layer: keras.layers.BatchNormalization) -> tuple[int, ...]:
     return layer._reduction_axes
 
 
-def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
-    """Override `fit`'s own argument, from a callback's `on_train_begin`."""
-    model._initial_epoch = epoch
-
-
-def initial_epoch(model: keras.Model) -> int | None:
-    return model._initial_epoch
-
-
 def slots_at(optimizer: keras.Optimizer, weights: list[Any]) -> list[list[tf.Variable]]:
     """For these weights, Adam's first and second moments, or SGD's velocities."""
     is_sgd = isinstance(optimizer, keras.optimizers.SGD)
@@ -172,155 +165,64 @@ def velocities(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
     return optimizer._momentums if isinstance(optimizer, keras.optimizers.RMSprop) else []
 
 
-def _calls(owner: Any, method: str, action: Callable[[], object]) -> bool:
-    with mock.patch.object(owner, method, wraps=getattr(owner, method)) as spy:
-        action()
-    return spy.called
+# The parts of Keras's own `fit`, `evaluate` and `predict`.
+
+#: Among the keywords with which `fit` calls `evaluate`, to have it use the `validation_epochs`.
+CACHED_VALIDATION = "_use_cached_eval_dataset"
+split_off_validation = array_slicing.train_validation_split
 
 
-def _probe_graph() -> bool:
-    unused = mock.Mock(return_value=True)
-
-    def function(x: tf.Tensor) -> tf.Tensor:
-        result = tf.identity(x)
-        run_after(result.op, keep(tf.numpy_function(unused, [x], tf.bool, stateful=False)).op)
-        return result + 1
-
-    tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([]))(0.0)
-    return unused.called
-
-
-def _probe_variable_id() -> bool:
-    return variable_id(tf.Variable(0.0)) != variable_id(tf.Variable(0.0))
-
-
-def _probe_batch_norm() -> bool:
-    layer = keras.layers.BatchNormalization(center=False, scale=False, dtype="float32")
-    called = _calls(layer, BATCH_NORM_MOMENTS[1], lambda: layer(tf.ones([2, 1]), training=True))
-    return called and list(reduction_axes(layer)) == [0] and layer in layers_of(keras.Sequential([layer]))
-
-
-def _probe_kernels() -> bool:
-    one, taped = tf.ones([1, 1, 1, 1]), [is_taped()]
-    with tf.GradientTape():
-        taped.append(is_taped())
-
-    def traced(work: Callable[[], object]) -> Callable[[], object]:
-        return tf.function(work, autograph=False).get_concrete_function
-
-    convolves = _calls(*CONVOLUTION, traced(lambda: keras.ops.conv(one, one)))
-    multiplies = _calls(*PRODUCTS[0], traced(lambda: keras.ops.matmul(one[0, 0], one[0, 0])))
-    return convolves and multiplies and taped == [False, True]
-
-
-def _probe_xla() -> bool:
-    seen, model = [in_xla()], keras.Model()
-    tf.function(lambda: seen.append(in_xla()), jit_compile=True, autograph=False).get_concrete_function()
-    with mock.patch.object(model, AUTOMATIC_XLA[1], return_value=0.0):  # Keras's own answer is a bool.
-        model.compile(None)
-    return seen == [False, True] and isinstance(model.jit_compile, float)
-
-
-def _probe_apply() -> bool:
-    weight, optimizer = keras.Variable([1.0]), keras.optimizers.SGD()
-    scaled = keras.optimizers.LossScaleOptimizer(optimizer)
-    scaled.build([weight])
-
-    def step() -> None:
-        scaled.apply_gradients([(tf.ones([1]), weight)])
-
-    hooked = [(scaled, "apply"), (optimizer, "apply"), (optimizer, "assign_sub")]
-    return all(_calls(*method, step) for method in hooked) and updated_variables(optimizer)[0] is weight
-
-
-def _probe_rate() -> bool:
-    weight = keras.Variable([0.0])
-    optimizer = keras.optimizers.RMSprop(
-        keras.optimizers.schedules.PolynomialDecay(1.0, 9, 0.0), momentum=0.5
-    )
-    follow_schedule_at(optimizer, lambda updates: updates + 9)  # where the rate is 0
-    optimizer.apply([tf.ones([1])], [weight])
-    return weight.numpy()[0] == 0 and len(velocities(optimizer)) == 1
-
-
-def _probe_resume() -> bool:
-    model, steps = keras.Sequential([keras.Input([1]), keras.layers.Identity()]), mock.Mock(return_value={})
-
-    def resume(logs: object) -> None:
-        set_initial_epoch(model, 1)
-        model.train_function = steps
-
-    model.compile(None, jit_compile=False)
-    callbacks = [keras.callbacks.LambdaCallback(on_train_begin=resume)]
-    three_steps = functools.partial(iter, [epoch_step(0, None)] * 3)
-    vars(model)[EPOCHS_READY[1]] = lambda iterator: setattr(iterator, EPOCH_STEPS, three_steps)
-    model.fit(tf.data.Dataset.from_tensors([[0.0]]), epochs=2, verbose=0, shuffle=False, callbacks=callbacks)
-    return steps.call_count == 3 and initial_epoch(model) == 1
-
-
-def _probe_names() -> bool:
-    weight, optimizer = keras.Variable([0.0]), keras.optimizers.Adam()
-    optimizer.build([weight])
-    return is_seed(keras.random.SeedGenerator(1).state) and len(slots_of(optimizer, weight)) == 2
-
-
-def _probe_order() -> bool:
-    seeds, tensors = order_of(tf.data.Dataset.from_tensor_slices([0]).shuffle(1, seed=7).batch(1))
-    return [seed for _, seed in seeds] == [7] and len(tensors) == 1
-
-
-def _probe_graph_call() -> bool:
-    return _calls(eager.context(), GRAPH_CALL[1], tf.function(lambda: tf.ones(1), autograph=False))
-
-
-def _probe_move() -> bool:
-    weight, optimizer = keras.Variable([0.0]), keras.optimizers.Adam()
-    with replaced(optimizer, MOVE_WEIGHTS, move := mock.Mock()):
-        optimizer.apply([tf.ones([1])], [weight])
-    return (
-        len(move.call_args.args) == 3 and weight.numpy()[0] == 0 and len(slots_at(optimizer, [weight])) == 2
+def epochs_of(model: keras.Model, **data: Any) -> Any:
+    """Keras's iterator. Each pass is an epoch, of (first step, [last step,] iterator of batches)."""
+    return keras_trainer.TFEpochIterator(
+        distribute_strategy=model.distribute_strategy, steps_per_execution=model.steps_per_execution, **data
     )
 
 
-def _probe_reductions() -> bool:
-    metric, one = keras.metrics.MeanMetricWrapper(tf.add), tf.ones([1, 1])
-    loss = keras.losses.MeanSquaredError()
-    hooked = _calls(metric, METRIC_FUNCTION, lambda: metric.update_state(one, one))
-    return hooked and _calls(*LOSS_REDUCTION, lambda: loss(one, one))
+def validation_epochs(model: keras.Model) -> Any:
+    return model._eval_epoch_iterator
 
 
-#: By what would break: for any training step, and in addition for a user's script.
-STEP_PROBES = {
-    "the order of ops (`_add_control_input`, `_grappler_do_not_remove`)": _probe_graph,
-    "telling variables apart (`_unique_id`)": _probe_variable_id,
-    "synchronized batch norm (`_moments`, `_reduction_axes`, `_flatten_layers`)": _probe_batch_norm,
-    "avoiding slow kernels (`conv2d`, `mat_mul`, `could_possibly_record`)": _probe_kernels,
-}
-SCRIPT_PROBES = {
-    "keeping XLA out (`get_enclosing_xla_context`, `_resolve_auto_jit_compile`)": _probe_xla,
-    "the exchange of gradients (the optimizer's `apply`, `assign_sub`, `_trainable_variables`)": _probe_apply,
-    "rates (`_get_current_learning_rate`, `_learning_rate`, `_iterations`, `_momentums`)": _probe_rate,
-    "epochs (`_initial_epoch`, `_maybe_symbolic_build`, `_enumerate_iterator`)": _probe_resume,
-    "optimizers before the codes (`_backend_update_step`, `_velocities`, `_get_variable_index`)": _probe_move,
-    "losses and metrics of the global batch (`reduce_weighted_values`, `_fn`)": _probe_reductions,
-    "finding seeds and an optimizer's slots by their names": _probe_names,
-    "checking a data set's order (`_inputs`, `_seed`, `_seed2`, `_tensors`)": _probe_order,
-    "errors from inside a graph (`call_function`)": _probe_graph_call,
-}
+def set_validation_epochs(model: keras.Model, epochs: Any) -> None:
+    model._eval_epoch_iterator = epochs
 
 
-def check(probes: dict[str, Callable[[], bool]]) -> None:
-    """Raise unless every probe passes. Each runs once in a process, and starts TensorFlow's runtime."""
-    if broken := [what for what, probe in probes.items() if not _passes(probe)]:
-        raise HvdtrainError(
-            f"TensorFlow {tf.__version__} with Keras {keras.__version__} has changed what hvdtrain needs for "
-            f"{', and for '.join(broken)}. Upgrade hvdtrain, or install the versions in its constraints.txt"
-        )
+def step_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Iterator[Any]], Any]:
+    """Traces `step`, unless the model runs eagerly, and calls it on `steps_per_execution` batches."""
+    return model._make_function(step)
 
 
-@functools.cache
-def _passes(probe: Callable[[], bool]) -> bool:
-    # A new thread is outside the caller's graph, tape and scopes, and leaves Keras's counters of names alone.
-    with ThreadPoolExecutor(1) as thread:
-        outcome = thread.submit(probe)
-        return outcome.exception() is None and outcome.result()
+def require_compiled(model: keras.Model, method: str) -> None:
+    model._assert_compile_called(method)
+
+
+def is_validation_due(model: keras.Model, epoch: int, frequency: Any) -> bool:
+    return model._should_eval(epoch, frequency)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` wants `fit` to begin."""
+    return model._initial_epoch
+
+
+def final_logs(model: keras.Model, latest: Any) -> Any:
+    """The metrics' results, unless the `latest` step has returned something else."""
+    return model._get_metrics_result_or_logs(latest)
+
+
+def as_results(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """What `evaluate` returns without `return_dict`."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def join_predictions(parts: list[Any]) -> Any:
+    return keras_trainer.convert_to_np_if_not_ragged(keras_trainer.potentially_ragged_concat(parts))
+
+
+def plain_logs(logs: Any) -> dict[str, Any]:
+    """As callbacks get them: flat, and with Python's numbers."""
+    return python_utils.pythonify_logs(logs)
+
+
+def current_context() -> Any:
+    return eager.context()

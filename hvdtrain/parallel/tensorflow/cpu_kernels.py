@@ -29,6 +29,7 @@ _inside: ContextVar[bool] = ContextVar("avoiding_slow_kernels", default=False)
 def use_on_this_rank(on_cpu: bool) -> None:
     global _on_cpu
     _on_cpu = on_cpu
+    compat.install_patches()
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def load_tensorflow(world: World, *, deterministic: bool = False) -> Devices:
     world.progress.grace = _IMPORT_GRACE_SECONDS
     try:
         world.barrier()
-        with world.slow("loading TensorFlow"), without_startup_noise():
+        with world.long_phase("loading TensorFlow"), without_startup_noise():
             import keras
             import tensorflow as tf
 
@@ -67,11 +67,11 @@ def load_tensorflow(world: World, *, deterministic: bool = False) -> Devices:
 
 
 def _take_gpu(world: World, tf: Any, gpus: list[Any], threads: int) -> Devices:
-    with world.agree():
+    with world.raise_together():
         if not gpus and placement.scheduler_gave_gpus():
             raise InputError(f"Slurm gave this job GPUs, but TensorFlow sees none. {CUDA_CURE}")
     without = [rank for rank, has in enumerate(world.allgather(bool(gpus))) if not has]
-    with world.agree():
+    with world.raise_together():
         if 0 < len(without) < world.size:
             raise InputError(
                 f"TensorFlow sees no GPU for {name_ranks(without, world.hosts)}, though the other ranks have "

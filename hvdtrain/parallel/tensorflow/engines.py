@@ -5,7 +5,7 @@ import logging
 
 from hvdtrain.cluster import World
 from hvdtrain.errors import InputError
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import probes
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.parallel.tensorflow.devices import Devices
 from hvdtrain.parallel.tensorflow.mpi_engine import MpiEngine
@@ -22,8 +22,8 @@ def open_engine(world: World, name: str, devices: Devices) -> Engine:
     """
     if name == "auto":
         name = _choose(world, devices)
-    with world.agree():
-        compat.check(compat.STEP_PROBES)
+    with world.raise_together():
+        probes.check(probes.STEP_PROBES)
         if name == "horovod" and (problem := horovod_problem()):
             raise InputError(
                 f"--engine horovod cannot run on {world.host}: {problem}. "

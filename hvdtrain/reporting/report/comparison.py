@@ -9,7 +9,7 @@ from hvdtrain.exchange.formats import FORMATS
 from hvdtrain.reporting.classes import Rows
 from hvdtrain.reporting.console import size
 from hvdtrain.reporting.report.history import History, metrics_of
-from hvdtrain.training.settings import DECLARED, flag
+from hvdtrain.trainer.settings import DECLARED, flag
 
 
 def outcomes(runs: Sequence[History]) -> Rows:

@@ -11,8 +11,8 @@ from plotly import graph_objects as go
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes as tables
+from hvdtrain.reporting.mistakes import Mistakes
 from hvdtrain.reporting.report.charts import as_label, new_figure
-from hvdtrain.training.mistakes import Mistakes
 
 _LONGEST_NAME = 22
 #: A larger matrix has no room for numbers in its cells.

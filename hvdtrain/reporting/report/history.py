@@ -10,8 +10,7 @@ import numpy as np
 
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.errors import InputError
-from hvdtrain.reporting.tables import columns_of, read_rows
-from hvdtrain.training.records import Evaluation, Step
+from hvdtrain.reporting.tables import COMMAND_COLUMNS, SCRIPT_COLUMNS, read_rows
 
 Columns = dict[str, np.ndarray]
 ACTIVITIES = {
@@ -41,7 +40,7 @@ class History:
         """What the run has measured, in training or in validation."""
         if not self.is_script:
             return ["accuracy", "loss"]
-        trained = [name for name in self.steps if name == "accuracy" or name not in columns_of(Step)]
+        trained = [name for name in self.steps if name not in SCRIPT_COLUMNS[0]]
         validated = [name.removeprefix("val_") for name in self.evaluations if name.startswith("val_")]
         return list(dict.fromkeys([*trained, *validated, "loss"]))
 
@@ -61,17 +60,10 @@ def read_history(name: str) -> History:
         times[int(spent["rank"][index]), row["host"]] += [spent[each][index] for each in ACTIVITIES]
     config = folder.read_config()
     if config.get("script"):
-        steps = _columns(
-            folder.metrics,
-            [each for each in columns_of(Step) if each not in ("accuracy", "skipped")],
-            more=True,
-        )
+        steps = _columns(folder.metrics, SCRIPT_COLUMNS[0], more=True)
         evaluations = _columns(folder.epochs, ["step", "seconds"], more=True)
     else:
-        steps, evaluations = (
-            _columns(folder.metrics, columns_of(Step)),
-            _columns(folder.epochs, columns_of(Evaluation)),
-        )
+        steps, evaluations = map(_columns, (folder.metrics, folder.epochs), COMMAND_COLUMNS)
     return History(name, status, config, steps, evaluations, dict(sorted(times.items())))
 
 

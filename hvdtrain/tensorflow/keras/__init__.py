@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as _tf
 
-from hvdtrain.library import arguments as _arguments
-from hvdtrain.library import collectives as _collectives
-from hvdtrain.library import names as _names
-from hvdtrain.library.compression import Compressor as _Compressor
-from hvdtrain.library.names import *  # noqa: F403
-from hvdtrain.library.optimizer import DistributedOptimizer
-from hvdtrain.tensorflow import mpi_ops
+from hvdtrain.horovod_api import arguments as _arguments
+from hvdtrain.horovod_api import collectives as _collectives
+from hvdtrain.horovod_api.compression import Compressor as _Compressor
+from hvdtrain.horovod_api.optimizer import DistributedOptimizer
+from hvdtrain.tensorflow import _names, mpi_ops
+from hvdtrain.tensorflow._names import *  # noqa: F403
 from hvdtrain.tensorflow.keras import callbacks
 
 __all__ = [
@@ -22,7 +21,7 @@ __all__ = [
     "mpi_ops",
     "reducescatter",
 ]
-__all__ += _names.__all__
+__all__ += [name for name in vars(_names) if not name.startswith("_")]
 
 
 # Horovod's Keras module names and orders these functions' arguments in its own way.

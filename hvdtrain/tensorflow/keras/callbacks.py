@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from hvdtrain.library import arguments as _arguments
-from hvdtrain.library.checkpoint import CheckpointCallback
-from hvdtrain.library.fit_callbacks import (
+from hvdtrain.horovod_api import arguments as _arguments
+from hvdtrain.horovod_api.fit_callbacks import (
     BestModelCheckpoint,
     BroadcastGlobalVariablesCallback,
     MetricAverageCallback,
-    ReplicaCheckCallback,
 )
-from hvdtrain.library.rates import LearningRateScheduleCallback, LearningRateWarmupCallback
+from hvdtrain.horovod_api.rates import LearningRateScheduleCallback, LearningRateWarmupCallback
+from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
 
 __all__ = [
     "BestModelCheckpoint",
@@ -19,7 +18,6 @@ __all__ = [
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
-    "ReplicaCheckCallback",
 ]
 
 if not TYPE_CHECKING:  # Type checkers should report the missing names.

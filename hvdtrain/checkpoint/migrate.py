@@ -1,0 +1,83 @@
+"""Upgrades what earlier formats stored, in memory. Nothing else in the package knows of them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def upgrade_info(version: int, step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:
+    if version >= 3 or "per_rank" not in info:
+        return info
+    # Format 1 has the ranks' means among the shared arrays, and every rank's part beside them.
+    per_rank = {"ranks": 0, "averaged": [], "parts": {}, **info["per_rank"]}
+    info = {**info, "per_rank": {**per_rank, "layout": _layout(per_rank["layout"])}}
+    return _of_a_script(step, info) if "fit" in info else _of_a_command(score, info)
+
+
+def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
+    """In format 1 all fits shared the first one's checkpoints, and `initial_epoch` told them apart."""
+    fit = info.get("fit", {})
+    return bool(fit.get("shared_series")) and (fit["epoch"], info["position"]["consumed"]) > (first_epoch, 0)
+
+
+def structure(info: dict[str, Any], now: Mapping[str, str]) -> dict[str, str]:
+    """A script's stored structure. Format 1 lacks the optimizers in lists and dicts, so those are `now`'s."""
+    listed = {name: each for name, each in now.items() if "[" in name and info["fit"].get("shared_series")}
+    return listed | info["structure"]
+
+
+def strategy_state(arrays: Mapping[str, np.ndarray], stands_for: int) -> dict[str, np.ndarray]:
+    """In format 1 a rank had applied all that it sent, for so many ranks, and all of each sum was due."""
+    added: dict[str, np.ndarray] = {}
+    for name, sent in arrays.items():
+        if name.endswith("/sent"):
+            part = name.removesuffix("sent")
+            added |= {f"{part}applied": stands_for * sent, f"{part}share": np.ones(1)}
+    return added | dict(arrays)
+
+
+def residuals(
+    arrays: Mapping[str, np.ndarray], split: Callable[[np.ndarray], list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Format 1 may hold a rank's residual in the order of unscaled buckets, which `split` cuts by weight."""
+    return split(arrays["exchange/residual"]) if "exchange/residual" in arrays else []
+
+
+def _layout(text: str) -> dict[str, Any]:
+    if found := re.fullmatch(r"(\d+) ranks", text):
+        return {"ranks": int(found[1])}
+    if found := re.fullmatch(r"(\S+) under (.*) on hosts (.*)", text):
+        return {"wire": found[1], "strategy": found[2], "hosts": json.loads(found[3])}
+    found = re.fullmatch(r"(\S+) (\S+) on hosts (.*)", text)
+    assert found is not None
+    hosts = json.loads(f"[{found[3]}]")
+    return {"ranks": len(hosts), "engine": found[1], "wire": found[2], "hosts": hosts}
+
+
+def _of_a_command(score: float | None, info: dict[str, Any]) -> dict[str, Any]:
+    position = dict(info["position"])
+    epoch_size, best = (
+        info["settings"]["epoch_size"] or info["data"]["train_examples"],
+        position.pop("best_accuracy"),
+    )
+    position["examples"] = position["epoch"] * epoch_size + position["consumed"]
+    return {**info, "position": position | {"score": score, "best_score": best if best >= 0 else None}}
+
+
+def _of_a_script(step: int, info: dict[str, Any]) -> dict[str, Any]:
+    fit = {"step": step, "stopped": False, "history": [], "callbacks": {}, **info["fit"]}
+    fit["shared_series"] = "history" not in info["fit"]
+    position, run = {"consumed": fit.pop("batches")}, {"settings": {}, **info.pop("run", {})}
+    if totals := run.pop("totals", None):
+        position |= {name: totals[name] for name in ("seconds", "bytes_sent", "evaluated_step")}
+        position |= {
+            "epoch": totals["epochs"],
+            "examples": round(totals["examples"]),
+            "clock": totals["seconds"],
+        }
+        run["settings"] = {"compression": "auto"}  # Whatever the wire format was, `auto` kept it.
+        info["per_rank"]["layout"].setdefault("wire", run["compression"])
+    return {**info, **run, "fit": fit, "position": position}

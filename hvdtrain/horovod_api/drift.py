@@ -1,0 +1,107 @@
+"""Notices replicas that have parted, by comparing checksums of their weights."""
+
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.graph_errors import on_host
+from hvdtrain.horovod_api.lockstep import JoinFiller, Request, after
+from hvdtrain.horovod_api.variables import describe
+from hvdtrain.parallel.tensorflow.compat import variable_id
+
+#: Scripts broadcast after their first step, which may hold several exchanges.
+FIRST_CHECK = 16
+#: A timed check is due when this many times the last one's cost have passed.
+_PATIENCE = 200
+_CAUSES = (
+    "Likely causes: the starting weights were not broadcast (BroadcastGlobalVariablesCallback, "
+    "broadcast_variables); an optimizer is not wrapped in DistributedOptimizer, as after a second compile; "
+    "the learning rate or the optimizer's state differs, as when a callback acts on one rank, or on metrics "
+    "without MetricAverageCallback; weights were loaded or set on one rank. If the variable is meant to "
+    "differ, name it with register_local_var, or turn this check off with hvd.init(check_replicas=False)"
+)
+
+
+def check_replicas(variables: Iterable[Any]) -> None:
+    """Raise on every rank unless all hold bit-identical `variables`, such as `model.trainable_variables`."""
+    variables = list(variables)
+    sessions.current().lockstep.meet(f"check_replicas of {describe(variables)}")
+    compare(variables)
+
+
+def shared(variables: Iterable[Any]) -> list[Any]:
+    return [variable for variable in variables if variable_id(variable) not in sessions.current().local_ids]
+
+
+def compare(variables: Sequence[Any], values: Sequence[Any] | None = None) -> None:
+    """The check itself, for ranks that have just met."""
+    message = (
+        f"the replicas have drifted apart in {{count}} of {len(variables)} variables: {{name}} on {{ranks}} "
+        f"differs from rank 0's. {_CAUSES}"
+    )
+    sessions.current().replica.check(variables, message, values)
+
+
+class Watch:
+    """Counts the exchanges of one list of variables, and compares them before some of those."""
+
+    @classmethod
+    def of(cls, variables: Sequence[tf.Variable]) -> "Watch":
+        """A script makes a new tape at every step, and must find the same watch again."""
+        key, watches = tuple(map(variable_id, variables)), sessions.current().watches
+        if key not in watches:
+            watches[key] = cls(variables)
+            for variable in variables:
+                weakref.finalize(variable, watches.pop, key, None)
+        return watches[key]
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self._variables = list(map(weakref.ref, variables))
+        layout, counts = describe(list(variables)), sessions.current().watch_counts
+        counts[layout] += 1
+        #: The same on every rank.
+        self.identity = (layout, counts[layout])
+        self.exchanges = 0
+        self._due = float("inf")
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return shared(variable for each in self._variables if (variable := each()) is not None)
+
+    @contextmanager
+    def before(self, place: str, filler: JoinFiller) -> Iterator[Any]:
+        """Meet before an exchange. The block gets what its later ops can wait for."""
+        session, variables = sessions.current(), self.variables
+
+        def meet() -> bool:
+            self.exchanges += 1
+            doubled = self.exchanges >= FIRST_CHECK and self.exchanges.bit_count() == 1
+            paused = any(fit.in_first_step for fit in session.fits)
+            due = session.checks_replicas and not paused and (doubled or time.monotonic() > self._due)
+            request = Request.CHECK if due else Request.NONE
+            return Request.CHECK in session.lockstep.meet(place, request=request, filler=filler).requests
+
+        def check(*values: tf.Tensor) -> bool:
+            began = time.monotonic()
+            # Not the list above, which would keep the variables alive, and may predate a local one.
+            named = dict(zip(ids, values, strict=True))
+            current = [each for each in self.variables if variable_id(each) in named]
+            compare(current, [named[variable_id(each)] for each in current])
+            self._due = time.monotonic() + _PATIENCE * (time.monotonic() - began)
+            return True
+
+        ids, done = list(map(variable_id, variables)), session.lockstep.in_order(meet)
+        if session.checks_replicas and variables:
+            # The graph reads the variables, because only it can tell when the last update has ended.
+            done = tf.cond(
+                done,
+                lambda: on_host(check, [each.read_value() for each in variables], tf.bool, "check"),
+                lambda: False,
+            )
+        with after(done):
+            yield done

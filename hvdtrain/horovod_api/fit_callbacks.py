@@ -1,0 +1,155 @@
+"""Callbacks that keep the ranks of a `fit` together. Every rank must have the same ones."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.horovod_api import keras_2
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.optimizer import shared_state
+from hvdtrain.horovod_api.variables import broadcast_variables, describe
+from hvdtrain.parallel.tensorflow.compat import variable_id
+
+Logs = dict[str, Any] | None
+
+
+def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """The model's optimizers by attribute: `compile`'s, and others such as a GAN has, in lists too."""
+    attributes = sorted(vars(model).items())
+    found = {name: value for name, value in attributes if isinstance(value, keras.Optimizer)}
+    for name, value in attributes:
+        members = (
+            value.items()
+            if isinstance(value, dict)
+            else enumerate(value if isinstance(value, list | tuple) else ())
+        )
+        for key, member in members:
+            if isinstance(member, keras.Optimizer) and member not in found.values():
+                found[f"{name}[{key}]"] = member
+    return found
+
+
+def build_optimizer(model: keras.Model) -> None:
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+class Callback(keras.callbacks.Callback):
+    """One that makes a `fit` data-parallel, so that its replicas must stay equal."""
+
+    def set_model(self, model: Any) -> None:
+        keras_2.check_model(self, model)
+        super().set_model(model)
+
+
+class CollectiveCallback(Callback):
+    """Tells the watchdog of each step, and makes sure that all ranks end an epoch together."""
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        sessions.current().world.heartbeat("fit")
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        sessions.current().world.pause_watchdog()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        session = sessions.current()
+        session.world.pause_watchdog()
+        session.lockstep.meet(f"the end of an epoch, in {type(self).__name__}")
+
+
+class BroadcastGlobalVariablesCallback(CollectiveCallback):
+    """Starts all ranks from the root's weights and optimizer state, except for `local_variables`."""
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self._local: set[str] = set()
+        self._pending = False
+        for variable in local_variables or ():
+            self.register_local_var(variable)
+
+    def register_local_var(self, var: Any) -> None:
+        """Leave `var` out of the broadcast, and expect it to differ from rank to rank."""
+        self._local.add(variable_id(var))
+        sessions.current().local_ids.add(variable_id(var))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if sessions.current().has_resumed(self.model):
+            return
+        session = sessions.current()
+        session.lockstep.meet("the start of fit, in BroadcastGlobalVariablesCallback")
+        # Often only the root has loaded a model, and with it a built optimizer.
+        built = session.world.allgather(getattr(self.model.optimizer, "built", False))
+        if built[self.root_rank] and self.model.built:
+            build_optimizer(self.model)
+        for group in self._groups():
+            if len(set(session.world.allgather(describe(group)))) == 1:
+                broadcast_variables(group, self.root_rank)
+        self._pending = True
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        super().on_train_batch_end(batch, logs)
+        # The first step creates the variables of a model that was not built.
+        if self._pending and not sessions.current().has_resumed(self.model):
+            for group in self._groups():
+                broadcast_variables(group, self.root_rank)
+        self._pending = False
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        """No meeting, since a rank with less data may be on its way to `join`."""
+        sessions.current().world.pause_watchdog()
+
+    def _groups(self) -> list[list[Any]]:
+        weights = [weight for weight in self.model.weights if variable_id(weight) not in self._local]
+        optimizers = optimizers_of(self.model).values()
+        return [weights, *(shared_state(optimizer, self._local) for optimizer in optimizers)]
+
+
+class MetricAverageCallback(CollectiveCallback):
+    """Averages each epoch's metrics over the ranks. Put it before the callbacks that read them."""
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        logs = {} if logs is None else logs
+        numeric = {
+            name: np.asarray(value, np.float64)
+            for name, value in logs.items()
+            if isinstance(value, numbers.Real) or hasattr(value, "__array__")
+        }
+        everyone = sessions.current().world.allgather(numeric)
+        for name in dict.fromkeys(name for own in everyone for name in own):
+            mean = np.mean([own[name] for own in everyone if name in own], axis=0)
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """A `ModelCheckpoint` that keeps the best model. Set its `filepath`, and use it on rank 0."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        # Keras wants a file's name at once, and Horovod's class takes none.
+        super().__init__("unset.weights.h5", monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath: Any = None
+
+    def set_model(self, model: Any) -> None:
+        keras_2.check_model(self, model)
+        if self.filepath is None:
+            raise ValueError('BestModelCheckpoint has no file yet: set its filepath, as to "best.keras"')
+        # Keras's own check of the name's ending.
+        checked = keras.callbacks.ModelCheckpoint(self.filepath, save_weights_only=self.save_weights_only)
+        self.filepath = checked.filepath
+        super().set_model(model)

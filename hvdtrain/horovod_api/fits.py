@@ -1,0 +1,77 @@
+"""What surrounds a `model.fit` with one of our optimizers or callbacks, in Keras's loop or in ours."""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+from hvdtrain.horovod_api import drift
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import Callback, Logs, optimizers_of
+from hvdtrain.horovod_api.lockstep import Attendance
+from hvdtrain.horovod_api.optimizer import OptimizerExchange, exchange_of
+from hvdtrain.parallel.tensorflow.fused_batch_norm import fused_batch_norm
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def running(model: keras.Model, callbacks: list[Any]) -> Iterator[bool]:
+    """The block is one `fit`. It is told whether the ranks' weights must stay identical."""
+    session, wrapped = sessions.current(), exchanges_of(model)
+    retrace_if_rewrapped(model)
+    with ExitStack() as stack:
+        session.fits.append(sessions.RunningFit(model))
+        stack.callback(session.fits.pop)
+        if ours := bool(wrapped) or any(isinstance(each, Callback) for each in callbacks):
+            stack.enter_context(fused_batch_norm(model))  # Without XLA, nothing else would fuse it.
+        yield ours and session.checks_replicas and not any(each.reducer.async_strategy for each in wrapped)
+
+
+def retrace_if_rewrapped(model: keras.Model) -> None:
+    """Keras would keep a step that was traced before the optimizer was wrapped, and so exchanges nothing."""
+    now, traced_with = list(map(weakref.ref, exchanges_of(model))), sessions.current().traced_with
+    if traced_with.get(model, []) != now:
+        traced_with[model], model.train_function = now, None
+
+
+def exchanges_of(model: keras.Model) -> list[OptimizerExchange]:
+    return list(filter(None, map(exchange_of, optimizers_of(model).values())))
+
+
+def check_weights(model: keras.Model, place: str) -> bool:
+    """Raise if the replicas have drifted apart. Return False if some rank is elsewhere, as in `join`."""
+    weights = drift.shared(model.trainable_weights)
+    place += f", with {len(weights)} weights"
+    if met := sessions.current().lockstep.meet(place, attendance=Attendance.EXPECTED).full:
+        drift.compare(weights)
+    return met
+
+
+class ReplicaCheck(keras.callbacks.Callback):
+    """For Keras's loop. It leaves `on_train_batch_end` alone, which Keras can then call in the background."""
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._calls = 0
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        sessions.current().fits[-1].in_first_step = self._calls == 0
+        if self._calls == 2:
+            check_weights(self.model, "the third step of fit")
+        self._calls += 1
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        session = sessions.current()
+        if not check_weights(self.model, "the end of an epoch") and not session.has_warned_of_uneven_epochs:
+            session.has_warned_of_uneven_epochs = True
+            log.warning(
+                "rank %d has ended an epoch while another rank has not. If the ranks take different numbers "
+                "of steps, hvd.join() must follow fit",
+                sessions.rank(),
+            )
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        check_weights(self.model, "the end of fit")

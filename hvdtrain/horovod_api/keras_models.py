@@ -1,0 +1,64 @@
+"""Layers and saved models. Both stay plain Keras."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import h5py
+import keras
+
+from hvdtrain.horovod_api import keras_2
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.arguments import refuse
+from hvdtrain.horovod_api.compression import Compression, Compressor, checked_wire
+from hvdtrain.horovod_api.optimizer import DistributedOptimizer
+
+log = logging.getLogger(__name__)
+
+
+def SyncBatchNormalization(fused: bool | None = False, **kwargs: Any) -> keras.layers.BatchNormalization:
+    """Return a Keras `BatchNormalization` that trains on the statistics of all ranks' examples."""
+    keras_2.check_caller("SyncBatchNormalization")
+    refuse(
+        "SyncBatchNormalization", fused=(fused, False), synchronized=(kwargs.pop("synchronized", True), True)
+    )
+    return keras.layers.BatchNormalization(synchronized=True, **kwargs)
+
+
+def load_model(
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Compressor = Compression.none,
+    legacy_opts: bool = False,
+) -> keras.Model:
+    """Load a model, and wrap its optimizer, state included, in `DistributedOptimizer`. Not collective."""
+    keras_2.check_caller("load_model")
+    refuse("load_model", legacy_opts=(legacy_opts, False))
+    checked_wire(compression)
+    objects = {**{each.__name__: each for each in custom_optimizers or ()}, **(custom_objects or {})}
+    model = keras.saving.load_model(filepath, custom_objects=objects)
+    if getattr(model, "optimizer", None) is not None:
+        if h5py.is_hdf5(filepath):
+            _load_optimizer_from_h5(model, filepath, objects)
+        DistributedOptimizer(model.optimizer, compression=compression)
+        # A model that one process compiled on a GPU was saved with XLA on.
+        if sessions.is_distributed():
+            model.jit_compile = False
+    return model
+
+
+def _load_optimizer_from_h5(model: keras.Model, path: Any, objects: dict[str, Any]) -> None:
+    """Keras 3 builds it for none of the layers' weights, and so drops its state and cannot train with it."""
+    with h5py.File(path) as file:
+        group = file.get("optimizer_weights")
+        values = [group[name][()] for name in group.attrs["weight_names"]] if group else []
+    optimizer = keras.optimizers.deserialize(keras.optimizers.serialize(model.optimizer), objects)
+    optimizer.build(model.trainable_variables)
+    if [value.shape for value in values] == [tuple(each.shape) for each in optimizer.variables]:
+        for variable, value in zip(optimizer.variables, values, strict=True):
+            variable.assign(value)
+    elif any(value.shape for value in values):
+        log.warning("the optimizer's state in %s does not fit this Keras, so it starts afresh", path)
+    model.optimizer = optimizer

@@ -1,0 +1,125 @@
+"""Runs a Keras optimizer before the codes: each rank takes its own step, and the ranks average the steps.
+
+Keras unscales, clips and decays as it always does, on this rank's estimate of the gradient. Constraints and
+the moving average come afterwards, and so act on the same weights on every rank.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.gradients import GradientReducer, fits_buckets, scaled
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow.directions import LocalAdam, LocalMomentum, runs_before
+
+Tensors = list[tf.Tensor]
+
+
+class LocalRule(NamedTuple):
+    """An optimizer as each rank runs it."""
+
+    #: Advances the optimizer's state, and returns a direction for each weight and the rate to follow it at.
+    propose: Callable[[keras.Optimizer, Tensors, list[tf.Variable], Any], tuple[Sequence[tf.Tensor], Any]]
+    residual_name: str
+
+
+def local_rule_for(
+    optimizer: keras.Optimizer, reducer: GradientReducer, variables: Sequence[Any]
+) -> LocalRule | None:
+    """None if the gradients should travel, and the optimizer come after."""
+    is_sgd = type(optimizer) is keras.optimizers.SGD
+    wanted = runs_before(reducer.wire, momentum=is_sgd) and not (is_sgd and not optimizer.momentum)
+    shared = [compat.unwrapped(each) for each in variables if not reducer.is_local(each)]
+    # An optimizer that is made of several never moves a weight itself.
+    possible = shared and all(map(fits_buckets, shared)) and not hasattr(optimizer, "optimizers")
+    strategy = reducer.async_strategy or {}
+    if not (possible and (wanted or strategy.get("stand_in") or strategy.get("name") == "local")):
+        return None
+    if all(each.dtype == tf.float32 for each in shared):
+        if is_sgd and optimizer.momentum:
+            return LocalRule(_momentum, LocalMomentum.residual_name)
+        if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
+            return LocalRule(_adam, LocalAdam.residual_name)
+    return LocalRule(_any_other, "change-residual")
+
+
+def step(
+    rule: LocalRule,
+    optimizer: keras.Optimizer,
+    reducer: GradientReducer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    apply: Callable[[Sequence[Any]], None],
+) -> None:
+    """`apply` is the optimizer's own method, which is to be given this rank's gradients."""
+    ranks, move_plainly = sessions.size(), getattr(optimizer, compat.MOVE_WEIGHTS)
+    # Backprop yields the last layer's gradient first.
+    shared = [compat.unwrapped(each) for each in reversed(variables) if not reducer.is_local(each)]
+    given = dict(zip(map(compat.variable_id, variables), gradients, strict=True))
+    own = reducer.completed([_dense(given[compat.variable_id(each)]) for each in shared], shared)
+    weight = reducer.weight() * ranks
+    estimates = {compat.variable_id(v): scaled(g, weight) for v, g in zip(shared, own, strict=True)}
+
+    def move(clipped: Sequence[Any], moved: Sequence[Any], rate: Any) -> None:
+        by_id = dict(zip(map(compat.variable_id, moved), clipped, strict=True))
+        if local := [each for each in moved if reducer.is_local(each)]:
+            move_plainly([by_id[compat.variable_id(each)] for each in local], local, rate)
+        weights = [each for each in shared if compat.variable_id(each) in by_id]
+        directions, rate = rule.propose(
+            optimizer,
+            [by_id[compat.variable_id(each)] for each in weights],
+            weights,
+            tf.cast(rate, tf.float32),
+        )
+
+        def descend(sums: Tensors) -> None:
+            for variable, total in zip(weights, sums, strict=True):
+                alpha, delta = tf.cast(rate / ranks, variable.dtype), tf.cast(total, variable.dtype)
+                tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=alpha, delta=delta)
+
+        reducer.exchange(directions, weights, descend, shared, units=rule.residual_name)
+
+    local_scale = 1 / ranks if reducer.scale_local else 1
+    with compat.replaced(optimizer, compat.MOVE_WEIGHTS, move):
+        apply([estimates[key] if key in estimates else scaled(g, local_scale) for key, g in given.items()])
+
+
+def _momentum(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+    """Keras keeps the rate inside the velocity. It is taken out again, as the commands' residual has none."""
+    (velocities,) = compat.slots_at(optimizer, weights)
+    local = LocalMomentum(
+        lambda own: [-rate * each for each in own],
+        velocities,
+        optimizer.momentum,
+        nesterov=optimizer.nesterov,
+    )
+    changes, commit = local.propose(gradients)
+    commit()
+    unit = tf.where(rate == 0, 1.0, rate)
+    return [change * (-1 / unit) for change in changes], unit
+
+
+def _adam(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+    first, second = compat.slots_at(optimizer, weights)
+    betas, updates = (float(optimizer.beta_1), float(optimizer.beta_2)), tf.identity(optimizer.iterations)
+    local = LocalAdam(list, first, second, updates, sessions.size(), betas, float(optimizer.epsilon))
+    directions, commit = local.propose(gradients)
+    commit()
+    return directions, rate
+
+
+def _any_other(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+    """Let it move the weights, see how far, and put them back."""
+    before = [weight.read_value() for weight in weights]
+    getattr(type(optimizer), compat.MOVE_WEIGHTS)(optimizer, gradients, weights, rate)
+    changes = [old - weight for old, weight in zip(before, weights, strict=True)]
+    for weight, old in zip(weights, before, strict=True):
+        weight.assign(old, read_value=False)
+    return changes, 1.0
+
+
+def _dense(gradient: Any) -> tf.Tensor | None:
+    return None if gradient is None else tf.convert_to_tensor(gradient)

@@ -1,0 +1,175 @@
+"""Makes ranks that are out of step raise an error, where they would otherwise wait for ever.
+
+Before each collective, the ranks compare a hash of what they are about to do. That is one allreduce of a few
+words, and in a traced step it runs beside the forward pass. Only if the hashes differ do they say more.
+"""
+
+import enum
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster import World
+from hvdtrain.cluster.world import agreed, name_ranks
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.horovod_api.graph_errors import Mismatch, on_host
+from hvdtrain.parallel.tensorflow.compat import in_xla
+from hvdtrain.parallel.tensorflow.ops import in_flight
+
+END, JOIN = "the end of the script", "hvd.join()"
+_BOOLEAN = tf.TensorSpec([], tf.bool)
+_ADVICE = (
+    "If a rank ran out of data early, give all ranks the same number of steps, as hvd.shard() does, or call "
+    "hvd.join() after the last step. Every rank must call the same collectives in the same order, with the "
+    "same shapes."
+)
+_JOIN_ADVICE = (
+    "While a rank waits in hvd.join(), the others can only allreduce, allgather and exchange gradients."
+)
+_XLA_CURE = (
+    "XLA cannot compile a step that communicates. Pass jit_compile=False to model.compile() or "
+    "tf.function(); a function that holds only the forward and backward pass may still be compiled"
+)
+
+
+class Request(enum.Flag):
+    """What one rank may ask of all."""
+
+    NONE = 0
+    CHECK = enum.auto()
+    STOP = enum.auto()
+    INTERRUPT = enum.auto()
+    MORE = enum.auto()
+
+
+class Attendance(enum.IntEnum):
+    """Where the ranks are at different places, those at the least binding one go on without meeting."""
+
+    REQUIRED = 0
+    EXPECTED = 1
+    OPTIONAL = 2
+
+
+class JoinFiller(NamedTuple):
+    """What a rank in `hvd.join()` calls, so that the others' collective goes ahead. It is pickled."""
+
+    function: Callable[..., object]
+    arguments: tuple
+    #: Horovod names an op in a graph otherwise than an eager one, and matches ops by name.
+    traced: bool
+
+
+class Meeting(NamedTuple):
+    #: Whether every rank was at this place.
+    full: bool
+    requests: Request = Request.NONE
+    #: Whether all ranks at this place gave the same value.
+    same: bool = True
+    filler: JoinFiller | None = None
+    #: The seconds that rank 0 gave.
+    clock: float = 0.0
+
+
+class _Arrival(NamedTuple):
+    place: str
+    value: object
+    attendance: Attendance
+    filler: JoinFiller | None
+
+
+class Lockstep:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._comm = world.comm.Dup() if world.size > 1 else None
+        #: The mismatch in which some rank had ended. No later meeting can be held.
+        self._final: HvdtrainError | None = None
+
+    def meet(
+        self,
+        place: str,
+        *,
+        request: Request = Request.NONE,
+        value: object = None,
+        attendance: Attendance = Attendance.REQUIRED,
+        filler: JoinFiller | None = None,
+        clock: float = 0.0,
+    ) -> Meeting:
+        """Wait for all ranks, which must name the same place.
+
+        With a `filler`, some may be in `join` instead.
+        """
+        if self._comm is None:
+            return Meeting(True, request, clock=clock)
+        if self._final:
+            if attendance or place == END:
+                return Meeting(False)
+            raise self._final
+        hashes, milliseconds = [_hash(place), _hash(repr(value))], round(1000 * clock) * self._world.is_chief
+        own = np.array([*hashes, *(each in request for each in Request), milliseconds], np.uint64)
+        total = np.empty_like(own)
+        while True:
+            self._world.sleep_until(self._comm.Iallreduce(own, total))
+            here, same = (total[:2] == own[:2] * np.uint64(self._world.size)).tolist()
+            if here:
+                asked = (each.value for each, count in zip(Request, total[2:-1], strict=True) if count)
+                return Meeting(True, Request(sum(asked)), same, clock=int(total[-1]) / 1000)
+            arrivals = self._world.allgather(_Arrival(place, value, attendance, filler))
+            # In a tie the lowest rank goes on, as it is usually rank 0 that has something to do alone.
+            if not (loosest := max(arrivals, key=lambda each: each.attendance)).attendance:
+                return self._without_the_joined(arrivals)
+            if place == loosest.place:
+                return Meeting(False)
+
+    @contextmanager
+    def before(self, place: str, shape: Any = None, filler: tuple = ()) -> Iterator[None]:
+        """Meet before the block's ops run, eagerly or in a graph.
+
+        `shape` is a tensor that must match too. `filler` is a function and its arguments but for the shape.
+        """
+        traced = not tf.executing_eagerly()
+
+        def meet(*shapes: tf.Tensor) -> bool:
+            sides = [tuple(each.numpy().tolist()) for each in shapes]
+            call = JoinFiller(filler[0], (*filler[1:], *sides), traced) if filler else None
+            return self.meet(f"{place}, shape {list(sides[0])}" if sides else place, filler=call).full
+
+        with after(self.in_order(meet, [] if shape is None else [shape])):
+            yield
+
+    def in_order(
+        self, meet: Callable[..., Any], inputs: Sequence[Any] = (), result: tf.TensorSpec = _BOOLEAN
+    ) -> Any:
+        """Call a function that meets, now or when the graph runs, for its answer. One rank skips it."""
+        if self._comm is None:
+            return False
+        if not tf.executing_eagerly() and in_xla():
+            raise HvdtrainError(_XLA_CURE)
+        with after(*in_flight()):
+            answer = on_host(meet, inputs, result.dtype, "lockstep")
+        return answer if tf.executing_eagerly() else tf.ensure_shape(answer, result.shape)
+
+    def _without_the_joined(self, arrivals: list[_Arrival]) -> Meeting:
+        first, *others = (each for each in arrivals if each.place != JOIN)
+        if first.filler and all(each.place == first.place for each in others):
+            return Meeting(False, same=all(each.value == first.value for each in others), filler=first.filler)
+        places = [each.place for each in arrivals]
+        lines = ["the ranks are out of step:"]
+        for place in dict.fromkeys(places):
+            ranks = [rank for rank, each in enumerate(places) if each == place]
+            lines.append(f"  {name_ranks(ranks, self._world.hosts)}: at {place}")
+        error = agreed(Mismatch("\n".join([*lines, _JOIN_ADVICE if JOIN in places else _ADVICE])))
+        self._final = error if END in places else None
+        raise error
+
+
+def after(*earlier: Any) -> Any:
+    """A block whose ops wait for those of `earlier` that are in a graph."""
+    return tf.control_dependencies([each for each in earlier if tf.is_symbolic_tensor(each)])
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -1,0 +1,185 @@
+"""This process's place in the job, from `init` to `shutdown`."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+import keras
+
+from hvdtrain import cluster
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.horovod_api.arguments import refuse
+from hvdtrain.horovod_api.lockstep import END, Lockstep
+from hvdtrain.parallel.replica import Replica
+from hvdtrain.parallel.sync_batch_norm import synchronize_batch_norm
+from hvdtrain.parallel.tensorflow import compat, probes
+from hvdtrain.parallel.tensorflow.base_engine import Engine
+from hvdtrain.parallel.tensorflow.devices import load_tensorflow
+from hvdtrain.parallel.tensorflow.engines import ENGINES, open_engine
+
+
+@dataclass
+class RunningFit:
+    """A call of `model.fit` that is under way."""
+
+    model: keras.Model
+    #: It began from a checkpoint. Each rank's own state is in place, and no broadcast may replace it.
+    resumed: bool = False
+    #: True during the first call of its step, which a broadcast may follow. No replica check runs then.
+    in_first_step: bool = False
+    #: The model's next `evaluate` is this fit's validation.
+    validating: bool = False
+
+
+class Session:
+    """All of the job's state in this process."""
+
+    def __init__(self, world: cluster.World, engine: str, checks_replicas: bool = True) -> None:
+        self.checks_replicas = checks_replicas and world.size > 1
+        self.world, self.pid, self._engine_name = world, os.getpid(), engine
+        self.devices = load_tensorflow(world)
+        wanted = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not self.devices.gpu
+        world.warn(
+            wanted and not compat.uses_onednn(),
+            "TensorFlow was loaded without oneDNN on %s, which can halve the speed. "
+            "Import hvdtrain before keras and tensorflow, or set TF_ENABLE_ONEDNN_OPTS=1.",
+        )
+        self.lockstep = Lockstep(world)
+        self.replica = Replica(world, self._open_engine, self.lockstep.before)
+        #: The innermost last.
+        self.fits: list[RunningFit] = []
+        #: The ids of the variables that the script has declared to be each rank's own.
+        self.local_ids: set[str] = set()
+        #: Each `drift.Watch` by its variables' ids, and how many there have been of each layout.
+        self.watches: dict[tuple[str, ...], Any] = {}
+        self.watch_counts: Counter[str] = Counter()
+        #: Every optimizer that has made an update, wrapped or not, numbered in the order of the first ones.
+        self.used_optimizers: WeakKeyDictionary[keras.Optimizer, int] = WeakKeyDictionary()
+        self.optimizer_numbers = itertools.count()
+        #: Those whose update a function of the script's own has traced.
+        self.traced_optimizers: WeakSet[keras.Optimizer] = WeakSet()
+        #: By model, the wrapped optimizers that its step was traced with.
+        self.traced_with: WeakKeyDictionary[keras.Model, list[Any]] = WeakKeyDictionary()
+        #: The ids of the variables that a distributed tape has given a gradient for, and the last of each.
+        self.taped: set[str] = set()
+        self.tape_gradients: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        #: Each distributed model's `ModelState`, kept apart so that the model saves as plain Keras.
+        self.models: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
+        #: The `FinishedFits` of each run folder.
+        self.finished_fits: dict[str, Any] = {}
+        self.has_warned_of_uneven_epochs = False
+        synchronize_batch_norm(self.replica)
+        compat.install_patches()
+
+    def fit_of(self, model: keras.Model) -> RunningFit | None:
+        return next((fit for fit in reversed(self.fits) if fit.model is model), None)
+
+    def has_resumed(self, model: keras.Model) -> bool:
+        return any(fit.model is model and fit.resumed for fit in self.fits)
+
+    def prefer_engine(self, name: str) -> None:
+        """Settle `auto`, if no collective has done so yet."""
+        self._engine_name = name if self._engine_name == "auto" else self._engine_name
+
+    def _open_engine(self) -> Engine:
+        self.lockstep.meet("the first collective on tensors")
+        with self.world.raise_together():
+            probes.check(probes.SCRIPT_PROBES)
+        return open_engine(self.world, self._engine_name, self.devices)
+
+
+_session: Session | None = None
+_mpi_has_ended = False
+
+
+def current() -> Session:
+    if _session is None:
+        raise ValueError("hvdtrain has not been initialized; use hvd.init()")
+    return _session
+
+
+def is_distributed() -> bool:
+    return _session is not None and _session.world.size > 1
+
+
+def init(
+    comm: Any = None,
+    process_sets: Any = None,
+    *,
+    engine: str | None = None,
+    stall_timeout: float = 300,
+    check_replicas: bool | None = None,
+) -> None:
+    """Join the job and take this rank's GPU and threads. From now on an uncaught error ends all ranks.
+
+    With `comm`, an mpi4py communicator or a list of ranks, the job is those ranks alone. `engine` is auto,
+    mpi or horovod, and defaults to `$HVDTRAIN_ENGINE` or auto. `check_replicas` is on unless it is False, or
+    `$HVDTRAIN_CHECK_REPLICAS` is 0. Later calls do nothing.
+    """
+    global _session
+    refuse("init", process_sets=(process_sets or None, None))
+    if _session is not None:
+        return
+    if _mpi_has_ended:
+        raise HvdtrainError("hvd.init() cannot follow hvd.shutdown(): MPI starts only once in a process")
+    if keras.backend.backend() != "tensorflow":
+        raise InputError(f"Keras uses {keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
+    engine = engine or os.environ.get("HVDTRAIN_ENGINE") or "auto"
+    if check_replicas is None:
+        check_replicas = os.environ.get("HVDTRAIN_CHECK_REPLICAS", "").lower() not in (
+            "0",
+            "false",
+            "no",
+            "off",
+        )
+    if isinstance(comm, Iterable):
+        comm = list(map(int, comm)) or None
+    world = cluster.start(stall_timeout=stall_timeout, members=comm)
+    with world.raise_together():
+        if engine not in ENGINES:
+            raise InputError(
+                f"the engine (HVDTRAIN_ENGINE) must be one of {', '.join(ENGINES)}, not {engine!r}"
+            )
+    world.require_same({"engine": engine, "check_replicas": check_replicas})
+    _session = Session(world, engine, check_replicas)
+    atexit.register(_at_exit)
+
+
+def shutdown() -> None:
+    """Wait for all ranks, and end MPI. This happens by itself when the script ends."""
+    global _session, _mpi_has_ended
+    if _session is None or _session.pid != os.getpid():  # A forked child is no rank.
+        return
+    session, _session = _session, None
+    synchronize_batch_norm(None)
+    _mpi_has_ended = session.world.comm is not None
+    session.lockstep.meet(END)
+    cluster.stop()
+
+
+def _at_exit() -> None:
+    try:
+        shutdown()
+    except HvdtrainError as error:
+        # It is too late to set this rank's exit status. The ranks that were left waiting set theirs.
+        with contextlib.suppress(SystemExit):
+            sys.excepthook(type(error), error, None)
+
+
+def is_initialized() -> bool:
+    return _session is not None
+
+
+def rank() -> int:
+    return current().world.rank
+
+
+def size() -> int:
+    return current().world.size

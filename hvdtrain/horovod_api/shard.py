@@ -1,0 +1,157 @@
+"""Equal shares of a data set."""
+
+import logging
+import math
+import threading
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.cluster.world import agreed
+from hvdtrain.errors import InputError
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.lockstep import Attendance
+from hvdtrain.parallel.tensorflow import compat, probes
+
+log = logging.getLogger(__name__)
+
+#: Rows are told apart by this many of their values, spread over each.
+_SAMPLED_COLUMNS = 16
+_UNEQUAL_ORDER = (
+    "shard needs its data in the same order on every rank, but {}, so some examples would be seen twice and "
+    "others never. Shuffle after shard, or with one seed on all ranks, as in dataset.shuffle(n, seed=0) or "
+    "image_dataset_from_directory(..., seed=0)"
+)
+
+
+def shard(data: Any) -> Any:
+    """Return this rank's share: every `size()`th element, and equally many on every rank.
+
+    `data` is a `tf.data.Dataset`, a `PyDataset`, an array, a list of examples, or a tuple or dict of arrays.
+    It must have the same order on all ranks, so shuffle afterwards, or with a seed. The last elements, fewer
+    than `size()`, are left out.
+    """
+    rank, size = sessions.rank(), sessions.size()
+    if isinstance(data, keras.utils.PyDataset):
+        return _SharedBatches(data, rank, size)
+    if isinstance(data, tf.data.Dataset):
+        if _can_compare():
+            probes.check(probes.SCRIPT_PROBES)
+            endless = data.cardinality() == tf.data.INFINITE_CARDINALITY
+            _check_order(*compat.order_of(data), only_warn=bool(endless))
+        return _shard_dataset(data, rank, size)
+    parts = []
+
+    def cut(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {key: cut(value) for key, value in part.items()}
+        if isinstance(part, tuple):
+            return tuple(map(cut, part))
+        if isinstance(part, list) and part and getattr(part[0], "shape", ()) != ():
+            raise TypeError(
+                "shard cannot tell a list of inputs from a list of examples: pass a tuple, or stack them"
+            )
+        parts.append(part)
+        return part[rank : _kept(len(part), size) : size]
+
+    share = cut(data)
+    if len(lengths := set(map(len, parts))) > 1:
+        raise ValueError(f"shard needs arrays of one length, and got {sorted(lengths)}")
+    if _can_compare():
+        _check_order([], parts)
+    return share
+
+
+class _SharedBatches(keras.utils.PyDataset):
+    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
+        super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+        self._whole, self._rank, self._size = whole, rank, size
+        self.on_epoch_begin, self.on_epoch_end = whole.on_epoch_begin, whole.on_epoch_end
+        self.num_batches  # noqa: B018  Too few batches are refused now.
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self._whole.num_batches
+        return None if count is None else _kept(count, self._size) // self._size
+
+    def __len__(self) -> int:
+        return _kept(len(self._whole), self._size) // self._size
+
+    def __getitem__(self, index: int) -> Any:
+        if index >= (self.num_batches or math.inf):
+            raise IndexError(index)
+        return self._whole[index * self._size + self._rank]
+
+
+def _can_compare() -> bool:
+    in_script = tf.executing_eagerly() and threading.current_thread() is threading.main_thread()
+    return in_script and sessions.current().checks_replicas
+
+
+def _check_order(seeds: list[tuple[int, int]], arrays: list[Any], *, only_warn: bool = False) -> None:
+    """Elements are not compared, since reading them has effects, and random augmentation would differ."""
+    session = sessions.current()
+    if not session.lockstep.meet("hvd.shard()", attendance=Attendance.OPTIONAL).full:
+        return
+    rows = [_row_checksums(array) for array in arrays]
+    own = seeds, [zlib.crc32(each.data) for each in rows], [zlib.crc32(np.sort(each).data) for each in rows]
+    all_seeds, in_order, in_any_order = (
+        set(map(tuple, column)) for column in zip(*session.world.allgather(own), strict=True)
+    )
+    if any((0, 0) in each for each in all_seeds):
+        cause = "it is shuffled with no seed"
+    elif len(all_seeds) > 1:
+        cause = "each rank has shuffled it with another seed"
+    elif len(in_order) > 1 and len(in_any_order) == 1:
+        cause = "each rank has the same rows in another order"
+    else:
+        return
+    if not only_warn:
+        raise agreed(InputError(_UNEQUAL_ORDER.format(cause)))
+    if session.world.is_chief:
+        log.warning(_UNEQUAL_ORDER.format(cause))
+
+
+def _row_checksums(part: Any) -> np.ndarray:
+    """Empty for what would be costly to read, such as a file's array."""
+    if isinstance(part, list):
+        return np.array([zlib.crc32(repr(each).encode()) for each in part], np.uint64)
+    if not isinstance(part, np.ndarray | tf.Tensor) or isinstance(part, np.memmap):
+        return np.empty(0, np.uint64)
+    array = np.asarray(part)
+    if array.dtype.kind not in "biuf":
+        return _row_checksums(array.tolist())
+    width = math.prod(array.shape[1:])
+    columns = np.unravel_index(
+        np.arange(0, width, -(-width // _SAMPLED_COLUMNS) or 1), array.shape[1:] or (1,)
+    )
+    index: Any = (slice(None), *columns)
+    sample = (array if array.ndim > 1 else array[:, None])[index].astype(np.float64)
+    return np.ascontiguousarray(
+        sample.view(np.uint64) @ np.arange(1, 2 * sample.shape[1], 2, dtype=np.uint64)
+    )
+
+
+def _shard_dataset(data: tf.data.Dataset, rank: int, size: int) -> tf.data.Dataset:
+    length = int(data.cardinality())
+    if length >= 0:
+        return data.take(_kept(length, size)).shard(size, rank)
+    if length == tf.data.INFINITE_CARDINALITY:
+        return data.shard(size, rank)
+
+    # An element is given out only once its group, one for each rank, is known to be whole.
+    def own(*group: Any) -> tf.data.Dataset:
+        parts = group if isinstance(data.element_spec, tuple) else group[0]
+        return tf.data.Dataset.zip(parts).skip(rank).take(1)
+
+    return data.window(size, drop_remainder=True).flat_map(tf.autograph.experimental.do_not_convert(own))
+
+
+def _kept(length: int, size: int) -> int:
+    if length < size:
+        raise ValueError(f"cannot shard {length} elements over {size} ranks")
+    return length - length % size

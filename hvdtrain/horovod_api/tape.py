@@ -1,0 +1,132 @@
+"""`DistributedGradientTape`."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.arguments import Average, ReduceOp
+from hvdtrain.horovod_api.compression import Compression, Compressor
+from hvdtrain.horovod_api.gradients import GradientReducer, send_zeros
+from hvdtrain.horovod_api.lockstep import JoinFiller
+from hvdtrain.parallel.replica import checksum
+from hvdtrain.parallel.tensorflow.compat import unwrapped, variable_id
+
+
+class DistributedGradientTape:
+    """Wraps a `tf.GradientTape`, before or after it records, so that `gradient` averages over the ranks."""
+
+    def __init__(
+        self,
+        gradtape: tf.GradientTape,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Compressor = Compression.none,
+        sparse_as_dense: bool = False,
+        op: ReduceOp = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: Any = None,
+        scale_local_gradients: bool = True,
+    ) -> None:
+        self._reducer = GradientReducer.from_arguments("DistributedGradientTape", **locals())
+        self._tape = gradtape
+
+    def register_local_source(self, source: Any) -> None:
+        """Keep this variable's gradient on its rank."""
+        self._reducer.register_local(source)
+
+    @tf.autograph.experimental.do_not_convert
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        *,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        own = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
+        reduced = self._reducer(tf.nest.flatten(own), tf.nest.flatten(sources))
+        for source, gradient in zip(tf.nest.flatten(sources), reduced, strict=True):
+            if gradient is not None and isinstance(unwrapped(source), tf.Variable):
+                sessions.current().taped.add(variable_id(source))
+                sessions.current().tape_gradients[variable_id(source)] = gradient
+        return tf.nest.pack_sequence_as(own, reduced)
+
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Sequence[Any],
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """Pairs of a source and its gradient: those of the local sources, and those of the others."""
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
+        is_local = self._reducer.is_local
+        return [each for each in pairs if is_local(each[0])], [
+            each for each in pairs if not is_local(each[0])
+        ]
+
+    def __enter__(self) -> Self:
+        self._tape.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._tape.__exit__(*error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_tape"), name)
+
+
+@tf.autograph.experimental.do_not_convert  # It would add to `locals`.
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    sparse_as_dense: bool = False,
+    op: ReduceOp = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: Any = None,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> DistributedGradientTape:
+    """`DistributedGradientTape`, but the weights of `local_layers` are each rank's own."""
+    options = dict(locals())
+    weights = weights_of(options.pop("local_layers"))
+    tape = DistributedGradientTape(**options)
+    for weight in weights:
+        tape.register_local_source(weight)
+    return tape
+
+
+def weights_of(local_layers: Any) -> list[Any]:
+    layers = [] if local_layers is None else tf.nest.flatten(local_layers)
+    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+        raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}")
+    if unbuilt := [layer.name for layer in layers if not layer.built]:
+        raise ValueError(f"local layer {unbuilt[0]} has no weights yet: build the model first")
+    return [weight for layer in layers for weight in layer.trainable_weights]
+
+
+def were_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+    """Whether a distributed tape has exchanged these gradients already. The answer may be a tensor."""
+    given = {variable_id(v): g for g, v in zip(gradients, variables, strict=True) if g is not None}
+    if not (given and sessions.is_distributed() and given.keys() <= sessions.current().taped):
+        return False
+    if all(sessions.current().tape_gradients.get(key) is gradient for key, gradient in given.items()):
+        return True
+    # They have been clipped since, or come from another function, or from a plain tape. The values tell.
+    lockstep, local_ids = sessions.current().lockstep, sessions.current().local_ids
+    shared = tf.nest.flatten([g for key, g in given.items() if key not in local_ids], expand_composites=True)
+
+    def meet(*values: tf.Tensor) -> bool:
+        value, filler = list(map(checksum, values)), JoinFiller(send_zeros, (), False)
+        return lockstep.meet("an update after a distributed tape", value=value, filler=filler).same
+
+    return lockstep.in_order(meet, [each for each in shared if each is not None])

@@ -1,0 +1,86 @@
+"""Horovod's collectives on variables and on Python objects."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from hvdtrain.cluster import World
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.arguments import refuse
+from hvdtrain.horovod_api.collectives import check_root
+from hvdtrain.parallel.tensorflow.base_engine import Engine
+from hvdtrain.parallel.tensorflow.compat import is_seed, unwrapped
+
+T = TypeVar("T")
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: Any = None, inplace: bool = False
+) -> None:
+    """Set Keras or TensorFlow variables to the root's values. Each rank keeps its own layers' seeds."""
+    refuse("broadcast_variables", process_set=(process_set, None))
+    check_root(root_rank)
+    session = sessions.current()
+    shared = [unwrapped(variable) for variable in variables if not is_seed(variable)]
+    if session.world.size == 1:
+        return
+    engine = session.replica.engine
+    with session.lockstep.before(f"broadcast_variables from rank {root_rank} of {describe(shared)}"):
+        for variable in shared:
+            variable.assign(_from_root(engine, variable.read_value(), root_rank))
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_(
+    variables: Iterable[Any], root_rank: int, name: str | None = None, process_set: Any = None
+) -> list[tf.Tensor]:
+    """`broadcast_variables`, which also returns the new values."""
+    variables = list(variables)
+    broadcast_variables(variables, root_rank, process_set)
+    return [unwrapped(variable).read_value() for variable in variables]
+
+
+def broadcast_object(
+    obj: T, root_rank: int = 0, session: Any = None, name: str | None = None, process_set: Any = None
+) -> T:
+    """Return the root's picklable object on every rank."""
+    refuse("broadcast_object", session=(session, None), process_set=(process_set, None))
+    check_root(root_rank)
+    return _meet(f"broadcast_object from rank {root_rank}", name).broadcast(obj, root_rank)
+
+
+def allgather_object(
+    obj: T, session: Any = None, name: str | None = None, process_set: Any = None
+) -> list[T]:
+    """Return every rank's picklable object, by rank."""
+    refuse("allgather_object", session=(session, None), process_set=(process_set, None))
+    return _meet("allgather_object", name).allgather(obj)
+
+
+def describe(tensors: list[Any]) -> str:
+    """Sum up a list of tensors in a few words that differ whenever their shapes or types do."""
+    layout = [(str(tf.TensorShape(each.shape)), tf.as_dtype(each.dtype).name) for each in tensors]
+    return f"{len(tensors)} tensors (layout {zlib.crc32(repr(layout).encode()):08x})"
+
+
+def _from_root(engine: Engine, value: tf.Tensor, root: int) -> tf.Tensor:
+    """Values travel as bytes, which every engine can move, whatever the type."""
+    if value.dtype == tf.string:
+        # Only the root knows the length, so the others gather its bytes and give none.
+        text = tf.io.serialize_tensor(value) if engine.world.rank == root else ""
+        codes = tf.cast(engine.allgather(tf.io.decode_raw(text, tf.uint8)), tf.int32)
+        alphabet = [bytes([code]) for code in range(256)]
+        return tf.io.parse_tensor(tf.strings.reduce_join(tf.gather(alphabet, codes)), tf.string)
+    flat = tf.reshape(value, [-1])
+    raw = flat if flat.dtype.size == 1 else tf.bitcast(flat, tf.uint8)
+    received = engine.broadcast(raw, root)
+    return tf.reshape(received if raw is flat else tf.bitcast(received, flat.dtype), tf.shape(value))
+
+
+def _meet(kind: str, name: str | None) -> World:
+    session = sessions.current()
+    session.lockstep.meet(f"{kind} {name!r}" if name else kind)
+    return session.world

@@ -1,0 +1,90 @@
+"""`CheckpointCallback`: a `fit` that has one runs in our loop, which saves and resumes it."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.horovod_api import fits
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import Callback, Logs
+from hvdtrain.keras_client.client import FitClient
+from hvdtrain.keras_client.epochs import Epochs
+from hvdtrain.keras_client.fit import fitting
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.trainer.client import Evaluated, StepResult
+from hvdtrain.trainer.run import RunOptions
+from hvdtrain.trainer.settings import keyword
+from hvdtrain.trainer.values import interval
+
+
+class CheckpointCallback(Callback):
+    """Saves after each epoch and `every` so many steps, or a time such as "10m". A rerun goes on from there.
+
+    When USR1, TERM or INT reaches any rank, all save at the same step and exit with status 75. Give it
+    to every rank. Rank 0's directory counts, and need not be shared.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, every: int | str | None = None, keep: int = 3
+    ) -> None:
+        super().__init__()
+        if keep < 1:
+            raise ValueError(f"keep must be 1 or more, not {keep}")
+        try:
+            every = None if every is None else interval(str(every))
+        except ValueError as error:
+            raise ValueError(f"CheckpointCallback got every={every!r}: {error}") from None
+        folder = Path(directory).expanduser()
+        self.options = RunOptions(folder=folder, every=every, keep=keep, spell=_spell, writes_files=False)
+
+    # `fit` calls none of the following. They serve a loop of the script's own that calls its callbacks.
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        with ExitStack() as held:
+            checks = held.enter_context(fits.running(self.model, [self]))
+            self._client = _OwnLoopClient(self.model, self.params["epochs"], checks)
+            self._loop = held.enter_context(fitting(self._client, self.options))
+            self._held = held.pop_all()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._client.progress.epoch = epoch
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._loop.step(batch)
+        if self._loop.interrupted:
+            self._loop.save()
+            self._held.close()
+        self._loop.save_if_due()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._client.ended = logs or {}
+        self._loop.evaluate()
+        if self._loop.interrupted:
+            self._held.close()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._held.close()
+
+
+class _OwnLoopClient(FitClient):
+    """The script takes the steps, and reports them afterwards."""
+
+    def __init__(self, model: keras.Model, epochs: int, checks: bool) -> None:
+        nothing = Epochs(model, None, compat.epochs_of(model, x=tf.data.Dataset.range(1).batch(1).take(0)))
+        super().__init__(model, None, keras.callbacks.CallbackList(), nothing, range(epochs), None, 1, checks)
+        self.ended: Logs = None
+
+    def step(self, batch: Any) -> StepResult:
+        return self.stepped(batch, 1)
+
+    def evaluate(self) -> Evaluated:
+        sessions.current().world.pause_watchdog()
+        return self.end_epoch(self.ended)
+
+
+def _spell(name: str, value: object = "") -> str:
+    return "directory" if name == "output_dir" else keyword(name, value)

@@ -1,0 +1,297 @@
+"""One `fit` as a client of the loop: Keras's step, validation and callbacks, in Keras's order."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.exchange.formats import FP32, WireFormat
+from hvdtrain.exchange.meter import Meter
+from hvdtrain.horovod_api import fits
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import Logs
+from hvdtrain.horovod_api.lockstep import Attendance, Meeting, Request
+from hvdtrain.horovod_api.optimizer import innermost
+from hvdtrain.keras_client.callback_state import as_json
+from hvdtrain.keras_client.epochs import Call, Epochs, take
+from hvdtrain.keras_client.fit_progress import FitProgress
+from hvdtrain.keras_client.state import ModelState, average, settle_epoch
+from hvdtrain.keras_client.steps import shared_function
+from hvdtrain.parallel import balance
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.trainer.client import Evaluated, Position, Snapshot, StepResult
+from hvdtrain.trainer.run import Run
+
+
+class FitClient:
+    """Without a `state` the script is written in Horovod's way, and each rank runs Keras's own step."""
+
+    saves_before_evaluating = False
+
+    def __init__(
+        self,
+        model: keras.Model,
+        state: ModelState | None,
+        callbacks: keras.callbacks.CallbackList,
+        data: Epochs,
+        planned: range,
+        validation: dict[str, Any] | None,
+        validation_freq: Any,
+        checks_replicas: bool,
+    ) -> None:
+        self.model, self.state, self.planned, self._callbacks, self._data = (
+            model,
+            state,
+            planned,
+            callbacks,
+            data,
+        )
+        self._validation, self._validation_freq, self._checks = validation, validation_freq, checks_replicas
+        self._session = session = sessions.current()
+        self.replica, self.position, self._running = session.replica, Position(), session.fits[-1]
+        self.progress = FitProgress(model, callbacks.callbacks, planned.start)
+        self._held, self._epoch_logs = ExitStack(), _EpochLogs()
+        #: Whether an epoch's steps are done and its validation is not, and whether the data have ended.
+        self._awaits_validation = self._out_of_data = False
+        self._last_logs: Logs = None
+        self._records, self._first_step, self._examples = False, 0, 0.0
+
+    @property
+    def steps_taken(self) -> int:
+        return self.position.step - self._first_step
+
+    def begin(self, run: Run | None, finished: bool = False) -> None:
+        model, state, progress = self.model, self.state, self.progress
+        self._records, self._first_step = bool(run and run.options.writes_files), self.position.step
+        if state:
+            state.begin_fit(model, run.found.info if run and run.found else None)
+            self._examples = float(state.examples)
+        if run and run.found:
+            self._running.resumed = True
+            progress.keep_logs(run.found.info, self._held, finished=finished)
+        self._callbacks.callbacks.append(self._epoch_logs)
+        compat.set_validation_epochs(model, None)
+        model.stop_training = False
+        model.make_train_function()
+        self._callbacks.on_train_begin()
+        self._session.lockstep.meet("the first epoch of fit")
+        # BackupAndRestore, on rank 0, may have found a backup.
+        progress.epoch = self._session.world.broadcast(compat.restored_epoch(model)) or progress.epoch
+        if not run:
+            return
+        self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
+        self.replica.start_afresh(model.weights)
+        progress.callbacks.begin()
+        if run.found:
+            progress.restore(run, run.restore(self), state)
+            step = self._first_step + run.found.info["fit"]["step"]
+            self.position = Position(**{**run.found.info["position"], "step": step})
+            sample = self._data.replay(progress.epoch - self.planned.start)
+            if finished:
+                progress.complete_restore(sample, trains=False)
+
+    def batches(self) -> Iterator[Call]:
+        model, progress, done = self.model, self.progress, self.position.consumed
+        if not done:
+            model.reset_metrics()
+        self._out_of_data = False
+        if self.state:
+            self.state.mid_epoch = True
+        self._callbacks.on_epoch_begin(progress.epoch)
+        for call in self._data.calls():
+            if call.first >= done:
+                yield call
+                if model.stop_training or self._out_of_data:
+                    break
+            elif skipped := self._data.skip(call):
+                progress.complete_restore(skipped[0])
+            else:
+                break
+        self._session.world.pause_watchdog()
+        self._session.lockstep.meet("the end of an epoch's steps")
+        self._awaits_validation = True
+
+    def step(self, batch: Call) -> StepResult | None:
+        model, state, progress, batches = self.model, self.state, self.progress, batch.batches
+        self._callbacks.on_train_batch_begin(batch.first)
+        self._out_of_data = True
+        with self._data.reading():
+            if progress.is_restoring:
+                batches = iter(taken := take(batches, model.steps_per_execution))
+                progress.complete_restore(taken[0])
+            if state:
+                state.clock = self.position.seconds
+            function = shared_function(model, state, "train") if state else model.train_function
+            self._running.in_first_step = not self.steps_taken
+            progress.logs, self._out_of_data = function(batches), False
+        if self._out_of_data:
+            return None
+        self._callbacks.on_train_batch_end(batch.last, progress.logs)
+        return self.stepped(batch.first, self._data.steps_in(batch), getattr(function, "input_seconds", 0.0))
+
+    def stepped(self, first: int, steps: int, input_seconds: float = 0.0) -> StepResult:
+        state, model = self.state, self.model
+        self.position.consumed = first + steps
+        if state and sessions.is_distributed():  # The step's own meeting has carried the requests.
+            heard = Meeting(True, state.asked, clock=state.heard_clock)
+            self._agree_on_stop(state)
+        else:
+            heard = self._meet("a step's end, in fit")
+        examples, rate, scores = 0.0, math.nan, {}
+        if state and self._records:
+            examples, self._examples = float(state.examples) - self._examples, float(state.examples)
+            self.progress.batch_size = self.progress.batch_size or round(examples / steps)
+            if self._session.world.is_chief:
+                rate = (
+                    math.nan if model.optimizer is None else float(np.asarray(model.optimizer.learning_rate))
+                )
+                scores = _scalars(self.progress.logs)
+        interrupted = Request.INTERRUPT in heard.requests
+        return StepResult(steps, round(examples), rate, scores, input_seconds, interrupted, heard.clock)
+
+    def evaluate(self) -> Evaluated | None:
+        if not self._awaits_validation:
+            return None
+        self._awaits_validation, model, epoch = False, self.model, self.progress.epoch
+        logs = settle_epoch(model, self.state, self.progress.logs)
+        if self._validation and compat.is_validation_due(model, epoch, self._validation_freq):
+            logs |= {f"val_{name}": value for name, value in self._validate(self._validation).items()}
+        self._callbacks.on_epoch_end(epoch, logs)
+        self._last_logs = logs
+        return self.end_epoch(self._epoch_logs.latest)
+
+    def end_epoch(self, logs: Logs) -> Evaluated:
+        model, progress, position = self.model, self.progress, self.position
+        stop = Request.STOP if model.stop_training or (self.state and self.state.asking) else Request.NONE
+        requests = self._meet("the end of an epoch", stop).requests
+        model.stop_training = progress.stopped = Request.STOP in requests
+        progress.history.append((progress.epoch, as_json(logs)))
+        progress.epoch, position.epoch, position.consumed = progress.epoch + 1, position.epoch + 1, 0
+        return Evaluated(position.epoch, self._epoch_scores(), None, Request.INTERRUPT in requests)
+
+    def end(self) -> None:
+        model, state = self.model, self.state
+        if isinstance(model.optimizer, keras.Optimizer) and self.planned.stop > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        if state and state.options.async_strategy:
+            average(model.weights)
+        self._callbacks.on_train_end(logs=self._last_logs)
+        # After this, rank 0's callbacks have written their files, which any rank may go on to read.
+        self._session.lockstep.meet("the end of fit")
+        self.check_replicas()
+        if state:
+            state.mark_optimizers_synced(model)
+
+    def close(self) -> None:
+        """However the fit has ended."""
+        self._held.close()
+        compat.set_validation_epochs(self.model, None)
+        # A rerun skips this fit and would lack its residuals, so no later fit may get them.
+        self.replica.start_afresh(self.model.weights)
+        if self.state:
+            self.state.end_fit(self.model)
+
+    def stop_reason(self) -> str | None:
+        return (
+            "callback"
+            if self.progress.stopped
+            else "epochs"
+            if self.progress.epoch >= self.planned.stop
+            else None
+        )
+
+    def meters(self) -> list[Meter]:
+        if not (self.state and self._records):
+            return []
+        return [
+            self.state.meter,
+            *(each.meter for each in self.replica.strategies_of(self.model.trainable_weights)),
+        ]
+
+    def check_replicas(self) -> None:
+        if self._checks:
+            fits.check_weights(self.model, "the replica check of fit")
+
+    def layout(self) -> dict[str, Any]:
+        strategy = self.state and self.state.options.async_strategy
+        return self.replica.layout(self._wire(), strategy=strategy and str(strategy))
+
+    def snapshot(self) -> Snapshot:
+        return self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
+
+    def describe(self) -> dict[str, Any]:
+        state, optimizer, world = self.state, self.model.optimizer, self._session.world
+        if not (state and self._records):
+            return {"settings": {}, "world_size": world.size}
+        settings = dict(state.options.async_strategy or {})
+        settings["strategy"] = settings.pop("name", "allreduce")
+        settings["compression"] = self._wire().name if state.options.wire else "auto"
+        settings["optimizer"] = optimizer and type(innermost(optimizer)).__name__
+        return {
+            "recipe": Path(sys.argv[0]).name,
+            "settings": settings,
+            "world_size": world.size,
+            "engine": self.replica.engine.name,
+            "compression": self._wire().name,
+            "optimizer": settings["optimizer"],
+            "global_batch_size": self.progress.batch_size,
+            "parameters": sum(math.prod(weight.shape) for weight in self.model.weights),
+            "balance": balance.record(world, state.slices),
+        }
+
+    def final_model(self) -> keras.Model:
+        return self.model
+
+    def summarize(self) -> dict[str, Any]:
+        return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
+
+    def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Through the model's own `evaluate`, in which a subclass may prepare the data."""
+        if compat.validation_epochs(self.model) is None:
+            data = {name.replace("steps", "steps_per_epoch"): value for name, value in given.items()}
+            compat.set_validation_epochs(self.model, compat.epochs_of(self.model, **data))
+        self._running.validating, cached = True, {compat.CACHED_VALIDATION: True}
+        return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
+
+    def _meet(self, place: str, request: Request = Request.NONE) -> Meeting:
+        request |= Request.INTERRUPT if self._session.world.interrupted else Request.NONE
+        return self._session.lockstep.meet(place, request=request, clock=self.position.seconds)
+
+    def _agree_on_stop(self, state: ModelState) -> None:
+        """A callback that stops all ranks does so at once. If it stops only some, all stop a step later."""
+        if Request.STOP in state.asked:
+            self.model.stop_training = True
+        elif self.model.stop_training and (
+            state.options.async_strategy
+            or not self._session.lockstep.meet("stopping fit", attendance=Attendance.EXPECTED).full
+        ):
+            self.model.stop_training, state.asking = False, Request.STOP
+
+    def _epoch_scores(self) -> dict[str, float]:
+        scores = _scalars(self.progress.history[-1][1] if self.progress.history else {})
+        return {name if name.startswith("val_") else f"train_{name}": value for name, value in scores.items()}
+
+    def _wire(self) -> WireFormat:
+        wires = (
+            [each.reducer.wire for each in fits.exchanges_of(self.model)] if sessions.is_distributed() else []
+        )
+        return min(wires, key=lambda wire: wire.bits, default=FP32)
+
+
+class _EpochLogs(keras.callbacks.Callback):
+    """It comes last, and so sees what the other callbacks have added to an epoch's logs."""
+
+    latest: Logs = None
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.latest = logs
+
+
+def _scalars(logs: Logs) -> dict[str, float]:
+    """A metric with a value for each class is recorded as their mean."""
+    return {name: float(np.mean(value)) for name, value in as_json(logs).items() if np.size(value)}

@@ -1,0 +1,174 @@
+"""`fit`: Keras's arguments become a client of the loop, and a rerun finds its place among the fits."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+
+from hvdtrain.checkpoint import Store, migrate
+from hvdtrain.errors import EXIT_INTERRUPTED
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.keras_client.callbacks import callback_list
+from hvdtrain.keras_client.client import FitClient
+from hvdtrain.keras_client.epochs import Epochs
+from hvdtrain.keras_client.state import ModelState
+from hvdtrain.parallel.tensorflow import compat, probes
+from hvdtrain.reporting import logs
+from hvdtrain.reporting.listeners import script_listener
+from hvdtrain.trainer.client import Position
+from hvdtrain.trainer.loop import Loop
+from hvdtrain.trainer.records import Listener
+from hvdtrain.trainer.run import Run, RunOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FinishedFits:
+    """Those that this process has finished in one folder, whichever models they trained."""
+
+    count: int = 0
+    position: Position = field(default_factory=Position)
+
+
+def fit(
+    model: keras.Model,
+    state: ModelState | None,
+    options: RunOptions | None,
+    checks_replicas: bool,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+) -> Any:
+    compat.require_compiled(model, "fit")
+    if (most := getattr(keras.config, "max_epochs", lambda: None)()) and most < epochs:
+        warnings.warn(f"Limiting epochs to {most}", stacklevel=2)
+        epochs = most
+    if validation_split and validation_data is None:
+        (x, y, sample_weight), validation_data = compat.split_off_validation(
+            (x, y, sample_weight), validation_split
+        )
+    validation = None
+    if validation_data is not None:
+        validation = dict(
+            zip(
+                ("x", "y", "sample_weight"),
+                keras.utils.unpack_x_y_sample_weight(validation_data),
+                strict=True,
+            )
+        )
+        validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
+    given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight, "shuffle": shuffle}
+    data = Epochs(
+        model, state, compat.epochs_of(model, **given, batch_size=batch_size, steps_per_epoch=steps_per_epoch)
+    )
+
+    session = sessions.current()
+    session.lockstep.meet("the start of fit")
+    # Callbacks that follow an epoch's progress must agree on its length.
+    lengths = session.world.allgather(data.length) if state and state.options.sharded else [data.length]
+    steps = None if None in lengths else max(filter(None, lengths), default=0)
+    callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
+    client = FitClient(
+        model,
+        state,
+        callbacks,
+        data,
+        range(initial_epoch, epochs),
+        validation,
+        validation_freq,
+        checks_replicas,
+    )
+    with fitting(client, options) as loop:
+        loop.train()
+    return model.history
+
+
+@contextmanager
+def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
+    """Begin the fit, or resume it, and end it once the block has driven the loop."""
+    session, run = sessions.current(), None
+    logs.to_console(session.world.rank)
+    with ExitStack() as stack:
+        stack.callback(client.close)
+        if options:
+            # Scripts often give the other ranks a throwaway path, where their state would be lost.
+            folder, key = session.world.broadcast((options.folder, str(options.folder.resolve())))
+            done = session.finished_fits.get(key, FinishedFits())
+            options = replace(options, folder=folder, fit=done.count + 1, first_step=done.position.step)
+            listener = script_listener(session.world) if options.writes_files else Listener()
+            run = stack.enter_context(Run(session.world, options, listener))
+            client.position = replace(done.position, score=None, best_score=None)
+            started = _begin(client, run)
+        else:
+            client.begin(None)
+        yield (loop := Loop(client, run))
+        if not loop.interrupted:
+            client.end()
+        if run and started:
+            with client.state.acting_alone() if client.state else ExitStack():
+                run.finish(client, interrupted=loop.interrupted)
+        if run and loop.interrupted:
+            log.info(
+                "Interrupted. Saved step %d in %s; run again to resume.", client.steps_taken, run.folder.path
+            )
+            raise SystemExit(EXIT_INTERRUPTED)
+        if run:
+            session.finished_fits[key] = FinishedFits(run.options.fit, client.position)
+
+
+def _begin(client: FitClient, run: Run) -> bool:
+    """Return whether the run's files are being written. A rerun that passes through a fit writes none."""
+    session, folder, number = sessions.current(), run.folder, run.options.fit
+    world, planned = session.world, client.planned
+    with world.raise_together():
+        probes.check(probes.SCRIPT_PROBES)
+    if not run.found and number > 1 and planned.start:
+        first = world.on_chief(Store(folder.checkpoints).last)
+        run.found = first if first and migrate.reaches_into_fit(first.info, planned.start) else None
+    if run.found and "fit" not in run.found.info:
+        raise run.refusal(["it is a run of the hvdtrain command"])
+    stored = run.found.info["fit"] if run.found else None
+    finished = bool(stored and (stored["stopped"] or stored["epoch"] >= planned.stop))
+    is_last = not world.on_chief(folder.checkpoints_of(number + 1).exists)
+    if planned and not (finished or is_last):
+        raise run.refusal([f"fit {number} would now train on, and other fits came after it"])
+    client.begin(run, finished)
+    if stored:
+        which = f" of fit {number}" if number > 1 or not is_last else ""
+        verb = "Finished at" if finished else "Resuming from"
+        log.info("%s step %d%s in %s.", verb, client.steps_taken, which, folder.path)
+
+    def is_recorded() -> bool:
+        return folder.is_ours() and folder.read_summary().get("status", "interrupted") != "interrupted"
+
+    if finished and (not is_last or not run.options.writes_files or world.on_chief(is_recorded)):
+        return False
+    run.start(
+        client,
+        None,
+        script=True,
+        devices=world.allgather(session.devices.label),
+        command=["python", *sys.argv],
+    )
+    if run.options.writes_files:
+        logs.to_file(world, folder.logs)
+    return True

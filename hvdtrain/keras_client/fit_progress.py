@@ -1,0 +1,109 @@
+"""What a `fit` has done so far: how that goes into a checkpoint, and how it comes back."""
+
+import json
+import zlib
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.checkpoint import migrate
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import build_optimizer
+from hvdtrain.keras_client import fit_state, slices
+from hvdtrain.keras_client.callback_state import CallbackState, as_json, from_json
+from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.steps import shared_function
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.trainer.client import Snapshot
+from hvdtrain.trainer.run import Run
+
+#: A rank's history as JSON, where the logs are not averaged. The manifest has rank 0's.
+_OWN_HISTORY = "callbacks/own-history"
+
+
+class FitProgress:
+    def __init__(self, model: keras.Model, callbacks: list[Any], epoch: int) -> None:
+        self._model, self.callbacks = model, CallbackState(callbacks)
+        #: As Keras counts them, from `initial_epoch`.
+        self.epoch = epoch
+        #: Whether a callback has ended the fit.
+        self.stopped = False
+        #: Of the latest step, and of each epoch.
+        self.logs: Any = {}
+        self.history: list[tuple[int, dict[str, Any]]] = []
+        self.batch_size: int | None = None
+        #: The checkpoint's arrays, until the variables exist for all of them.
+        self._arrays: dict[str, np.ndarray] = {}
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self._arrays)
+
+    def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
+        model = self._model
+        state, (callbacks, arrays) = (
+            fit_state.capture(model, with_metrics=mid_epoch),
+            self.callbacks.capture(),
+        )
+        state.replicated.update(arrays)
+        history = json.dumps(self.history).encode()
+        if len(set(sessions.current().world.allgather(zlib.crc32(history)))) > 1:
+            state.private[_OWN_HISTORY] = np.frombuffer(history, np.uint8)
+        fit = {"step": step, "epoch": self.epoch, "stopped": self.stopped, "history": list(self.history)}
+        fit |= {"logs": as_json(self.logs if mid_epoch else None), "callbacks": callbacks}
+        updated = () if model.optimizer is None else compat.updated_variables(model.optimizer)
+        one_optimizer = len(updated) == len(model.trainable_variables)
+        return Snapshot(
+            state, {"fit": fit, "structure": fit_state.structure(model), "one_optimizer": one_optimizer}
+        )
+
+    def keep_logs(self, info: dict[str, Any], held: ExitStack, *, finished: bool) -> None:
+        self.callbacks.keep_logs(info["fit"]["callbacks"], held, finished=finished, cut=sessions.rank() == 0)
+
+    def restore(self, run: Run, arrays: dict[str, np.ndarray], state: ModelState | None) -> None:
+        """Restore the callbacks, the history and the variables that exist so far."""
+        assert run.found is not None
+        model, info, own = self._model, run.found.info, arrays.pop(_OWN_HISTORY, None)
+        self._run, self._info, self._state, fit = run, info, state, info["fit"]
+        self.epoch, self.stopped, self.logs = fit["epoch"], fit["stopped"], from_json(fit["logs"])
+        self.history = fit["history"] if own is None else json.loads(own.tobytes())
+        self.batch_size = info.get("global_batch_size")
+        self.callbacks.restore(fit["callbacks"], arrays)
+        for epoch, logs in self.history if getattr(model, "history", None) else ():
+            model.history.on_epoch_end(epoch, from_json(logs))
+        if model.built and model.optimizer is not None and info["one_optimizer"]:
+            build_optimizer(model)
+        self._arrays = {name: each for name, each in arrays.items() if not name.startswith("callbacks/")}
+        self._restored = fit_state.assign(model, self._arrays)
+
+    def complete_restore(self, batch: Any, *, trains: bool = True) -> None:
+        """Metrics, residuals and a subclass's weights exist only once the step has seen a batch.
+
+        What callbacks have changed since `restore`, such as the rate, is kept.
+        """
+        if not self._arrays:
+            return
+        model, arrays, self._arrays = self._model, self._arrays, {}
+        function = self._state and shared_function(model, self._state, "train")
+        wanted = arrays.keys() if trains else self._info["structure"].keys() & arrays.keys()
+        lacking = batch is not None and wanted - fit_state.named_variables(model).keys()
+        kept = {name: each for name, each in self._restored.items() if not name.startswith(fit_state.METRICS)}
+        values = {name: np.asarray(each) for name, each in kept.items()}
+        with sessions.current().world.long_phase("restoring"):
+            if function and (trains or lacking):
+                function.prepare(batch)
+            if lacking:
+                step = function.on_share if function else model.train_step
+                # An eager step creates its variables only as it runs. Its update is overwritten below.
+                create = step if model.run_eagerly else tf.function(step).get_concrete_function
+                create(slices.as_tensors(batch))
+        now = fit_state.structure(model)
+        if differences := fit_state.differences(
+            migrate.structure(self._info, now), now, only_weights=not trains
+        ):
+            raise self._run.refusal(differences)
+        model.reset_metrics()
+        fit_state.assign(model, arrays | values)

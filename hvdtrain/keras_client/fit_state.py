@@ -1,0 +1,92 @@
+"""All that a `fit` carries from one step to the next, as named arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.checkpoint import State
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import optimizers_of
+from hvdtrain.horovod_api.local_optimizer import local_rule_for
+from hvdtrain.horovod_api.optimizer import exchange_of, innermost
+from hvdtrain.parallel.replica import Arrays
+from hvdtrain.parallel.tensorflow.compat import updated_variables, variable_id
+
+WEIGHTS, METRICS = "weights", "metrics"
+
+
+def variable_groups(model: keras.Model) -> dict[str, list[Any]]:
+    """Variables go by their place in a group, since Keras's names depend on what else has been built."""
+    weights = set(map(id, model.weights))
+    groups = {
+        WEIGHTS: model.weights,
+        "seeds": [variable for variable in model.variables if id(variable) not in weights],
+        METRICS: model.metrics_variables,
+    }
+    for name, optimizer in optimizers_of(model).items():
+        inner = innermost(optimizer)
+        groups[name] = inner.variables
+        if inner is not optimizer:
+            groups[f"{name}.loss_scale"] = optimizer.variables[: -len(inner.variables)]
+        if exchange := exchange_of(optimizer):
+            groups[f"{name}.passes"] = exchange.variables
+    return groups
+
+
+def named_variables(model: keras.Model) -> dict[str, Any]:
+    groups = variable_groups(model)
+    return {f"{name}/{i}": variable for name, group in groups.items() for i, variable in enumerate(group)}
+
+
+def structure(model: keras.Model) -> dict[str, str]:
+    """What must not differ between a checkpoint and the model that resumes from it."""
+    optimizers = optimizers_of(model).items()
+    return {
+        **{name: type(innermost(optimizer)).__name__ for name, optimizer in optimizers},
+        **{
+            name: str(tuple(variable.shape))
+            for name, variable in named_variables(model).items()
+            if not name.startswith((METRICS, "seeds")) and ".passes/" not in name
+        },
+    }
+
+
+def differences(saved: Mapping[str, str], now: Mapping[str, str], *, only_weights: bool) -> list[str]:
+    """The first, as the later variables then mostly differ too."""
+    names = (name for name in {**saved, **now} if name.startswith(WEIGHTS) or not only_weights)
+    changed = [name for name in names if saved.get(name) != now.get(name)]
+    return [
+        f"{name} was {saved.get(name, 'absent')}, and is now {now.get(name, 'absent')}"
+        for name in changed[:1]
+    ]
+
+
+def residual_names(model: keras.Model) -> dict[str, Any]:
+    """A residual's name tells its units, so that no other optimizer or format takes it for its own."""
+    units: dict[str, str] = {}
+    for optimizer in map(innermost, optimizers_of(model).values()):
+        weights, exchange = updated_variables(optimizer), exchange_of(optimizer)
+        if exchange and (rule := local_rule_for(optimizer, exchange.reducer, weights)):
+            units |= dict.fromkeys(map(variable_id, weights), rule.residual_name)
+    names = (units.get(variable_id(weight), "residual") for weight in model.weights)
+    return {f"{name}/{i}": weight for i, (name, weight) in enumerate(zip(names, model.weights, strict=True))}
+
+
+def capture(model: keras.Model, *, with_metrics: bool) -> State:
+    """A script does not say which state is each rank's own, so the ranks compare theirs. Collective."""
+    replica = sessions.current().replica
+    named = {k: v for k, v in named_variables(model).items() if with_metrics or not k.startswith(METRICS)}
+    differs = zip(named, replica.differing_ranks(named.values()), strict=True)
+    own = {name for name, ranks in differs if ranks or name.startswith("seeds")}
+    without_mean = {name for name in own if np.asarray(named[name]).dtype.kind != "f"}
+    return replica.state(named, residual_names(model), own, without_mean)
+
+
+def assign(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
+    """Restore the variables and residuals that exist so far, and return those variables."""
+    named = named_variables(model).items()
+    saved = {k: v for k, v in named if k in arrays and arrays[k].shape == tuple(v.shape)}
+    sessions.current().replica.load_state(arrays, saved, residual_names(model))
+    return saved

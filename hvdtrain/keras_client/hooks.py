@@ -1,0 +1,160 @@
+"""The one hook on each of a model's methods. It sends a call to our loop, or on to Keras's."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.horovod_api import fits, keras_hooks  # noqa: F401
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.lockstep import Attendance
+from hvdtrain.keras_client import inference
+from hvdtrain.keras_client.callbacks import own_callbacks
+from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
+from hvdtrain.keras_client.fit import fit
+from hvdtrain.keras_client.state import ModelState, average, state_of
+from hvdtrain.keras_client.steps import shared_function
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
+
+Arguments = dict[str, Any]
+_LIBRARIES = tuple(str(Path(each).parent) for each in (keras.__file__, tf.__file__, Path(__file__).parent))
+
+
+def _hook(name: str, hook: Callable) -> None:
+    """The hook gets a function that calls Keras's method, the model, its state and the arguments by name."""
+
+    @compat.around((keras.Model, name))
+    def dispatch(original: Callable, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        if not sessions.is_initialized():
+            return original(model, *args, **kwargs)
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+        return hook(lambda: original(*call.args, **call.kwargs), model, state_of(model), call.arguments)
+
+
+def _ours(function: Callable, arguments: Arguments, *first: Any) -> Any:
+    """Call our version of a method. A later Keras may take arguments that it would ignore."""
+    given = {name: value for name, value in arguments.items() if name not in ("self", "kwargs")}
+    given |= arguments.get("kwargs", {})
+    if unknown := given.keys() - inspect.signature(function).parameters.keys():
+        raise HvdtrainError(f"hvdtrain does not support {function.__name__}({min(unknown)}=...)")
+    try:
+        return function(*first, **given)
+    finally:
+        sessions.current().world.pause_watchdog()
+
+
+@avoiding_slow_kernels()
+def _fit(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
+    if state:
+        state.wrap_optimizers(model)
+    with (
+        own_callbacks(arguments, chief_writes=bool(state)) as callbacks,
+        fits.running(model, callbacks) as checks,
+    ):
+        savers = [each for each in callbacks if isinstance(each, CheckpointCallback)]
+        options = [each.options for each in savers] + (
+            [state.options.run] if state and state.options.run else []
+        )
+        if len(options) > 1:
+            raise ValueError("a fit saves to one folder: give one output_dir or CheckpointCallback")
+        if state or savers:
+            for saver in savers:
+                saver.set_model(model)
+                callbacks.remove(saver)
+            return _ours(fit, arguments, model, state, options[0] if options else None, checks)
+        if checks:  # Here the ranks may take different numbers of steps, and then `join`.
+            callbacks.append(check := fits.ReplicaCheck())
+            check.set_model(model)
+        return proceed()
+
+
+@avoiding_slow_kernels()
+def _evaluate(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
+    if not (state and sessions.is_distributed()):
+        return proceed()
+    if (running := sessions.current().fit_of(model)) and running.validating:
+        running.validating = False
+    # The ranks' own data cannot be evaluated by one of them.
+    elif not _all_ranks_begin("evaluate", model, state, Attendance(not state.options.sharded)):
+        return proceed()
+    with own_callbacks(arguments, chief_writes=True):
+        cached = arguments.get("kwargs", {}).pop(compat.CACHED_VALIDATION, False)
+        return _ours(inference.evaluate, arguments, model, state, cached)
+
+
+@avoiding_slow_kernels()
+def _predict(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
+    if not (
+        state and sessions.is_distributed() and _all_ranks_begin("predict", model, state, Attendance.EXPECTED)
+    ):
+        return proceed()
+    if state.options.sharded:  # Each rank predicts its own rows.
+        state.equalize(model)
+        return proceed()
+    with own_callbacks(arguments, chief_writes=True):
+        return _ours(inference.predict, arguments, model, state)
+
+
+@avoiding_slow_kernels()
+def _on_batch(
+    kind: str, proceed: Callable, model: keras.Model, state: ModelState | None, _: Arguments
+) -> Any:
+    if kind == "train":
+        if state:
+            state.wrap_optimizers(model)
+        fits.retrace_if_rewrapped(model)
+    if not state or kind == "predict" or not model.compiled:
+        return proceed()
+    with compat.replaced(model, f"{kind}_function", shared_function(model, state, kind)):
+        return proceed()
+
+
+def _save(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
+    """Ranks that wrote one file together would damage it."""
+    if not (state and _all_ranks_call(f"saving to {arguments['filepath']}", state, Attendance.OPTIONAL)):
+        return proceed()
+    world = sessions.current().world
+    with world.long_phase("saving the model"), state.acting_alone():
+        result = proceed() if world.is_chief else None
+    world.barrier()
+    return result
+
+
+_hook("fit", _fit)
+_hook("evaluate", _evaluate)
+_hook("predict", _predict)
+for _kind in ("train", "test", "predict"):
+    _hook(f"{_kind}_on_batch", partial(_on_batch, _kind))
+for _name in ("save", "save_weights", "export"):
+    _hook(_name, _save)
+
+
+def _all_ranks_begin(what: str, model: keras.Model, state: ModelState, attendance: Attendance) -> bool:
+    """If all ranks are making this call, see to it that they hold one model."""
+    if not _all_ranks_call(what, state, attendance):
+        return False
+    if sessions.current().fit_of(model):
+        average(model.non_trainable_weights)
+    else:  # Rank 0 may have loaded other weights.
+        state.unchecked = True
+    return True
+
+
+def _all_ranks_call(what: str, state: ModelState, attendance: Attendance) -> bool:
+    """Whether all ranks have come to this line of the script."""
+    if state.mid_epoch and state.options.async_strategy:
+        return False  # The others may be waiting for this rank's next part, and never come.
+    frame = next(each for each in inspect.stack(0) if not _is_a_librarys(each.filename))
+    place = f"{what}, at {Path(frame.filename).name}:{frame.lineno}"
+    return sessions.current().lockstep.meet(place, attendance=attendance).full
+
+
+def _is_a_librarys(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or file == contextlib.__file__

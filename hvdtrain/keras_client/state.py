@@ -1,0 +1,187 @@
+"""What `distribute` knows of one model, and how it keeps the model's replicas equal."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.exchange.formats import FP32, WireFormat
+from hvdtrain.exchange.meter import Meter
+from hvdtrain.horovod_api import drift
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import MetricAverageCallback, build_optimizer, optimizers_of
+from hvdtrain.horovod_api.lockstep import Request
+from hvdtrain.horovod_api.optimizer import DistributedOptimizer, OptimizerExchange, exchange_of, shared_state
+from hvdtrain.horovod_api.variables import describe
+from hvdtrain.keras_client import reductions
+from hvdtrain.parallel.replica import Replica
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.trainer import tuning
+from hvdtrain.trainer.run import RunOptions
+from hvdtrain.trainer.settings import keyword
+
+#: What each rank adds to a layer's seed, times its number.
+_SEED_STRIDE = 1_000_003
+
+
+@dataclass(frozen=True)
+class Options:
+    #: None for `auto`.
+    wire: WireFormat | None
+    sharded: bool
+    balance: bool
+    #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
+    async_strategy: dict[str, Any] | None
+    run: RunOptions | None
+
+
+@dataclass
+class ModelState:
+    options: Options
+    #: The waits at the training steps' meetings.
+    meter: Meter = field(default_factory=Meter)
+    #: The run that this model's fit is resuming, for `balance`.
+    earlier: dict[str, Any] | None = None
+    #: The optimizers that `auto` has yet to choose a format for.
+    undecided: weakref.WeakSet[OptimizerExchange] = field(default_factory=weakref.WeakSet)
+    #: Whether the ranks' weights may differ, as the script has had its turn since the last step.
+    unchecked: bool = True
+    #: True while a call that only some ranks have made runs as in plain Keras.
+    alone: bool = False
+    mid_epoch: bool = False
+    #: True while this rank's own data have ended, and it steps on a batch that does not count.
+    exhausted: bool = False
+    steps: int = 0
+    #: Under `balance`, the proportions in which the ranks share a training batch.
+    slices: list[int] | None = None
+    #: What this rank asks at its next meeting, and what any rank asked in the latest call of the step.
+    asking: Request = Request.NONE
+    asked: Request = Request.NONE
+    #: Rank 0 gives its training time at each meeting, and the others hear it.
+    clock: float = 0.0
+    heard_clock: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._configured: weakref.WeakSet[OptimizerExchange] = weakref.WeakSet()
+        self._equalized: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
+        self._reseeded: set[str] = set()
+        self.weight = tf.Variable(1.0, trainable=False)
+        #: How many examples all ranks have trained on.
+        self.examples = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+
+    def configure(self, options: Options) -> None:
+        self.options, self.slices = options, self.slices if options.balance else None
+        self._configured.clear()
+        self.undecided.clear()
+
+    @contextmanager
+    def acting_alone(self) -> Iterator[None]:
+        earlier, self.alone = self.alone, True
+        try:
+            yield
+        finally:
+            self.alone = earlier
+
+    def begin_fit(self, model: keras.Model, earlier: dict[str, Any] | None) -> None:
+        self.reseed(model)
+        self.unchecked, self.steps, self.exhausted, self.earlier = True, 0, False, earlier
+        self.asking, self.heard_clock = Request.NONE, 0.0
+        if self.undecided and (wire := tuning.earlier_wire(earlier, keyword)):
+            self.decide(wire)
+
+    def end_fit(self, model: keras.Model) -> None:
+        self.mid_epoch, self.unchecked, self.exhausted, self.asking = False, True, False, Request.NONE
+        if self.options.async_strategy:  # The step holds a strategy that has been discarded.
+            model.train_function = None
+
+    def wrap_optimizers(self, model: keras.Model) -> None:
+        """Wrap each optimizer. An explicit `compression` overrides that of a wrapper which exists already."""
+        for optimizer in optimizers_of(model).values():
+            exchange = exchange_of(optimizer) or exchange_of(DistributedOptimizer(optimizer))
+            if exchange and exchange not in self._configured:
+                self._configured.add(exchange)
+                reducer, wire = exchange.reducer, self.options.wire
+                if wire is None and sessions.is_distributed():
+                    self.undecided.add(exchange)
+                chosen = reducer.wire if wire in (None, FP32) else wire
+                exchange.reducer = replace(reducer, wire=chosen, async_strategy=self.options.async_strategy)
+
+    def decide(self, wire: WireFormat) -> None:
+        for exchange in self.undecided:
+            exchange.reducer = replace(exchange.reducer, wire=wire)
+        self.undecided.clear()
+
+    def reseed(self, model: keras.Model) -> None:
+        """With one seed, every slice of a batch would get the same dropout."""
+        for seed in filter(compat.is_seed, model.variables):
+            if (key := compat.variable_id(seed)) not in self._reseeded:
+                self._reseeded.add(key)
+                seed.assign_add(tf.cast([sessions.rank() * _SEED_STRIDE, 0], seed.dtype))
+
+    def equalize(self, model: keras.Model) -> None:
+        """Give every rank rank 0's weights, and the state of an optimizer that is new here. Collective."""
+        self.unchecked = False
+        self.reseed(model)
+        fresh = [each for each in optimizers_of(model).values() if each not in self._equalized]
+        self.mark_optimizers_synced(model)
+        if (session := sessions.current()).has_resumed(model):
+            return
+        _copy_from_chief(drift.shared(model.weights))
+        for optimizer in fresh:
+            if session.world.broadcast(optimizer.built) and optimizer is model.optimizer and model.built:
+                build_optimizer(model)
+            _copy_from_chief(shared_state(optimizer))
+
+    def mark_optimizers_synced(self, model: keras.Model) -> None:
+        """Never broadcast these optimizers again: with codes, their state rightly differs between ranks."""
+        self._equalized.update(optimizers_of(model).values())
+
+
+def settle_epoch(model: keras.Model, state: ModelState | None, latest: Any) -> dict[str, Any]:
+    """Give all ranks one model, the one that is validated and saved, and return the epoch's logs."""
+    if not (state and sessions.is_distributed()):
+        return dict(compat.final_logs(model, latest))
+    state.mid_epoch = False
+    average(model.non_trainable_weights)
+    if not state.options.async_strategy:
+        return dict(compat.final_logs(model, latest))
+    for strategy in sessions.current().replica.strategies_of(model.trainable_weights):
+        if not strategy.synchronous:
+            strategy.average()
+    average(model.trainable_weights)  # those that no strategy carries
+    variables = model.metrics_variables
+    for variable, total in zip(variables, reductions.summed([v.value for v in variables]), strict=True):
+        variable.assign(keras.ops.cast(total, variable.dtype))
+    results = model.get_metrics_result()
+    logs = compat.plain_logs({name: results.get(name, value) for name, value in latest.items()})
+    MetricAverageCallback().on_epoch_end(0, logs)
+    return logs
+
+
+def average(weights: list[Any]) -> None:
+    """Set the weights that differ to their mean."""
+    replica = _meet_over(weights := drift.shared(weights))
+    differing = replica.differing(weights)
+    own = {str(i): each.numpy() for i, each in enumerate(differing) if tf.as_dtype(each.dtype).is_floating}
+    if len(own) < len(differing):
+        replica.copy_from_chief([each for i, each in enumerate(differing) if str(i) not in own])
+    for key, mean in replica.mean(own).items():
+        differing[int(key)].assign(mean)
+
+
+def _copy_from_chief(variables: list[Any]) -> None:
+    _meet_over(variables).copy_from_chief(variables)
+
+
+def _meet_over(variables: list[Any]) -> Replica:
+    sessions.current().lockstep.meet(f"comparing the model's {describe(variables)}")
+    return sessions.current().replica
+
+
+def state_of(model: keras.Model) -> ModelState | None:
+    state = sessions.current().models.get(model) if sessions.is_initialized() else None
+    return state if state and not state.alone else None

@@ -1,1 +1,0 @@
-"""Private code behind `hvdtrain.keras` and `hvdtrain.tensorflow`."""

@@ -1,1 +1,0 @@
-"""`distribute(model)`: `fit`, `evaluate` and `predict` on all ranks, with the numbers of one process."""

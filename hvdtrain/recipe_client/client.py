@@ -1,0 +1,119 @@
+"""A recipe as a client of the loop."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtrain.data.pipeline import Batch
+from hvdtrain.parallel import balance
+from hvdtrain.recipe_client.evaluation import Evaluator
+from hvdtrain.recipe_client.models import build_model, load_weights, main_output_only, weight_shapes
+from hvdtrain.recipe_client.position import RecipePosition, Scores, stop_reason
+from hvdtrain.recipe_client.step import TrainStep
+from hvdtrain.recipe_client.stepper import Stepper
+from hvdtrain.trainer.client import Evaluated, Snapshot
+from hvdtrain.trainer.records import Listener
+
+
+class RecipeClient(Stepper):
+    saves_before_evaluating = True
+
+    def __init__(
+        self, train: TrainStep, position: RecipePosition, batches: Iterator[Batch], listener: Listener
+    ) -> None:
+        super().__init__(train, position)
+        plan, world = self._plan, self._world
+        self._batches, self._listener = batches, listener
+        self._agreed: tuple[int, dict[str, np.ndarray]] | None = None
+        with world.long_phase("building the model"):
+            # Evaluation and model.keras use this float32 copy, so they never touch live state.
+            self._copy = build_model(plan.recipe, plan.task)
+            self._final = main_output_only(self._copy)
+            per_pass = math.ceil(plan.global_batch / world.size / plan.settings.accumulate)
+            self._evaluator = Evaluator(world, self._final, plan.recipe, plan.task, plan.dataset, per_pass)
+
+    def batches(self) -> Iterator[Iterator[Batch]]:
+        position = self.position
+        while not self._is_evaluation_due():
+            yield self._batches
+        if (
+            self.stop_reason()
+            and position.skipped == position.step
+            and self._plan.settings.precision != "mixed_float16"
+        ):
+            self.fail_on_skips(position.step)
+
+    def evaluate(self) -> Evaluated | None:
+        if not self._is_evaluation_due():
+            return None
+        position, data = self.position, self._plan.dataset
+        with self._world.long_phase("preparing to evaluate"):
+            self.final_model()
+        scores, mistakes = self._evaluator()
+        position.scores, tally = scores, position.tally
+        self._world.on_chief(
+            lambda: self._listener.on_confusions(mistakes.record(position.step, data.classes, data.val))
+        )
+        count = tally.examples or math.nan
+        trained = {"train_loss": tally.loss / count, "train_accuracy": tally.right / count}
+        return Evaluated(
+            position.epochs(self._plan.epoch_size), trained | asdict(scores), scores.val_accuracy
+        )
+
+    def stop_reason(self) -> str | None:
+        return stop_reason(self.position, self._plan.settings)
+
+    def check_replicas(self) -> None:
+        self._train.check(self.position.step)
+
+    def layout(self) -> dict[str, Any]:
+        return self.replica.layout(self._train.strategy.wire)
+
+    def snapshot(self) -> Snapshot:
+        train, state = self._train, self._train.state()
+        # A model that is not evaluated is worth no exchange of the weights. Rank 0's own will do.
+        evaluated = train.strategy.synchronous or self.position.current_scores or self._is_evaluation_due()
+        state.replicated |= self._consensus() if evaluated else train.weights()
+        return Snapshot(state, {"weight_shapes": weight_shapes(train.model)})
+
+    def describe(self) -> dict[str, Any]:
+        train = self._train
+        return {
+            **self._plan.describe(),
+            "world_size": self._world.size,
+            "engine": self.replica.engine.name,
+            "compression": train.strategy.wire.name,
+            "parameters": train.model.count_params(),
+            "trained_parameters": sum(train.strategy.sizes),
+            "balance": balance.record(self._world, self._plan.slices),
+        }
+
+    def final_model(self) -> keras.Model:
+        load_weights(self._copy, self._consensus())
+        return self._final
+
+    def summarize(self) -> dict[str, Any]:
+        position, scores, tally = self.position, self.position.current_scores, self.position.tally
+        return {
+            "epochs": position.epochs(self._plan.epoch_size),
+            "skipped_steps": position.skipped,
+            "corrupt_images": position.corrupt,
+            "train_loss": tally.loss / tally.examples if tally.examples else None,
+            **(asdict(scores) if scores else dict.fromkeys(each.name for each in fields(Scores))),
+        }
+
+    def _consensus(self) -> dict[str, np.ndarray]:
+        """The one model that this step saves, evaluates and exports. At the end it must hold every step."""
+        step, reason = self.position.step, self.stop_reason()
+        if not self._agreed or self._agreed[0] != step:
+            self._agreed = step, self._train.consensus(fresh=reason not in (None, "target_accuracy"))
+        return self._agreed[1]
+
+    def _is_evaluation_due(self) -> bool:
+        position, every = self.position, self._plan.settings.eval_every
+        due = position.consumed == 0 or (every and position.step % every == 0)
+        return position.evaluated_step != position.step and bool(due or self.stop_reason())

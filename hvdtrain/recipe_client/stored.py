@@ -1,0 +1,77 @@
+"""A run's model, read back from one of its checkpoints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hvdtrain.checkpoint import Checkpoint, RunFolder, Store
+from hvdtrain.checkpoint.ranks import SHARED
+from hvdtrain.cluster import World
+from hvdtrain.errors import InputError
+from hvdtrain.recipe_client.recipe import Recipe, Task
+from hvdtrain.trainer.settings import Settings
+
+if TYPE_CHECKING:
+    import keras
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    checkpoint: Checkpoint
+
+    @classmethod
+    def find(cls, world: World, run: str, which: str) -> StoredRun:
+        """Take the `best` or the `last` checkpoint of a run folder, which only rank 0 needs. Collective."""
+
+        def on_chief() -> Checkpoint:
+            folder = RunFolder(run)
+            store = Store(folder.checkpoints)
+            found = store.best() if which == "best" else store.last()
+            if found is None or "recipe_reference" not in found.info:
+                problem = "holds no checkpoint of a recipe" if folder.path.is_dir() else "is not a folder"
+                raise InputError(f"{run} {problem}: give the --output-dir of a training run")
+            return found
+
+        return cls(world.on_chief(on_chief))
+
+    @property
+    def reference(self) -> str:
+        return str(self.checkpoint.info["recipe_reference"])
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.checkpoint.info["settings"])
+
+    @property
+    def task(self) -> Task:
+        return Task(**self.checkpoint.info["task"])
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.checkpoint.info["data"]["classes"])
+
+    def model(self, world: World, recipe: Recipe) -> keras.Model:
+        """The float32 model, without auxiliary heads. Collective."""
+        from hvdtrain.recipe_client.models import (
+            build_model,
+            load_weights,
+            main_output_only,
+            weight_names,
+            weight_shapes,
+        )
+
+        with world.long_phase("building the model"), world.raise_together():
+            model = build_model(recipe, self.task)
+            if weight_shapes(model) != self.checkpoint.info["weight_shapes"]:
+                raise InputError(
+                    f"the recipe {recipe.name} no longer builds the model in {self.checkpoint.path}"
+                )
+
+        def read() -> dict:
+            arrays = self.checkpoint.read(SHARED)
+            return {name: arrays[name] for name in weight_names(model)}
+
+        with world.long_phase("loading the weights"):
+            load_weights(model, world.on_chief(read))
+        return main_output_only(model)

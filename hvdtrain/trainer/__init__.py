@@ -1,0 +1,1 @@
+"""The one training loop, under the commands and scripts alike. Start reading at `loop.py`."""

@@ -1,0 +1,87 @@
+"""The training loop: step, save, evaluate, stop."""
+
+from typing import Any
+
+from hvdtrain.trainer.client import Client
+from hvdtrain.trainer.records import Evaluation, Listener
+from hvdtrain.trainer.run import Run
+from hvdtrain.trainer.timing import StepTimer
+
+
+class Loop:
+    """Without a `run`, nothing is stored."""
+
+    def __init__(self, client: Client, run: Run | None) -> None:
+        self._client, self._run, self._timer = client, run, StepTimer(client)
+        self._listener = run.listener if run else Listener()
+        #: A signal ends the loop only where the run can be resumed.
+        self.interrupted = False
+
+    def train(self) -> None:
+        """Go on until the client has a reason to stop, or a signal arrives."""
+        client, run = self._client, self._run
+        self.evaluate()  # The run may have been killed between a save and its evaluation.
+        while not (client.stop_reason() or self.interrupted):
+            for batch in client.batches():
+                self.save_if_due()
+                self.step(batch)
+                if self.interrupted:
+                    break
+            pausing = self.interrupted or client.stop_reason() or not client.position.consumed
+            if pausing or not client.saves_before_evaluating:
+                self._report_time()
+            if self.interrupted or (client.saves_before_evaluating and pausing):
+                self.save()
+            elif client.saves_before_evaluating:
+                self.save_if_due()
+            if client.stop_reason() or not self.interrupted:
+                self.evaluate()
+        if run and run.has_lost_its_checkpoint():
+            self.save()
+
+    def step(self, batch: Any) -> None:
+        if not (step := self._timer.step(batch)):
+            return
+        self._listener.stepped(step)
+        if self._run:
+            self.interrupted = self._timer.interrupted
+            self._run.checkpoints.check()
+            if self._timer.calls == 1:  # It settles a script's batch size, weights and wire format.
+                self._run.write_config(self._client)
+        # A broadcast may follow the first step, so the second is the first to show a missing exchange.
+        if self._timer.calls == 2:
+            self._client.check_replicas()
+
+    def evaluate(self) -> None:
+        client, run, position = self._client, self._run, self._client.position
+        if not (result := client.evaluate()):
+            return
+        self.interrupted |= result.interrupted and run is not None
+        position.evaluated_step, position.score = position.step, result.score
+        is_best = result.score is not None and (
+            position.best_score is None or result.score > position.best_score
+        )
+        position.best_score = result.score if is_best else position.best_score
+        self._listener.evaluated(
+            Evaluation(step=position.step, epoch=result.epoch, seconds=position.seconds, scores=result.scores)
+        )
+        if run and run.has_saved(position):
+            run.amend(position)
+        elif is_best or not position.consumed or client.stop_reason():
+            self.save()
+
+    def save_if_due(self) -> None:
+        if self._run and self._run.is_due(self._client.position):
+            self.save()
+
+    def save(self) -> None:
+        replica = self._client.replica
+        with replica.guard("saving a checkpoint"), replica.world.long_phase("saving"):
+            self._client.check_replicas()
+            if self._run:
+                self._run.save(self._client)
+
+    def _report_time(self) -> None:
+        if self._run:
+            with self._client.replica.guard("the end of an epoch's steps"):
+                self._listener.timed(self._timer.time_spent())

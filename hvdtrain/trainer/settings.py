@@ -1,0 +1,235 @@
+"""Every training setting, declared once. The command line and the TOML file are derived from this."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from hvdtrain.exchange.formats import CODES, FORMATS, WireFormat
+from hvdtrain.trainer import values
+
+#: The rate for an optimizer that is not the recipe's own, when the user gives none.
+USUAL_RATES = {
+    "sgd": 0.1,
+    "momentum": 0.01,
+    "nesterov": 0.01,
+    "adam": 1e-3,
+    "adamw": 1e-3,
+    "adadelta": 1.0,
+    "adagrad": 0.05,
+    "ftrl": 0.05,
+    "rmsprop": 1e-3,
+}
+_PLAIN_OPTIMIZERS = {"sgd", "momentum", "nesterov"}
+_count = values.integer(1)
+STRATEGY_SETTINGS = {
+    "allreduce": (),
+    "partial": ("partitions", "staleness", "stand_in", "average_every"),
+    "local": ("local_steps", "staleness", "outer_momentum"),
+}
+
+
+def setting(
+    default: Any,
+    parse: Callable[[str], Any],
+    metavar: str,
+    help: str,
+    *,
+    fixed: bool = False,
+    local: bool = False,
+    short: str | None = None,
+    bare: str | None = None,
+    section: str | None = None,
+) -> Any:
+    """Declare a setting.
+
+    A `fixed` one cannot change when a run resumes. A `local` one may differ between hosts.
+    `bare` is the value of the flag given alone, and `section` starts a heading in the help.
+    """
+    details = {"parse": parse, "metavar": metavar, "help": help, "fixed": fixed, "local": local}
+    return field(default=default, metadata={**details, "short": short, "bare": bare, "section": section})
+
+
+def switch(help: str, **options: Any) -> Any:
+    return setting(False, values.switch, "", help, **options)
+
+
+def flag(name: str, value: object = "") -> str:
+    """A setting as a command spells it."""
+    return f"--{name.replace('_', '-')} {'' if value is True else value}".strip()
+
+
+def keyword(name: str, value: object = "") -> str:
+    """A setting as a script spells it."""
+    return name if value == "" else f"{name}={json.dumps(value)}"
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    data_dir: str | None = setting(
+        None, values.path, "DIR", "your data; its format is told from its layout", local=True, section="data")
+    dataset: str | None = setting(
+        None, values.one_of("cifar10", "digits", "synthetic"), "NAME",
+        "cifar10 (used when no data is named), digits or synthetic")
+    config_dir: str | None = setting(
+        None, values.path, "DIR", "where the map or list files are, if not with the data", local=True)
+    image_column: str | None = setting(
+        None, values.column, "NAME", "the column of a table that names the images: a title or a number")
+    label_column: str | None = setting(
+        None, values.column, "NAME", "the column that holds the labels: a title, or a number from 1")
+    num_classes: int | None = setting(
+        None, values.integer(2, 1_000_000), "N", "train on the first N classes only", fixed=True)
+    val_split: float | None = setting(
+        None, values.share, "X", "hold out this share of the training set for validation", fixed=True)
+    image_size: int = setting(
+        32, values.integer(1, 4096), "N", "the side of the model's input, in pixels", fixed=True)
+
+    depth: int | None = setting(
+        None, values.integer(1, 2000), "N", "the number of layers", fixed=True, section="model")
+    dropout: float | None = setting(None, values.below_one, "X", "the dropout rate", fixed=True)
+    init_from: str | None = setting(
+        None, values.path, "MODEL", "start from the weights of a .keras file or a run folder", local=True)
+    freeze: bool = switch("with --init-from: train only the last layer", fixed=True)
+    precision: str = setting(
+        "float32", values.one_of("float32", "mixed_float16", "mixed_bfloat16"), "NAME",
+        "float32, mixed_float16 or mixed_bfloat16")
+    xla: bool = switch("compile the forward and backward pass with XLA (slower on a CPU)")
+    sync_batch_norm: bool = switch("take batch-norm statistics over the global batch", fixed=True)
+
+    epochs: int = setting(10, _count, "N", "the length of the run", section="length of the run")
+    epoch_size: int | None = setting(
+        None, _count, "N", "examples per epoch, if not the whole training set", fixed=True)
+    max_steps: int | None = setting(None, _count, "N", "stop at this total step count")
+    time_limit: float | None = setting(
+        None, values.duration, "TIME", "stop after this much training in all: 90, 15m, 2h or 1:30:00")
+    target_accuracy: float | None = setting(
+        None, values.accuracy, "X", "stop once the validation accuracy reaches X")
+    eval_every: int | None = setting(
+        None, _count, "STEPS", "evaluate this often, as well as after each epoch")
+
+    batch_size: int | None = setting(
+        None, values.integer(1, 2**20), "N",
+        "examples per rank and pass; the global batch grows with the world", section="optimization")
+    global_batch_size: int | None = setting(
+        None, values.integer(1, 2**24), "N", "examples per step, over all ranks")
+    accumulate: int = setting(1, _count, "N", "forward and backward passes per step")
+    balance: bool = switch("give each rank a slice of the global batch in proportion to its measured speed")
+    optimizer: str = setting(
+        "momentum", values.one_of(*USUAL_RATES), "NAME", ", ".join(USUAL_RATES), fixed=True)
+    learning_rate: float = setting(
+        0.01, values.positive, "X", "the rate at the recipe's reference batch", fixed=True)
+    lr_scaling: str | None = setting(
+        None, values.one_of("linear", "sqrt", "none"), "RULE",
+        "how the rate follows the global batch: linear, sqrt (the default for adaptive optimizers) or none",
+        fixed=True)
+    warmup_epochs: float = setting(
+        5.0, values.non_negative, "X", "the length of the ramp up to the scaled rate", fixed=True)
+    lr_schedule: str = setting(
+        "constant", values.schedule, "RULE",
+        "constant, cosine, steps:30,60,80 (epochs), steps:50%,75% or exponential:0.94/2", fixed=True)
+    momentum: float = setting(0.9, values.below_one, "X", "for momentum and nesterov", fixed=True)
+    weight_decay: float = setting(
+        0.0, values.non_negative, "X", "add X times each weight to its gradient (decoupled under adamw)",
+        fixed=True)
+    label_smoothing: float = setting(
+        0.0, values.below_one, "X", "spread this share of each label over all classes", fixed=True)
+    seed: int = setting(
+        0, values.integer(0, 2**31 - 1), "N", "for the weights, data order, augmentation and dropout",
+        fixed=True)
+    deterministic: bool = switch("use only TensorFlow kernels that give repeatable results")
+
+    compression: str = setting(
+        "none", values.one_of("none", "fp16", "bf16", "rotated", "auto"), "NAME",
+        "none, fp16, bf16, rotated (the better 1-bit codes), or auto to measure the link and choose",
+        section="gradient exchange")
+    quantization_bits: int = setting(
+        32, values.bits, "BITS", "send 1, 2, 4, 8 or 16-bit codes with error feedback; 32 is off", short="-q")
+    distributed_after: int = setting(
+        0, values.integer(0), "N", "exchange in fp32 for the first N examples")
+    engine: str = setting("auto", values.one_of("auto", "mpi", "horovod"), "NAME", "auto, mpi or horovod")
+    strategy: str = setting(
+        "allreduce", values.one_of(*STRATEGY_SETTINGS), "NAME",
+        "allreduce; partial, to exchange one part of the gradient per step; or local, for local steps",
+        fixed=True)
+    partitions: int = setting(4, values.integer(1, 1024), "P", "for partial: the number of parts", fixed=True)
+    staleness: int = setting(
+        0, values.integer(0, 64), "K",
+        "for partial and local: apply each part K steps after it left (2 under local)", fixed=True)
+    stand_in: bool = switch(
+        "for partial: a rank's own steps stand in for its peers' until those arrive", fixed=True)
+    average_every: int = setting(100, _count, "STEPS", "for partial: average the replicas this often")
+    local_steps: int = setting(
+        8, values.integer(1, 1024), "H", "for local: the steps between exchanges of a weight", fixed=True)
+    outer_momentum: float = setting(
+        0.0, values.below_one, "X", "for local: Nesterov momentum on the mean change of weights", fixed=True)
+    stall_timeout: float = setting(
+        300.0, values.duration, "SECONDS", "end the job when a rank makes no progress for this long")
+
+    output_dir: str = setting(
+        "", values.path, "DIR", "the run folder, runs/RECIPE by default; a run found there is resumed",
+        local=True, section="output")
+    restart: bool = switch("start afresh, and move the old run aside", short="-r")
+    checkpoint_every: int | str | None = setting(
+        None, values.interval, "STEPS|TIME", "save this often, as well as after each epoch: 500, 10m or 2h")
+    keep_checkpoints: int = setting(3, values.integer(2), "N", "keep the last N checkpoints, and the best")
+    log_dir: str | None = setting(
+        None, values.path, "DIR", "where the ranks' logs go, if not in the run folder", local=True)
+    progress: str = setting(
+        "auto", values.one_of("auto", "bar", "lines", "none"), "MODE", "auto, bar, lines or none", local=True)
+    summary_csv: str | None = setting(
+        None, values.path, "FILE", "append a row to FILE when the run ends", local=True)
+    timeline: str | None = setting(
+        None, values.path, "FILE", "write a Chrome/Perfetto trace of all ranks' first steps")
+    profile: tuple[int, int] | None = setting(
+        None, values.step_range, "FIRST:LAST", "capture TensorFlow's profile of these steps", bare="10:20")
+    # fmt: on
+
+    @property
+    def adaptive(self) -> bool:
+        return self.optimizer not in _PLAIN_OPTIMIZERS
+
+    @property
+    def suits_low_bits(self) -> bool:
+        """Whether the optimizer is linear, or can run before the codes (see `Optimizer.local`)."""
+        return not self.adaptive or self.optimizer in ("adam", "adamw")
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"same command{' without --restart' * self.restart} resumes"
+
+    @property
+    def scaling(self) -> str:
+        return self.lr_scaling or ("sqrt" if self.adaptive else "linear")
+
+    @property
+    def wire(self) -> WireFormat | None:
+        """None for `--compression auto`."""
+        return CODES.get(self.quantization_bits) or FORMATS.get(self.compression)
+
+
+DECLARED = {each.name: each.metadata for each in fields(Settings)}
+BATCH_SETTINGS = ("batch_size", "global_batch_size")
+DATA_SETTINGS = ("data_dir", "dataset", "config_dir", "image_column", "label_column", "val_split")
+STRATEGY_OPTIONS = tuple(dict.fromkeys(name for names in STRATEGY_SETTINGS.values() for name in names))
+
+
+def settle_strategy(settings: Settings, chosen: Mapping[str, Any], spell: Callable[..., str]) -> Settings:
+    """Check the strategy's options and fill in its defaults. `spell(name, value)` words one for a message."""
+    for name in STRATEGY_OPTIONS:
+        if name in chosen and name not in STRATEGY_SETTINGS[settings.strategy]:
+            owners = (spell("strategy", each) for each, names in STRATEGY_SETTINGS.items() if name in names)
+            raise ValueError(f"{spell(name)} needs {' or '.join(owners)}")
+    if settings.strategy != "local":
+        return settings
+    if "staleness" not in chosen:
+        return replace(settings, staleness=min(settings.staleness or 2, settings.local_steps - 1))
+    if settings.staleness >= settings.local_steps:
+        raise ValueError(
+            f"{spell('staleness')} must be less than {spell('local_steps')}, which is {settings.local_steps}"
+        )
+    return settings
+
+
+def strategy_options(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in STRATEGY_SETTINGS[settings.strategy]}
