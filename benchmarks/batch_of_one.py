@@ -25,8 +25,8 @@ def quickest(work, *arguments) -> float:
 def measure(name: str) -> list[float]:
     import tensorflow as tf
 
+    from hvdtrain.parallel.fused_batch_norm import fuse_batch_norm
     from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
-    from hvdtrain.parallel.tensorflow.fused_batch_norm import fuse_batch_norm
     from hvdtrain.recipe_client.models import build_model, heads, main_output_only
     from hvdtrain.recipe_client.serving import Classifier
 

@@ -24,8 +24,12 @@ def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
 
 
 def structure(info: dict[str, Any], now: Mapping[str, str]) -> dict[str, str]:
-    """A script's stored structure. Format 1 lacks the optimizers in lists and dicts, so those are `now`'s."""
-    listed = {name: each for name, each in now.items() if "[" in name and info["fit"].get("shared_series")}
+    """A script's stored structure. Earlier formats lack some of the optimizers, so those are `now`'s."""
+    listed = {
+        name: each
+        for name, each in now.items()
+        if name.startswith("adopted[") or ("[" in name and info["fit"].get("shared_series"))
+    }
     return listed | info["structure"]
 
 

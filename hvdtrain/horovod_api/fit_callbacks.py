@@ -11,6 +11,7 @@ from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.optimizer import shared_state
 from hvdtrain.horovod_api.variables import broadcast_variables, describe
+from hvdtrain.parallel.replica import refresh_copies
 from hvdtrain.parallel.tensorflow.compat import variable_id
 
 Logs = dict[str, Any] | None
@@ -29,7 +30,8 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
         for key, member in members:
             if isinstance(member, keras.Optimizer) and member not in found.values():
                 found[f"{name}[{key}]"] = member
-    return found
+    adopted = sessions.current().adopted_optimizers.get(model, []) if sessions.is_initialized() else []
+    return found | {f"adopted[{index}]": each for index, each in enumerate(adopted)}
 
 
 def build_optimizer(model: keras.Model) -> None:
@@ -90,6 +92,7 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         for group in self._groups():
             if len(set(session.world.allgather(describe(group)))) == 1:
                 broadcast_variables(group, self.root_rank)
+        refresh_copies(self.model)
         self._pending = True
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:

@@ -13,7 +13,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import Callback, Logs, optimizers_of
 from hvdtrain.horovod_api.lockstep import Attendance
 from hvdtrain.horovod_api.optimizer import OptimizerExchange, exchange_of
-from hvdtrain.parallel.tensorflow.fused_batch_norm import fused_batch_norm
+from hvdtrain.parallel.fused_batch_norm import fused_batch_norm
 
 log = logging.getLogger(__name__)
 

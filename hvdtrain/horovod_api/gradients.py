@@ -4,15 +4,15 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from hvdtrain.exchange.formats import WireFormat
+from hvdtrain.exchange.formats import CODES, FP32, WireFormat
 from hvdtrain.horovod_api import drift
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.arguments import Average, ReduceOp, Sum, checked_op, refuse
+from hvdtrain.horovod_api.arguments import Average, Max, ReduceOp, Sum, checked_op, refuse
 from hvdtrain.horovod_api.collectives import allgather, allreduce
 from hvdtrain.horovod_api.compression import checked_wire
 from hvdtrain.horovod_api.lockstep import JoinFiller, after
@@ -60,6 +60,14 @@ class GradientReducer:
         dense, scale_local = given["sparse_as_dense"], given["scale_local_gradients"]
         return GradientReducer(wire, op, dense, predivide, given.get("name"), scale_local)
 
+    @staticmethod
+    def plain() -> "GradientReducer":
+        return GradientReducer(FP32, Average, False, 1.0, None, True)
+
+    def for_a_tape(self) -> "GradientReducer":
+        """A tape needs this step's sums at once, and no optimizer can run before its codes."""
+        return replace(self, wire=CODES[4] if self.wire.low_bit else self.wire, async_strategy=None)
+
     def register_local(self, variable: Any) -> None:
         """Keep this variable's gradient on its rank, and expect the variable to differ from the others'."""
         self.local.add(variable_id(variable))
@@ -71,10 +79,14 @@ class GradientReducer:
     def __call__(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         """Return the same gradients on every rank, but for local ones. An overflow gives NaN on all."""
         results = self.densified(gradients)
-        if sessions.size() == 1:
+        if sessions.size() == 1 or sessions.current().take_update:
             return results
-        places = [index for index, source in enumerate(sources) if not self.is_local(source)]
+        # Keras passes a float8 layer's new scales as their gradients, and combines those by their maximum.
+        scales = [i for i, each in enumerate(sources) if is_overwritten(each) and results[i] is not None]
+        places = [i for i, source in enumerate(sources) if not self.is_local(source) and i not in scales]
         reduced = self._reduce([results[i] for i in places], [unwrapped(sources[i]) for i in places])
+        reduced += [allreduce(results[i], op=Max, name=f"scale {i}") for i in scales]
+        places += scales
         own = 1 / sessions.size() if self.scale_local else 1
         by_place = dict(zip(places, reduced, strict=True))
         return [by_place[i] if i in by_place else scaled(each, own) for i, each in enumerate(results)]
@@ -156,10 +168,24 @@ class GradientReducer:
             results[index] = None if index in gaps else mean
         with after(met):
             for index in sorted(set(range(len(results))) - {*bucketed, *gaps}):
-                results[index] = self._sum_alone(scaled(results[index], weight), f"gradient {index}")
+                results[index] = self._sum_alone(
+                    scaled(results[index], weight), sources[index], f"gradient {index}"
+                )
         return results
 
-    def _sum_alone(self, gradient: Any, name: str) -> Any:
+    def _sum_alone(self, gradient: Any, source: Any, name: str) -> Any:
+        lookups = share.plan.row_lookups if (share := shares.current()) else None
+        if (
+            isinstance(gradient, tf.IndexedSlices)
+            and lookups is not None
+            and variable_id(source) not in lookups
+        ):
+            # Every rank has looked up the same rows, as of positions. One machine has each of them once.
+            if share and share.sharded:  # Its batches may be padded to other lengths.
+                return merged(allreduce(gradient, op=Sum, name=name))
+            return tf.IndexedSlices(
+                allreduce(gradient.values, op=Sum, name=name), gradient.indices, gradient.dense_shape
+            )
         result = allreduce(gradient, op=Sum, name=name)
         # A GPU adds up repeated rows in no fixed order, which would let the replicas drift.
         if isinstance(result, tf.IndexedSlices) and sessions.current().devices.gpu is not None:
@@ -199,6 +225,10 @@ def scaled(gradient: Any, factor: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
     return gradient * tf.cast(factor, gradient.dtype)
+
+
+def is_overwritten(variable: Any) -> bool:
+    return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def fits_buckets(source: Any) -> bool:

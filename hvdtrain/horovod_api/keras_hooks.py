@@ -1,20 +1,27 @@
 """The changes that `init` makes to Keras's optimizers and its choice of XLA, where Keras offers no hook."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from hvdtrain.cluster.world import agreed
+from hvdtrain.errors import InputError
+from hvdtrain.exchange.formats import FP32
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.gradients import merged
-from hvdtrain.horovod_api.optimizer import exchange_of, note_use
+from hvdtrain.horovod_api.optimizer import exchange_of, is_on_trial, note_use
+from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.compat import AUTOMATIC_XLA, around
 
 
 @around((keras.optimizers.LossScaleOptimizer, "apply"))
 def _exchange_before_the_overflow_check(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """`compile` adds this wrapper by itself, and it would skip the exchange on a rank that overflows."""
+    if is_on_trial(optimizer, *args, **kwargs):
+        return None
     note_use(optimizer)
     if exchange := exchange_of(optimizer):
         return exchange.apply(original, optimizer, *args, **kwargs)
@@ -24,8 +31,37 @@ def _exchange_before_the_overflow_check(original: Callable, optimizer: Any, *arg
 @around((keras.Optimizer, "apply"))
 def _note_each_optimizer(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """`join` must find the optimizer that a distributed tape's gradients go to."""
+    if is_on_trial(optimizer, *args, **kwargs):
+        return None
     note_use(optimizer)
-    return original(optimizer, *args, **kwargs)
+    _refuse_low_bits_from_a_tape(optimizer, *args, **kwargs)
+    with _sums_in_float64() if sessions.is_distributed() else nullcontext():
+        return original(optimizer, *args, **kwargs)
+
+
+def _refuse_low_bits_from_a_tape(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+    if not sessions.is_distributed() or isinstance(optimizer, keras.optimizers.SGD):
+        return
+    taped, variables = sessions.current().taped, trainable_variables or compat.updated_variables(optimizer)
+    if any(taped.get(compat.variable_id(each), FP32).low_bit for each in variables):
+        raise agreed(
+            InputError(
+                f"{type(optimizer).__name__} takes the error of a tape's 1 or 2-bit codes for variance, and "
+                "trains badly. Give the tape 4 bits or more, or use a plain tape and give the codes to "
+                "DistributedOptimizer, which runs the optimizer first"
+            )
+        )
+
+
+def _sums_in_float64() -> AbstractContextManager:
+    """The last bit of a norm depends on the number of threads, which would let unlike ranks drift apart."""
+
+    def widened(original: Callable, values: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (tf.is_tensor(values) and values.dtype == tf.float32):
+            return original(values, *args, **kwargs)
+        return tf.cast(original(tf.cast(values, tf.float64), *args, **kwargs), tf.float32)
+
+    return compat.patched(compat.SUMS, widened)
 
 
 @around(AUTOMATIC_XLA)

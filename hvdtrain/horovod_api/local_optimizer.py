@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.gradients import GradientReducer, fits_buckets, scaled
+from hvdtrain.horovod_api.gradients import GradientReducer, fits_buckets, is_overwritten, scaled
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.directions import LocalAdam, LocalMomentum, runs_before
 
@@ -35,6 +35,12 @@ def local_rule_for(
     shared = [compat.unwrapped(each) for each in variables if not reducer.is_local(each)]
     # An optimizer that is made of several never moves a weight itself.
     possible = shared and all(map(fits_buckets, shared)) and not hasattr(optimizer, "optimizers")
+    # Ftrl computes the weights anew from its own sums, which would erase the other ranks' steps.
+    possible = (
+        possible
+        and not isinstance(optimizer, keras.optimizers.Ftrl)
+        and not any(map(is_overwritten, variables))
+    )
     strategy = reducer.async_strategy or {}
     if not (possible and (wanted or strategy.get("stand_in") or strategy.get("name") == "local")):
         return None

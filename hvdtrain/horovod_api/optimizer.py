@@ -93,6 +93,13 @@ def PartialDistributedOptimizer(
     return optimizer
 
 
+def is_on_trial(optimizer: keras.Optimizer, grads: Sequence[Any], trainable_variables: Any = None) -> bool:
+    """If so, the trial has taken the gradients, and nothing is to be exchanged or updated."""
+    if take := session.is_initialized() and session.current().take_update:
+        take(optimizer, grads, trainable_variables)
+    return bool(take)
+
+
 def note_use(optimizer: keras.Optimizer) -> None:
     if not session.is_initialized():
         return
@@ -146,6 +153,8 @@ class OptimizerExchange:
         trainable_variables: Any = None,
     ) -> None:
         """Exchange the gradients, and give them to `update`, which is `optimizer`'s own `apply`."""
+        if is_on_trial(optimizer, grads, trainable_variables):
+            return
         # A LossScaleOptimizer calls its inner optimizer with gradients that have been exchanged.
         if self._applying or not len(grads) or (trainable_variables is None and not optimizer.built):
             update(optimizer, grads, trainable_variables)
@@ -156,6 +165,9 @@ class OptimizerExchange:
         if self.sink is not None:
             tensors = (g.values if isinstance(g, tf.IndexedSlices) else g for g in grads if g is not None)
             self.sink.assign(all_finite([tf.cast(each, tf.float32) for each in tensors]))
+            return
+        if (share := shares.current()) and share.plan.uses_gradients:  # The tape has exchanged them.
+            update(optimizer, grads, variables)
             return
         inner = innermost(optimizer)
         rule = session.is_distributed() and local_optimizer.local_rule_for(inner, self.reducer, variables)

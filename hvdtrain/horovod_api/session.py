@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -15,6 +15,7 @@ import keras
 
 from hvdtrain import cluster
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.horovod_api.arguments import refuse
 from hvdtrain.horovod_api.lockstep import END, Lockstep
 from hvdtrain.parallel.replica import Replica
@@ -67,13 +68,20 @@ class Session:
         self.traced_optimizers: WeakSet[keras.Optimizer] = WeakSet()
         #: By model, the wrapped optimizers that its step was traced with.
         self.traced_with: WeakKeyDictionary[keras.Model, list[Any]] = WeakKeyDictionary()
-        #: The ids of the variables that a distributed tape has given a gradient for, and the last of each.
-        self.taped: set[str] = set()
+        #: By a variable's id: the format in which a distributed tape gave its gradient, and the last one.
+        self.taped: dict[str, WireFormat] = {}
         self.tape_gradients: WeakValueDictionary[str, Any] = WeakValueDictionary()
         #: Each distributed model's `ModelState`, kept apart so that the model saves as plain Keras.
         self.models: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
         #: The `FinishedFits` of each run folder.
         self.finished_fits: dict[str, Any] = {}
+        #: By model, the optimizers that its step applies and that are none of its attributes.
+        self.adopted_optimizers: WeakKeyDictionary[keras.Model, list[keras.Optimizer]] = WeakKeyDictionary()
+        #: The seed that TensorFlow's stateful random ops share within a distributed step, and their numbers.
+        self.op_seed: int | None = None
+        self.op_numbers = itertools.count(1)
+        #: While a step is being tried, this takes what it gives its optimizers.
+        self.take_update: Callable[[keras.Optimizer, Any, Any], None] | None = None
         self.has_warned_of_uneven_epochs = False
         synchronize_batch_norm(self.replica)
         compat.install_patches()

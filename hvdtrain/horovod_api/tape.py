@@ -52,7 +52,7 @@ class DistributedGradientTape:
         reduced = self._reducer(tf.nest.flatten(own), tf.nest.flatten(sources))
         for source, gradient in zip(tf.nest.flatten(sources), reduced, strict=True):
             if gradient is not None and isinstance(unwrapped(source), tf.Variable):
-                sessions.current().taped.add(variable_id(source))
+                sessions.current().taped[variable_id(source)] = self._reducer.wire
                 sessions.current().tape_gradients[variable_id(source)] = gradient
         return tf.nest.pack_sequence_as(own, reduced)
 
@@ -117,7 +117,7 @@ def weights_of(local_layers: Any) -> list[Any]:
 def were_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
     """Whether a distributed tape has exchanged these gradients already. The answer may be a tensor."""
     given = {variable_id(v): g for g, v in zip(gradients, variables, strict=True) if g is not None}
-    if not (given and sessions.is_distributed() and given.keys() <= sessions.current().taped):
+    if not (given and sessions.is_distributed() and given.keys() <= sessions.current().taped.keys()):
         return False
     if all(sessions.current().tape_gradients.get(key) is gradient for key, gradient in given.items()):
         return True

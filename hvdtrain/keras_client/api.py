@@ -14,6 +14,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.compression import Compression, Compressor, checked_wire
 from hvdtrain.keras_client import hooks  # noqa: F401
 from hvdtrain.keras_client.state import ModelState, Options
+from hvdtrain.reporting import logs
 from hvdtrain.trainer.run import RunOptions
 from hvdtrain.trainer.settings import DECLARED, Settings, keyword, settle_strategy, strategy_options
 
@@ -27,6 +28,7 @@ def distribute(
     output_dir: str | os.PathLike[str] | None = None,
     sharded: bool = False,
     balance: bool = False,
+    sync_batch_norm: bool = True,
     strategy: str = "allreduce",
     partitions: int | None = None,
     staleness: int | None = None,
@@ -61,6 +63,7 @@ def distribute(
         wire=None if compression == "auto" else checked_wire(compression),
         sharded=bool(sharded),
         balance=settings.balance,
+        sync_batch_norm=settings.sync_batch_norm,
         async_strategy=strategy_settings
         if settings.strategy != "allreduce" and session.world.size > 1
         else None,
@@ -82,7 +85,8 @@ def distribute(
         session.models[model].configure(options)
     else:
         session.models[model] = ModelState(options)
-    model.train_function = model.test_function = None
+    model.train_function = model.test_function = model.predict_function = None
+    logs.to_console(session.world.rank)
     return model
 
 

@@ -59,7 +59,7 @@ class FitClient:
         #: Whether an epoch's steps are done and its validation is not, and whether the data have ended.
         self._awaits_validation = self._out_of_data = False
         self._last_logs: Logs = None
-        self._records, self._first_step, self._examples = False, 0, 0.0
+        self._records, self._first_step = False, 0
 
     @property
     def steps_taken(self) -> int:
@@ -70,7 +70,6 @@ class FitClient:
         self._records, self._first_step = bool(run and run.options.writes_files), self.position.step
         if state:
             state.begin_fit(model, run.found.info if run and run.found else None)
-            self._examples = float(state.examples)
         if run and run.found:
             self._running.resumed = True
             progress.keep_logs(run.found.info, self._held, finished=finished)
@@ -132,9 +131,13 @@ class FitClient:
         if self._out_of_data:
             return None
         self._callbacks.on_train_batch_end(batch.last, progress.logs)
-        return self.stepped(batch.first, self._data.steps_in(batch), getattr(function, "input_seconds", 0.0))
+        return self.stepped(
+            batch.first,
+            self._data.steps_in(batch),
+            *((function.examples, function.input_seconds) if state else ()),
+        )
 
-    def stepped(self, first: int, steps: int, input_seconds: float = 0.0) -> StepResult:
+    def stepped(self, first: int, steps: int, examples: int = 0, input_seconds: float = 0.0) -> StepResult:
         state, model = self.state, self.model
         self.position.consumed = first + steps
         if state and sessions.is_distributed():  # The step's own meeting has carried the requests.
@@ -142,9 +145,8 @@ class FitClient:
             self._agree_on_stop(state)
         else:
             heard = self._meet("a step's end, in fit")
-        examples, rate, scores = 0.0, math.nan, {}
+        rate, scores = math.nan, {}
         if state and self._records:
-            examples, self._examples = float(state.examples) - self._examples, float(state.examples)
             self.progress.batch_size = self.progress.batch_size or round(examples / steps)
             if self._session.world.is_chief:
                 rate = (
@@ -152,7 +154,7 @@ class FitClient:
                 )
                 scores = _scalars(self.progress.logs)
         interrupted = Request.INTERRUPT in heard.requests
-        return StepResult(steps, round(examples), rate, scores, input_seconds, interrupted, heard.clock)
+        return StepResult(steps, examples, rate, scores, input_seconds, interrupted, heard.clock)
 
     def evaluate(self) -> Evaluated | None:
         if not self._awaits_validation:
@@ -241,6 +243,7 @@ class FitClient:
             "optimizer": settings["optimizer"],
             "global_batch_size": self.progress.batch_size,
             "parameters": sum(math.prod(weight.shape) for weight in self.model.weights),
+            "way": state.ways.get("train"),
             "balance": balance.record(world, state.slices),
         }
 

@@ -14,7 +14,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import build_optimizer
 from hvdtrain.keras_client import fit_state, slices
 from hvdtrain.keras_client.callback_state import CallbackState, as_json, from_json
-from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.state import ModelState, state_of
 from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer.client import Snapshot
@@ -45,7 +45,7 @@ class FitProgress:
     def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
         model = self._model
         state, (callbacks, arrays) = (
-            fit_state.capture(model, with_metrics=mid_epoch),
+            fit_state.capture(model, with_metrics=mid_epoch, own_seeds=not state_of(model)),
             self.callbacks.capture(),
         )
         state.replicated.update(arrays)
@@ -93,13 +93,14 @@ class FitProgress:
         kept = {name: each for name, each in self._restored.items() if not name.startswith(fit_state.METRICS)}
         values = {name: np.asarray(each) for name, each in kept.items()}
         with sessions.current().world.long_phase("restoring"):
+            # An eager step creates its variables only as it runs. Its update is overwritten below.
             if function and (trains or lacking):
-                function.prepare(batch)
-            if lacking:
-                step = function.on_share if function else model.train_step
-                # An eager step creates its variables only as it runs. Its update is overwritten below.
-                create = step if model.run_eagerly else tf.function(step).get_concrete_function
-                create(slices.as_tensors(batch))
+                function.create_variables(batch, of_the_step=bool(lacking))
+            elif lacking:
+                step = model.train_step
+                (step if model.run_eagerly else tf.function(step).get_concrete_function)(
+                    slices.as_tensors(batch)
+                )
         now = fit_state.structure(model)
         if differences := fit_state.differences(
             migrate.structure(self._info, now), now, only_weights=not trains
@@ -107,3 +108,5 @@ class FitProgress:
             raise self._run.refusal(differences)
         model.reset_metrics()
         fit_state.assign(model, arrays | values)
+        if self._state:  # Earlier formats hold other seeds for each rank.
+            self._state.unchecked = True

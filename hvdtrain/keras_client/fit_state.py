@@ -11,7 +11,9 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import optimizers_of
 from hvdtrain.horovod_api.local_optimizer import local_rule_for
 from hvdtrain.horovod_api.optimizer import exchange_of, innermost
-from hvdtrain.parallel.replica import Arrays
+from hvdtrain.keras_client.replicas import bare_variables, seeds_of
+from hvdtrain.parallel.replica import Arrays, refresh_copies
+from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.compat import updated_variables, variable_id
 
 WEIGHTS, METRICS = "weights", "metrics"
@@ -19,10 +21,11 @@ WEIGHTS, METRICS = "weights", "metrics"
 
 def variable_groups(model: keras.Model) -> dict[str, list[Any]]:
     """Variables go by their place in a group, since Keras's names depend on what else has been built."""
-    weights = set(map(id, model.weights))
     groups = {
         WEIGHTS: model.weights,
-        "seeds": [variable for variable in model.variables if id(variable) not in weights],
+        "seeds": seeds_of(model),
+        "seeds.global": compat.global_seed_states(),
+        "bare": bare_variables(model),
         METRICS: model.metrics_variables,
     }
     for name, optimizer in optimizers_of(model).items():
@@ -48,7 +51,7 @@ def structure(model: keras.Model) -> dict[str, str]:
         **{
             name: str(tuple(variable.shape))
             for name, variable in named_variables(model).items()
-            if not name.startswith((METRICS, "seeds")) and ".passes/" not in name
+            if not name.startswith((METRICS, "seeds", "bare")) and ".passes/" not in name
         },
     }
 
@@ -74,12 +77,12 @@ def residual_names(model: keras.Model) -> dict[str, Any]:
     return {f"{name}/{i}": weight for i, (name, weight) in enumerate(zip(names, model.weights, strict=True))}
 
 
-def capture(model: keras.Model, *, with_metrics: bool) -> State:
+def capture(model: keras.Model, *, with_metrics: bool, own_seeds: bool = True) -> State:
     """A script does not say which state is each rank's own, so the ranks compare theirs. Collective."""
     replica = sessions.current().replica
     named = {k: v for k, v in named_variables(model).items() if with_metrics or not k.startswith(METRICS)}
     differs = zip(named, replica.differing_ranks(named.values()), strict=True)
-    own = {name for name, ranks in differs if ranks or name.startswith("seeds")}
+    own = {name for name, ranks in differs if ranks or (own_seeds and name.startswith("seeds"))}
     without_mean = {name for name in own if np.asarray(named[name]).dtype.kind != "f"}
     return replica.state(named, residual_names(model), own, without_mean)
 
@@ -89,4 +92,5 @@ def assign(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
     named = named_variables(model).items()
     saved = {k: v for k, v in named if k in arrays and arrays[k].shape == tuple(v.shape)}
     sessions.current().replica.load_state(arrays, saved, residual_names(model))
+    refresh_copies(model)
     return saved

@@ -3,15 +3,12 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.callbacks import callback_list
-from hvdtrain.keras_client.epochs import Epochs, take
+from hvdtrain.keras_client.epochs import Epochs
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.keras_client.steps import build, overrides, shared_function
-from hvdtrain.parallel.replica import checksum
+from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel.tensorflow import compat
 
 
@@ -68,37 +65,16 @@ def predict(
 ) -> Any:
     epochs = Epochs(model, state, compat.epochs_of(model, x=x, batch_size=batch_size, steps_per_epoch=steps))
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
-    model.make_predict_function()
     model.stop_predicting, outputs = False, []
     callbacks.on_predict_begin()
     with epochs.reading():
         for call in epochs.calls():
             sessions.current().world.heartbeat("predict")
             callbacks.on_predict_batch_begin(call.first)
-            outputs.append(_predict_together(model, state, take(call.batches, model.steps_per_execution)))
+            outputs.append(shared_function(model, state, "predict")(call.batches))
             callbacks.on_predict_batch_end(call.last, {"outputs": outputs[-1]})
             if model.stop_predicting:
                 break
     sessions.current().world.pause_watchdog()
     callbacks.on_predict_end()
     return keras.tree.map_structure(lambda *parts: compat.join_predictions(list(parts)), *outputs)
-
-
-def _predict_together(model: keras.Model, state: ModelState, batches: list[Any]) -> Any:
-    session, parts = sessions.current(), []
-    if state.unchecked:
-        if not overrides(model, "predict_step"):
-            build(model, batches[0])
-        state.equalize(model)
-    for batch in batches:
-        value = int(slices.rows_in(batch)), list(map(checksum, slices.fingerprinted(batch)))
-        if not session.lockstep.meet("a predict step", value=value).same:
-            raise slices.batch_mismatch_error()
-        own, rows = slices.own_slice(batch)
-        gathered = session.world.allgather(model.predict_function([own]) if rows else None)
-        parts += [each for each in gathered if each is not None]
-    return tf.nest.map_structure(_concatenated, *parts)
-
-
-def _concatenated(*parts: Any) -> Any:
-    return tf.sparse.concat(0, list(parts)) if isinstance(parts[0], tf.SparseTensor) else tf.concat(parts, 0)

@@ -1,5 +1,6 @@
 """What `distribute` knows of one model, and how it keeps the model's replicas equal."""
 
+import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,23 +10,29 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdtrain.cluster.world import agreed
+from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.exchange.meter import Meter
-from hvdtrain.horovod_api import drift
+from hvdtrain.horovod_api import drift, fits
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import MetricAverageCallback, build_optimizer, optimizers_of
 from hvdtrain.horovod_api.lockstep import Request
-from hvdtrain.horovod_api.optimizer import DistributedOptimizer, OptimizerExchange, exchange_of, shared_state
+from hvdtrain.horovod_api.optimizer import (
+    DistributedOptimizer,
+    OptimizerExchange,
+    exchange_of,
+    innermost,
+    shared_state,
+)
 from hvdtrain.horovod_api.variables import describe
 from hvdtrain.keras_client import reductions
+from hvdtrain.keras_client.replicas import copy_untracked_from_chief
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer import tuning
 from hvdtrain.trainer.run import RunOptions
-from hvdtrain.trainer.settings import keyword
-
-#: What each rank adds to a layer's seed, times its number.
-_SEED_STRIDE = 1_000_003
+from hvdtrain.trainer.settings import FTRL_NEEDS_ALLREDUCE, keyword
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Options:
     wire: WireFormat | None
     sharded: bool
     balance: bool
+    sync_batch_norm: bool
     #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
     async_strategy: dict[str, Any] | None
     run: RunOptions | None
@@ -44,6 +52,8 @@ class ModelState:
     options: Options
     #: The waits at the training steps' meetings.
     meter: Meter = field(default_factory=Meter)
+    #: How each kind of step is shared.
+    ways: dict[str, str] = field(default_factory=dict)
     #: The run that this model's fit is resuming, for `balance`.
     earlier: dict[str, Any] | None = None
     #: The optimizers that `auto` has yet to choose a format for.
@@ -68,10 +78,6 @@ class ModelState:
     def __post_init__(self) -> None:
         self._configured: weakref.WeakSet[OptimizerExchange] = weakref.WeakSet()
         self._equalized: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
-        self._reseeded: set[str] = set()
-        self.weight = tf.Variable(1.0, trainable=False)
-        #: How many examples all ranks have trained on.
-        self.examples = tf.Variable(0.0, dtype=tf.float64, trainable=False)
 
     def configure(self, options: Options) -> None:
         self.options, self.slices = options, self.slices if options.balance else None
@@ -87,7 +93,6 @@ class ModelState:
             self.alone = earlier
 
     def begin_fit(self, model: keras.Model, earlier: dict[str, Any] | None) -> None:
-        self.reseed(model)
         self.unchecked, self.steps, self.exhausted, self.earlier = True, 0, False, earlier
         self.asking, self.heard_clock = Request.NONE, 0.0
         if self.undecided and (wire := tuning.earlier_wire(earlier, keyword)):
@@ -101,6 +106,8 @@ class ModelState:
     def wrap_optimizers(self, model: keras.Model) -> None:
         """Wrap each optimizer. An explicit `compression` overrides that of a wrapper which exists already."""
         for optimizer in optimizers_of(model).values():
+            if self.options.async_strategy and isinstance(innermost(optimizer), keras.optimizers.Ftrl):
+                raise agreed(InputError(FTRL_NEEDS_ALLREDUCE))
             exchange = exchange_of(optimizer) or exchange_of(DistributedOptimizer(optimizer))
             if exchange and exchange not in self._configured:
                 self._configured.add(exchange)
@@ -115,26 +122,33 @@ class ModelState:
             exchange.reducer = replace(exchange.reducer, wire=wire)
         self.undecided.clear()
 
-    def reseed(self, model: keras.Model) -> None:
-        """With one seed, every slice of a batch would get the same dropout."""
-        for seed in filter(compat.is_seed, model.variables):
-            if (key := compat.variable_id(seed)) not in self._reseeded:
-                self._reseeded.add(key)
-                seed.assign_add(tf.cast([sessions.rank() * _SEED_STRIDE, 0], seed.dtype))
+    def adopt_optimizers(self, model: keras.Model, found: list[keras.Optimizer]) -> None:
+        """A step may apply optimizers that are no attributes of the model."""
+        own = list(map(innermost, optimizers_of(model).values()))
+        if new := [each for each in found if innermost(each) not in own]:
+            sessions.current().adopted_optimizers.setdefault(model, []).extend(new)
+            self.wrap_optimizers(model)
+            self.equalize(model)
+            sessions.current().traced_with[model] = list(map(weakref.ref, fits.exchanges_of(model)))
 
-    def equalize(self, model: keras.Model) -> None:
-        """Give every rank rank 0's weights, and the state of an optimizer that is new here. Collective."""
-        self.unchecked = False
-        self.reseed(model)
+    def equalize(self, model: keras.Model) -> bool:
+        """Give every rank rank 0's model, and the state of an optimizer that is new here. Collective.
+
+        Return whether the model's steps must be traced anew.
+        """
+        session, self.unchecked = sessions.current(), False
         fresh = [each for each in optimizers_of(model).values() if each not in self._equalized]
         self.mark_optimizers_synced(model)
-        if (session := sessions.current()).has_resumed(model):
-            return
-        _copy_from_chief(drift.shared(model.weights))
-        for optimizer in fresh:
-            if session.world.broadcast(optimizer.built) and optimizer is model.optimizer and model.built:
-                build_optimizer(model)
-            _copy_from_chief(shared_state(optimizer))
+        if not session.has_resumed(model):
+            _copy_from_chief(drift.shared(model.weights))
+            for optimizer in fresh:
+                if session.world.broadcast(optimizer.built) and optimizer is model.optimizer and model.built:
+                    build_optimizer(model)
+                _copy_from_chief(shared_state(optimizer))
+        session.lockstep.meet("comparing the model's tables and seeds")
+        if (seed := session.world.broadcast(compat.global_seed())) is not None or session.op_seed is None:
+            session.op_seed = session.world.broadcast(secrets.randbelow(2**31)) if seed is None else seed
+        return copy_untracked_from_chief(model)
 
     def mark_optimizers_synced(self, model: keras.Model) -> None:
         """Never broadcast these optimizers again: with codes, their state rightly differs between ranks."""
@@ -154,7 +168,12 @@ def settle_epoch(model: keras.Model, state: ModelState | None, latest: Any) -> d
             strategy.average()
     average(model.trainable_weights)  # those that no strategy carries
     variables = model.metrics_variables
-    for variable, total in zip(variables, reductions.summed([v.value for v in variables]), strict=True):
+    share = (
+        1 if state.ways.get("train") == "sliced" else 1 / sessions.size()
+    )  # Else each has counted all rows.
+    for variable, total in zip(
+        variables, reductions.summed([v.value for v in variables], share), strict=True
+    ):
         variable.assign(keras.ops.cast(total, variable.dtype))
     results = model.get_metrics_result()
     logs = compat.plain_logs({name: results.get(name, value) for name, value in latest.items()})

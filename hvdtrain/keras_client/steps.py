@@ -1,28 +1,39 @@
-"""Keras's training and test steps, each run on this rank's share of a batch."""
+"""A model's training, test or predict step, shared among the ranks in the way that its plan says."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from hvdtrain.errors import InputError
+from hvdtrain.exchange.formats import FP32
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.lockstep import Request, after
+from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import reductions, slices
+from hvdtrain.keras_client.batches import BatchAgreement
 from hvdtrain.keras_client.epochs import take
+from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.ways import choice, draws, known, layers  # noqa: F401
+from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.replica import checksum
+from hvdtrain.parallel.share import Rows, Share
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer import tuning
 from hvdtrain.trainer.settings import keyword
 
-#: Under partial exchange, a meeting would wait behind the parts in flight. So few steps have one.
-_STEPS_PER_MEETING = 20
+log = logging.getLogger(__name__)
+
+#: The checks after the first may take so many seconds in all, and then this share of the time.
+_FREE_CHECK_SECONDS, _CHECK_SHARE = 2.0, 0.005
+#: With so many rows on each rank, those who have chosen speed get each rank's own batch statistics.
+_ENOUGH_ROWS = 16
 
 
 def shared_function(model: keras.Model, state: ModelState, kind: str) -> "SharedStepFunction":
@@ -36,160 +47,211 @@ def shared_function(model: keras.Model, state: ModelState, kind: str) -> "Shared
 
 
 class SharedStepFunction:
-    """Does what a model's `train_function` or `test_function` does. `kind` is train or test."""
+    """Does what a model's `train_function` does, or its like for the `kind` test or predict."""
 
     def __init__(self, model: keras.Model, state: ModelState, kind: str) -> None:
-        self._model, self._state, self._kind = model, state, kind
-        self._step = getattr(model, f"{kind}_step")
-        self._is_stock = not any(overrides(model, name) for name in (f"{kind}_step", "compute_metrics"))
-        self._trains, self._traced = kind == "train", False
-        self._synchronous = not (self._trains and state.options.async_strategy)
-        self._function = self._keras_function()
-        #: How long the latest call waited for its data.
-        self.input_seconds = 0.0
+        self._model, self._state, self._kind, self._trains = model, state, kind, kind == "train"
+        self._step, self._synchronous = (
+            getattr(model, f"{kind}_step"),
+            not (self._trains and state.options.async_strategy),
+        )
+        self._agreement = BatchAgreement(state, kind)
+        self.plan: Plan | None = None
+        self._functions: dict[str, Callable[[Iterator[Any]], Any]] = {}
+        self._sync_batch_norm = True
+        self._steps, self._checked_at, self._check_seconds, self._began = 0, 0, 0.0, time.monotonic()
+        #: Of the latest call: how long it waited for its data, and the examples that all ranks had.
+        self.input_seconds, self.examples = 0.0, 0
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
+        began, self._state.asked = time.perf_counter(), Request.NONE
+        batches = take(iterator, self._model.steps_per_execution)
+        self.input_seconds, self.examples = time.perf_counter() - began, 0
+        results = [self._take_step(slices.as_tensors(batch)) for batch in batches]
+        return slices.concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
+
+    def create_variables(self, batch: Any, *, of_the_step: bool) -> None:
+        """Choose the way, which builds the model, and perhaps trace the step. It is not run, unless eager."""
+        self._prepare(batch := slices.as_tensors(batch))
+        if of_the_step:
+            way, batch = self._agreement.settle(batch, self.plan)
+            step = partial(self._run, way)
+            (step if self._model.run_eagerly else tf.function(step, autograph=False).get_concrete_function)(
+                batch
+            )
+
+    def _take_step(self, batch: Any) -> Any:
         model, state, world = self._model, self._state, sessions.current().world
-        began, state.asked, known = time.perf_counter(), Request.NONE, 0
-        preparing = state.unchecked or not self._traced or (self._trains and state.undecided)
-        # Several steps in one call run inside one graph, which reads the data itself.
-        if model.steps_per_execution == 1 or preparing:
-            batches = take(iterator, model.steps_per_execution)
-            iterator = iter(batches)
-        self.input_seconds = time.perf_counter() - began
+        self._steps += 1
+        batch = self._agreement.meet(batch, self.plan, self._wants_check())
+        preparing = (
+            state.unchecked
+            or not self._functions
+            or self._agreement.checks
+            or (self._trains and state.undecided)
+        )
         with world.long_phase("the first step") if preparing else nullcontext():
             if preparing:
-                self.prepare(batches[0])
-                known = len(model.weights)
-            logs = self._function(iterator)
-            if preparing and len(model.weights) != known:  # The step has created some, each rank its own.
-                state.equalize(model)
-        self._traced = True
-        return logs
+                self._prepare(batch)
+                weights = len(model.weights)
+            way, batch = self._agreement.settle(batch, self.plan)
+            if way not in self._functions:
+                self._functions[way] = self._compile(way)
+            result = self._functions[way](iter([batch]))
+            if preparing and len(model.weights) != weights and world.size > 1:
+                state.equalize(model)  # The step has created some, each rank its own.
+        self.examples += self._agreement.total
+        if self._kind == "predict" and way == SLICED:
+            own = result if slices.own_rows(self._agreement.total).length else None
+            return slices.concatenate([each for each in world.allgather(own) if each is not None])
+        return result
 
-    def prepare(self, batch: Any) -> None:
+    def _wants_check(self) -> bool:
+        if not self.plan or self.plan.settled or self._steps < 2 * self._checked_at:
+            return False
+        return self._check_seconds < _FREE_CHECK_SECONDS + _CHECK_SHARE * (time.monotonic() - self._began)
+
+    def _prepare(self, batch: Any) -> None:
         model, state = self._model, self._state
         if not sessions.is_distributed():
             return
-        reductions.hook_metrics()
-        if self._is_stock:
-            build(model, batch)
-        if state.unchecked:
-            state.equalize(model)
+        if state.unchecked and state.equalize(model):
+            self._functions.clear()
+        if self.plan is None or self._agreement.checks:
+            weights = len(model.variables)
+            self._choose_way(batch)
+            if len(model.variables) != weights:
+                state.equalize(model)
         if self._trains and state.options.balance and not state.slices:
-            self._choose_slices(slices.as_tensors(batch))
+            self._choose_slices(batch)
+        if self.plan and self._trains:
+            self.plan.slices = state.slices
         if self._trains and state.undecided:
             self._choose_format(batch)
 
-    def _keras_function(self) -> Callable[[Iterator[Any]], Any]:
-        model, kind = self._model, self._kind
-        if not overrides(model, f"make_{kind}_function"):
-            return compat.step_function(model, self.on_share)
-        # The model's own method can be given a step in no other way.
-        with (
-            compat.replaced(model, f"{kind}_function", None),
-            compat.replaced(model, f"{kind}_step", self.on_share),
+    def _choose_way(self, batch: Any) -> None:
+        model, state, options, earlier = self._model, self._state, self._state.options, self.plan
+        world, began = sessions.current().world, time.monotonic()
+        rows = min(world.allgather(int(slices.rows_in(batch))))
+        if rows < 2 and (
+            earlier or not (known.has_stock_objective(model, self._kind) and known.goes_row_by_row(model))
         ):
-            getattr(model, f"make_{kind}_function")()
-            return getattr(model, f"{kind}_function")
+            if not options.sharded:
+                return  # One row shows nothing. Until a larger batch comes, steps run whole.
+            batch = slices.concatenate([batch, batch])
+        plan = choice.choose(
+            model,
+            self._kind,
+            batch,
+            sharded=options.sharded,
+            avoids_joins=not self._synchronous,
+            earlier=earlier,
+        )
+        self._check_seconds += (time.monotonic() - began) * bool(earlier)
+        checked_before, self._checked_at = self._checked_at, self._steps or 1
+        if earlier and plan.way == earlier.way and plan.shared.keys() == earlier.shared.keys():
+            return
+        self.plan = plan
+        self._functions.clear()
+        state.ways[self._kind] = plan.way
+        state.adopt_optimizers(model, plan.optimizers)
+        for_speed = options.wire is None or options.async_strategy
+        per_rank = for_speed and (rows if options.sharded else rows // world.size) >= _ENOUGH_ROWS
+        self._sync_batch_norm = options.sync_batch_norm and not per_rank
+        if world.is_chief:
+            self._explain(plan, checked_before if earlier else None)
+
+    def _explain(self, plan: Plan, passed_at: int | None) -> None:
+        step = f"{self._model.name}'s {self._kind} step"
+        if passed_at is not None:
+            log.warning(
+                "part of %s does not go row by row after all, so it is now %s. From its step %d to step %d the "
+                "numbers may have differed from one machine's",
+                *(step, plan.way, passed_at + 1, self._steps - 1),
+            )
+        elif plan.way == WHOLE and self._model.weights:
+            log.warning(
+                "every rank computes all of %s, with no gain in speed: %s. To share it, give the layers "
+                "tensors with a row for each example, or each rank its own data with sharded=True",
+                *(step, plan.reason or "no layer with weights goes row by row"),
+            )
+        elif plan.way == SLICED and plan.reason:
+            log.warning(
+                "the ranks' batches cannot be joined for %s, so results are averaged: %s",
+                step,
+                plan.reason,
+            )
+
+    def _compile(self, way: str) -> Callable[[Iterator[Any]], Any]:
+        model, kind, step = self._model, self._kind, partial(self._run, way)
+        # XLA cannot compile a step that communicates.
+        alone = not sessions.is_distributed() or (kind == "predict" and way in (SLICED, WHOLE))
+        with nullcontext() if alone else compat.without_xla(model):
+            if kind == "predict" or not known.overrides(model, f"make_{kind}_function"):
+                return compat.step_function(model, step)
+            # The model's own method can be given a step in no other way.
+            with (
+                compat.replaced(model, f"{kind}_function", None),
+                compat.replaced(model, f"{kind}_step", step),
+            ):
+                getattr(model, f"make_{kind}_function")()
+                return getattr(model, f"{kind}_function")
+
+    def _run(self, way: str, batch: Any) -> Any:
+        if not sessions.is_distributed():
+            return self._step(batch)
+        plan = self.plan if self.plan and self.plan.way == way else self._fallback(way)
+        share = Share(1 / sessions.size(), None, plan, self._synchronous, self._sync_batch_norm)
+        share.key = way if tf.executing_eagerly() else object()
+        if way != SLICED:
+            with shares.using(share):
+                result = self._step(batch)
+            layers.drop_unused_joins(share, result)
+            return result
+        if self._state.options.sharded:
+            share.sharded, share.rows = True, (rows := self._agreement.sharded_rows())
+        else:
+            share.rows = rows = slices.own_rows(slices.rows_in(batch), plan.slices)
+            batch = slices.cut(batch, rows)
+        weight = rows.length / rows.total
+        share.weight = tf.cast(weight, tf.float32) if tf.is_tensor(weight) else weight
+        share.key = share.key, layers.key_of(rows)
+        with shares.using(share):
+            if self._kind == "predict":
+                return self._step(batch)
+            return reductions.with_global_metrics(self._model, share, lambda: self._step(batch))
+
+    def _fallback(self, way: str) -> Plan:
+        """For a batch that does not suit the plan."""
+        results: Any = None if known.has_stock_step(self._model, self._kind) else {}
+        return Plan(way, row_lookups=None if way == SLICED else set(), results=results)
 
     def _choose_slices(self, batch: Any) -> None:
         world, total = sessions.current().world, int(slices.rows_in(batch))
         with world.raise_together():
             if type(self._model).call is keras.Model.call:
                 raise InputError("balance times the model's call method, and this model has none")
-        build(self._model, batch)
 
         def inputs(rows: int) -> Any:
-            first = [0] * world.rank + [rows, total - rows]
-            return keras.utils.unpack_x_y_sample_weight(slices.own_slice(batch, first)[0])[0]
+            return keras.utils.unpack_x_y_sample_weight(slices.cut(batch, Rows(0, rows, total)))[0]
 
         self._state.slices = tuning.choose_slices(world, self._state.earlier, self._model, inputs, total)
 
     def _choose_format(self, batch: Any) -> None:
         """Time the step with its gradients thrown away."""
-        model, state, trial = self._model, self._state, self._keras_function()
-        changed, sink = [*model.non_trainable_variables, state.examples], tf.Variable(True)
+        model, state, sink = self._model, self._state, tf.Variable(True)
+        if (
+            self.plan and self.plan.uses_gradients
+        ):  # It may move the weights by itself, so it cannot be timed.
+            return state.decide(FP32)
+        way, batch = self._agreement.settle(batch, self.plan)
+        trial, engine = self._compile(way), sessions.current().replica.engine
+        changed = [*model.non_trainable_variables, *bare_variables(model), *compat.global_seed_states()]
         for exchange in state.undecided:
             exchange.sink = sink
         size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
-        engine = sessions.current().replica.engine
         wire = tuning.choose_wire(engine, lambda: trial(iter([batch])), size, changed, keyword, low_bits=True)
         for exchange in state.undecided:
             exchange.sink = None
         model.reset_metrics()
-        state.decide(wire)
-
-    @tf.autograph.experimental.do_not_convert
-    def on_share(self, batch: Any) -> Any:
-        state, batch = self._state, slices.as_tensors(batch)
-        total, sharded = slices.rows_in(batch), state.options.sharded
-        if not sessions.is_distributed():
-            self._count(total)
-            return self._step(batch)
-        given = [total] if sharded else [total, *slices.fingerprinted(batch)]
-        counts = sessions.current().lockstep.in_order(self._meet, given, tf.TensorSpec([2], tf.int32))
-        with after(counts):  # All of the step's collectives depend on its data, and so wait for the meeting.
-            if sharded:
-                rows, total, batch = counts[0], counts[1], tf.nest.map_structure(_copied, batch)
-            else:
-                batch, rows = slices.own_slice(batch, state.slices if self._trains else None)
-            weight = tf.cast(rows / total, tf.float32) if tf.is_tensor(total) else rows / total
-            share = shares.Share(state.weight, weight, self._synchronous, self._synchronous and not sharded)
-        self._count(total)
-        with shares.using(share):
-            logs = self._step(batch)
-        return logs if self._is_stock or not self._synchronous else _mean_logs(logs, weight)
-
-    def _count(self, examples: Any) -> None:
-        if self._trains:
-            self._state.examples.assign_add(tf.cast(examples, tf.float64))
-
-    def _meet(self, rows: tf.Tensor, *fingerprint: tf.Tensor) -> tf.Tensor:
-        """Return how many rows of this rank's batch count, and how many of all ranks' together."""
-        state, session, began = self._state, sessions.current(), time.perf_counter()
-        own = total = 0 if state.exhausted else int(rows)
-        state.steps += 1
-        if self._synchronous or state.options.sharded or state.steps % _STEPS_PER_MEETING == 1:
-            request = state.asking | (Request.INTERRUPT if session.world.interrupted else Request.NONE)
-            value = None if state.options.sharded else (own, list(map(checksum, fingerprint)))
-            meeting = session.lockstep.meet(
-                f"a {self._kind} step", request=request, value=value, clock=state.clock
-            )
-            if not meeting.same:
-                raise slices.batch_mismatch_error()
-            state.asked, state.heard_clock = state.asked | meeting.requests, meeting.clock
-        if state.options.sharded:
-            total = sum(session.world.allgather(own))
-        state.meter.wait_seconds += (time.perf_counter() - began) * self._trains
-        return tf.constant([own, total])
-
-
-def build(model: keras.Model, batch: Any) -> None:
-    """Create the weights now, so that the ranks can take rank 0's before the first step."""
-    if not model.built:
-        own, _ = slices.own_slice(slices.as_tensors(batch))
-        model(keras.utils.unpack_x_y_sample_weight(own)[0])
-
-
-def overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
-
-
-def _copied(part: Any) -> Any:
-    return None if part is None else tf.identity(part)
-
-
-def _mean_logs(logs: Any, weight: Any) -> Any:
-    """A script's own step may return numbers of its own beside its metrics' results."""
-    flat = tf.nest.flatten(logs)
-    places = [
-        i
-        for i, each in enumerate(flat)
-        if tf.is_tensor(each) and each.shape.rank == 0 and each.dtype.is_floating
-    ]
-    if places:
-        total, *sums = reductions.summed([tf.constant(1.0), *(flat[i] for i in places)], weight)
-        for index, each in zip(places, sums, strict=True):
-            flat[index] = tf.cast(each / total, flat[index].dtype)
-    return tf.nest.pack_sequence_as(logs, flat)
+        return state.decide(wire)

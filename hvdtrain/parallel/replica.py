@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,7 +19,7 @@ from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.parallel.strategies import STRATEGIES, Strategy
 from hvdtrain.parallel.strategies.base import StrategyId
 from hvdtrain.parallel.tensorflow.base_engine import Engine
-from hvdtrain.parallel.tensorflow.compat import unwrapped, variable_id
+from hvdtrain.parallel.tensorflow.compat import layers_of, unwrapped, variable_id
 
 Arrays = Mapping[str, np.ndarray]
 #: Keras or TensorFlow variables, by their names in a checkpoint.
@@ -253,6 +254,13 @@ class Replica:
             where = name_ranks(ranks, self.world.hosts)
             with self.world.raise_together():
                 raise HvdtrainError(message.format(count=len(drifted), name=name, ranks=where))
+
+
+def refresh_copies(model: keras.Layer) -> None:
+    """After weights were assigned: `Normalization` computes with copies of its own, which it makes here."""
+    for layer in layers_of(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
 
 
 def checksum(value: Any) -> int:

@@ -1,42 +1,50 @@
-"""This rank's share of the global batch, while a step that Keras or a script wrote is traced or run.
+"""This rank's share of the global batch, while a step that Keras or a script wrote is traced or run."""
 
-Such a step takes the mean over its own rows. The global mean weighs each rank's by its share.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.base_engine import Engine
+
+
+class Rows(NamedTuple):
+    """A rank's rows of `total`, as numbers or tensors. With none it borrows one, which does not count."""
+
+    start: Any
+    length: Any
+    total: Any
 
 
 @dataclass
 class Share:
-    #: Holds the weight for the script's own tf.functions, which are not traced anew for each share.
-    variable: tf.Variable
-    #: A number, if the batch's size is known when the step is traced.
-    value: Any
-    #: Whether the ranks may wait for each other within the step, as they may not under a late exchange.
-    synchronous: bool
-    #: Whether the ranks hold slices of one batch, which can be joined again.
-    joinable: bool
-
-    def __post_init__(self) -> None:
-        self.variable.assign(self.value)
-        self._graph = tf.compat.v1.get_default_graph()
-
-    @property
-    def weight(self) -> Any:
-        """From 0 to 1. A rank that has no rows steps on a borrowed one, with a weight of 0."""
-        return self.value if tf.compat.v1.get_default_graph() is self._graph else self.variable.read_value()
+    #: What this rank's gradients are multiplied by in the sum over the ranks.
+    weight: Any
+    #: The rows that the code is running on, or None while it runs on the whole batch.
+    rows: Rows | None
+    #: What has been decided about the step: a `keras_client.ways.plan.Plan`.
+    plan: Any
+    #: Whether the ranks may wait for each other for a small gain in exactness.
+    synchronous: bool = True
+    sync_batch_norm: bool = True
+    #: Whether each rank has read its own rows.
+    sharded: bool = False
+    #: In a trial there is no network. Given a way to compute a value, this returns the whole batch's.
+    replay: Callable[[Callable[[], Any]], Any] | None = None
+    #: Tells this share from others in a tf.function's cache of traces.
+    key: Any = None
+    #: The id of the innermost layer that is running, and how many random draws it has made in this call.
+    caller: list[int] = field(default_factory=lambda: [0, 0])
+    #: The joins that have been traced, by the ids of their results.
+    joins: dict[int, Any] = field(default_factory=dict)
 
     def counts(self, dtype: Any = tf.float32) -> tf.Tensor:
         """1 if this rank's rows count, and 0 if they are borrowed."""
-        return tf.cast(self.weight > 0, dtype)
+        return tf.cast(self.rows is None or self.rows.length > 0, dtype)
 
 
 _current: ContextVar[Share | None] = ContextVar("share", default=None)
@@ -55,16 +63,22 @@ def using(share: Share | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def gather(engine: Engine, rows: tf.Tensor, *, one_each: bool = False) -> tf.Tensor:
-    """Join the ranks' rows. Every rank's loss depends on these, so their gradient is a sum over the ranks."""
-    share, rank = current(), engine.world.rank
+@compat.around(compat.TRACE_CONTEXT)
+def _trace_anew_for_each_share(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    """A script's own tf.function may have been traced for other rows, or by one rank alone."""
+    context, share = original(*args, **kwargs), current()
+    return context._replace(context=(context.context, share.key)) if share else context
 
-    def gradient(upstream: Any) -> tf.Tensor:
-        upstream, count = tf.convert_to_tensor(upstream), tf.shape(rows)[0]
-        weight = tf.cast(share.weight, upstream.dtype) if share else None
-        total = engine.allreduce(upstream if weight is None else upstream * weight)
-        own = total[rank if one_each else tf.reduce_sum(engine.allgather(count)[:rank]) :][:count]
-        # This rank's gradients are yet to be multiplied by its weight.
-        return own if weight is None else tf.math.divide_no_nan(own, weight)
 
-    return tf.custom_gradient(lambda rows: (engine.allgather(rows), gradient))(rows)
+def gather_one_each(engine: Engine, row: tf.Tensor) -> tf.Tensor:
+    """Stack the ranks' tensors. Every rank's loss depends on these, so their gradient is a sum over ranks."""
+    share, world = current(), engine.world
+    # The ranks' gradients count by their weights, and this rank's are yet to be multiplied by its own.
+    weight = tf.cast(share.weight if share else 1, row.dtype)
+    row = _scale_gradient(row, tf.math.reciprocal_no_nan(weight))
+    table = engine.allreduce(tf.scatter_nd([[world.rank]], row[None], [world.size, *row.shape]))
+    return _scale_gradient(table, weight)
+
+
+def _scale_gradient(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: upstream * factor))(tensor)

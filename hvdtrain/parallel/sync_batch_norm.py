@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -46,13 +46,27 @@ def synchronize_batch_norm(replica: Replica | None, model: keras.Layer | None = 
 
 @compat.around(compat.BATCH_NORM_MOMENTS)
 def _moments(original: Callable, layer: _Norm, inputs: tf.Tensor, mask: tf.Tensor | None) -> object:
-    replica = _replicas.get(layer) or (_replicas.get(_Norm) if layer.synchronized else None)
-    if replica is None or replica.world.size == 1:
+    if (share := shares.current()) and share.replay:
+        return share.replay(lambda: list(map(tf.stop_gradient, original(layer, inputs, mask))))
+    if (replica := replica_for(layer)) is None:
         return original(layer, inputs, mask)
     engine = replica.engine
-    with replica.guard(f"synchronized batch norm of {inputs.shape[layer.axis]} channels"):
-        inputs = tf.identity(inputs)
+    if share is None:  # A step on a share has met already.
+        with replica.guard(f"synchronized batch norm of {inputs.shape[layer.axis]} channels"):
+            inputs = tf.identity(inputs)
     return _global_moments(engine, layer, inputs, mask)
+
+
+def replica_for(layer: _Norm) -> Replica | None:
+    """None if this call of the layer takes the statistics of the rows that it is given."""
+    share = shares.current()
+    wanted = (
+        share.rows is not None and (share.sync_batch_norm or layer.synchronized)
+        if share
+        else layer.synchronized
+    )
+    replica = _replicas.get(layer) or (_replicas.get(_Norm) if wanted else None)
+    return replica if replica and replica.world.size > 1 else None
 
 
 def _global_moments(
@@ -78,14 +92,18 @@ def _global_moments(
     spread = tf.reshape(total(tf.math.squared_difference(inputs, tf.stop_gradient(mean))), [-1])
     mean = tf.reshape(mean, [-1])
 
-    # The ranks' means and spreads are combined, not raw sums of squares, which cancel badly in float32.
-    row = tf.stack([tf.fill(tf.shape(mean), count), mean, spread])
+    return combine(engine, count, mean, spread)[1:]
+
+
+def combine(engine: Engine, count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor) -> tuple[Any, Any, Any]:
+    """All ranks' count, mean and variance, from each one's count, mean and sum of squared deviations."""
+    # Raw sums of squares would cancel badly in float32.
+    row = tf.stack([tf.fill(mean.shape, count), mean, spread])
     if share := shares.current():
         row *= share.counts(row.dtype)
-    table = tf.ensure_shape(shares.gather(engine, row[None], one_each=True), [engine.world.size, *row.shape])
-    counts, means, spreads = tf.unstack(table, 3, axis=1)
+    counts, means, spreads = tf.unstack(shares.gather_one_each(engine, row), 3, axis=1)
     counts = tf.stop_gradient(counts)
-    total_count = tf.reduce_sum(counts, 0)
-    mean = tf.math.divide_no_nan(tf.reduce_sum(counts * means, 0), total_count)
+    total = tf.reduce_sum(counts, 0)
+    mean = tf.math.divide_no_nan(tf.reduce_sum(counts * means, 0), total)
     spread = tf.reduce_sum(spreads + counts * tf.square(means - mean), 0)
-    return mean, tf.math.divide_no_nan(spread, total_count)
+    return total, mean, tf.math.divide_no_nan(spread, total)

@@ -12,13 +12,13 @@ from hvdtrain.cluster import World
 from hvdtrain.data.pipeline import Batch
 from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import FP32, WireFormat
-from hvdtrain.parallel.replica import Replica
+from hvdtrain.parallel.fused_batch_norm import fuse_batch_norm
+from hvdtrain.parallel.replica import Replica, refresh_copies
 from hvdtrain.parallel.sync_batch_norm import synchronize_batch_norm
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.parallel.tensorflow.compat import layers_of
 from hvdtrain.parallel.tensorflow.devices import Devices
 from hvdtrain.parallel.tensorflow.engines import open_engine
-from hvdtrain.parallel.tensorflow.fused_batch_norm import fuse_batch_norm
 from hvdtrain.recipe_client.backprop import Backprop
 from hvdtrain.recipe_client.models import build_model, freeze, initialize_from, input_shape, weight_shapes
 from hvdtrain.recipe_client.plan import Plan
@@ -46,6 +46,7 @@ def assemble(world: World, devices: Devices, plan: Plan, earlier: dict[str, Any]
             freeze(model)
         if not earlier:
             replica.copy_from_chief(model.weights)
+            refresh_copies(model)
         if settings.sync_batch_norm and world.size > 1:
             synchronize_batch_norm(replica, model)
         else:

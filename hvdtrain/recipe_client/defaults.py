@@ -6,7 +6,15 @@ from typing import Any
 
 from hvdtrain.errors import InputError
 from hvdtrain.recipe_client.recipe import Recipe
-from hvdtrain.trainer.settings import BATCH_SETTINGS, DECLARED, USUAL_RATES, Settings, flag, settle_strategy
+from hvdtrain.trainer.settings import (
+    BATCH_SETTINGS,
+    DECLARED,
+    FTRL_NEEDS_ALLREDUCE,
+    USUAL_RATES,
+    Settings,
+    flag,
+    settle_strategy,
+)
 
 
 def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
@@ -41,6 +49,8 @@ def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
         raise InputError(str(error)) from None
     if settings.strategy == "allreduce":
         return settings
+    if optimizer == "ftrl":
+        raise InputError(FTRL_NEEDS_ALLREDUCE)
     if settings.engine == "horovod":
         raise InputError(f"--strategy {settings.strategy} runs on the mpi engine: leave out --engine horovod")
     if settings.stand_in and not settings.suits_low_bits:

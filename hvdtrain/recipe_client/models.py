@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.errors import InputError
+from hvdtrain.parallel.replica import refresh_copies
 from hvdtrain.parallel.tensorflow.compat import layers_of
 from hvdtrain.recipe_client.recipe import Recipe, Task
 
@@ -66,6 +67,7 @@ def weight_names(model: keras.Model) -> list[str]:
 
 def load_weights(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
     model.set_weights([arrays[name] for name in weight_names(model)])
+    refresh_copies(model)
 
 
 def weight_shapes(model: keras.Model) -> list[list[int]]:
@@ -96,4 +98,5 @@ def initialize_from(model: keras.Model, source: str, task: Task) -> str:
             new_head = True
         else:
             raise InputError(f"{other}: its {given.path} is {tuple(given.shape)}, not {tuple(mine.shape)}")
+    refresh_copies(model)
     return f"starting from {path}" + (f", with a new head for {task.num_classes} classes" if new_head else "")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.checkpoint import State
 from hvdtrain.data.pipeline import Batch
 from hvdtrain.exchange.formats import WireFormat
-from hvdtrain.parallel.replica import Replica, Sums, Update
+from hvdtrain.parallel.replica import Replica, Sums, Update, refresh_copies
 from hvdtrain.parallel.tensorflow import ops
 from hvdtrain.parallel.tensorflow.compat import layers_of
 from hvdtrain.recipe_client.backprop import Backprop
@@ -124,6 +124,7 @@ class TrainStep:
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.replica.load_state(arrays, self._variables, self._residuals)
+        refresh_copies(self.model)
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(weight) for name, weight in self._weights.items()}

@@ -21,6 +21,10 @@ USUAL_RATES = {
     "rmsprop": 1e-3,
 }
 _PLAIN_OPTIMIZERS = {"sgd", "momentum", "nesterov"}
+FTRL_NEEDS_ALLREDUCE = (
+    "Ftrl computes the weights anew from one rank's sums, which erases the others' part when the replicas "
+    "are averaged: use the strategy allreduce, or another optimizer"
+)
 _count = values.integer(1)
 STRATEGY_SETTINGS = {
     "allreduce": (),

@@ -26,8 +26,8 @@ def saved(world, folder, steps=(1,)):
     return checkpoints
 
 
-def restored(checkpoints, layout={"wire": "a"}):
-    return {name: array[0] for name, array in checkpoints.restore(checkpoints.find(), layout).items()}
+def restored(checkpoints, wire="a"):
+    return {name: array[0] for name, array in checkpoints.restore(checkpoints.find(), {"wire": wire}).items()}
 
 
 def own_values(world):

@@ -11,7 +11,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session
 from tests.library.models import assert_identical_on_all_ranks, assert_matches
-from tests.ranks import Ranks, extra, on, slow
+from tests.ranks import Ranks, extra, on
 
 pytestmark = on(
     Ranks(2, "mpi"),

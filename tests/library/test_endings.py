@@ -1,12 +1,12 @@
 """However a script ends on one rank, the whole job ends, with one message."""
 
-from tests.ranks import slow
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.launch import ROOT, run_ranks
+from tests.ranks import slow
 
 ENGINES = ["mpi", pytest.param("horovod", marks=[pytest.mark.horovod, pytest.mark.slow])]
 

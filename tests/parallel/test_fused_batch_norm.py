@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtrain.parallel.tensorflow.fused_batch_norm import fuse_batch_norm
+from hvdtrain.parallel.fused_batch_norm import fuse_batch_norm
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,28 @@
 """Every private name of TensorFlow and Keras that hvdtrain uses. `probes.py` tries each."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow import trainer as keras_trainer
 from keras.src.losses import loss as keras_loss
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.utils import python_utils
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
-from tensorflow.python.ops import gen_math_ops, gen_nn_ops
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import (
+    gen_math_ops,
+    gen_nn_ops,
+    gen_random_ops,
+    gen_stateless_random_ops_v2,
+    resource_variable_ops,
+)
 from tensorflow.python.util import _pywrap_util_port
 
 #: Methods for `around`, each at a place where Keras offers no hook.
@@ -24,9 +33,28 @@ LOSS_REDUCTION = (keras_loss, "reduce_weighted_values")
 #: Whatever convolves in two dimensions, or multiplies matrices, calls these.
 CONVOLUTION = (gen_nn_ops, "conv2d")
 PRODUCTS = ((gen_math_ops, "mat_mul"), (gen_math_ops, "batch_mat_mul_v2"))
-#: Attributes for `replaced`: an optimizer's move of the weights, between clipping and constraints, and the
-#: function of a `MeanMetricWrapper`.
-MOVE_WEIGHTS, METRIC_FUNCTION = "_backend_update_step", "_fn"
+#: Whatever adds up a tensor's values calls these.
+SUMS = ((gen_math_ops, "_sum"), (gen_math_ops, "mean"))
+#: A tf.function keeps a trace for each value of this.
+TRACE_CONTEXT = (function_context, "make_function_context")
+#: `keras.random` draws through the stateless ones, and `tf.random` through the others and `OP_SEEDS`.
+STATELESS_DRAWS = tuple(
+    (gen_stateless_random_ops_v2, f"stateless_{name}_v2")
+    for name in ("random_uniform", "random_normal", "random_uniform_int", "truncated_normal")
+)
+STATEFUL_DRAWS = tuple(
+    (gen_random_ops, name)
+    for name in ("random_uniform", "random_standard_normal", "random_uniform_int", "truncated_normal")
+)
+OP_SEEDS = (random_seed, "get_seed")
+VARIABLE_WRITES = tuple(
+    (kind, name)
+    for kind in (resource_variable_ops.BaseResourceVariable, resource_variable_ops.ResourceVariable)
+    for name in vars(kind)
+    if name.startswith(("assign", "scatter_", "batch_scatter_"))
+)
+#: For `replaced`: an optimizer's move of the weights, between clipping and constraints.
+MOVE_WEIGHTS = "_backend_update_step"
 
 
 #: The replacements that `install_patches` has yet to make.
@@ -68,6 +96,16 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(earlier)
 
 
+@contextmanager
+def patched(methods: Iterable[tuple[Any, str]], hook: Callable) -> Iterator[None]:
+    """As `around`, but only within a block."""
+    with ExitStack() as stack:
+        for method in methods:
+            stack.callback(setattr, *method, getattr(*method))
+            _patch(method, hook)
+        yield
+
+
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
 
@@ -89,6 +127,50 @@ def variable_id(variable: Any) -> str:
 def is_seed(variable: Any) -> bool:
     """Whether this is the state of a layer's random numbers."""
     return "seed_generator_state" in variable.name
+
+
+def global_seed() -> int | None:
+    """What `tf.random.set_seed` was given."""
+    return eager.global_seed()
+
+
+def global_seed_states() -> list[keras.Variable]:
+    """That of the generator for `keras.random` with no seed, if anything has drawn from it."""
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor) -> None:
+    tensor._keras_mask = mask
+
+
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """What the layer and those in it have given `add_loss` since the outermost call began."""
+    return [loss for each in layers_of(layer) for loss in each._losses]
+
+
+def compiled_with(model: keras.Model) -> dict[str, Any]:
+    """The `loss`, `metrics` and other arguments of `compile`, as they were given."""
+    return dict(getattr(getattr(model, "_compile_config", None), "config", {}))
+
+
+def inputs_of_operations(model: keras.Function) -> list[tuple[Any, list[Any]]]:
+    """Each layer or op of a functional model, with the symbolic tensors that it is called on."""
+    return [
+        (node.operation, node.input_tensors) for nodes in model._nodes_by_depth.values() for node in nodes
+    ]
+
+
+def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:
+    op._update_input(0, tensor)
+
+
+def without_xla(model: keras.Model) -> AbstractContextManager:
+    return replaced(model, "_jit_compile", False)
 
 
 def slots_of(optimizer: keras.Optimizer, weight: Any) -> list[keras.Variable]:
@@ -226,3 +308,10 @@ def plain_logs(logs: Any) -> dict[str, Any]:
 
 def current_context() -> Any:
     return eager.context()
+
+
+def call_within(layer: keras.Layer, training: Any, args: Any, kwargs: Any) -> Any:
+    """Call a layer as from a model that was given `training`, whether or not the layer takes that."""
+    context = layer._get_call_context()
+    context.training = training
+    return layer(*args, **kwargs)

@@ -147,10 +147,33 @@ def _probe_move() -> bool:
 
 
 def _probe_reductions() -> bool:
-    metric, one = keras.metrics.MeanMetricWrapper(tf.add), tf.ones([1, 1])
-    loss = keras.losses.MeanSquaredError()
-    hooked = _calls(metric, compat.METRIC_FUNCTION, lambda: metric.update_state(one, one))
-    return hooked and _calls(*compat.LOSS_REDUCTION, lambda: loss(one, one))
+    loss, one, model = keras.losses.MeanSquaredError(), tf.ones([1, 1]), keras.Model()
+    model.compile(None, loss)
+    summed = _calls(*compat.SUMS[0], lambda: keras.ops.sum(one))
+    return (
+        summed
+        and _calls(*compat.LOSS_REDUCTION, lambda: loss(one, one))
+        and compat.compiled_with(model)["loss"] is loss
+    )
+
+
+def _probe_draws() -> bool:
+    one, before = tf.ones([1]), []
+    with compat.patched(compat.VARIABLE_WRITES, lambda write, *args, **kwargs: before.append(write)):
+        keras.random.SeedGenerator(1).next()
+    return bool(
+        before
+        and _calls(*compat.STATELESS_DRAWS[0], lambda: keras.random.dropout(one, 0.5, seed=1))
+        and _calls(*compat.STATELESS_DRAWS[1], lambda: keras.random.normal([1], seed=1))
+        and _calls(*compat.TRACE_CONTEXT, tf.function(lambda: one, autograph=False))
+    )
+
+
+def _probe_layers() -> bool:
+    masking, regularizer = keras.layers.Masking(dtype="float32"), keras.layers.ActivityRegularization(1.0)
+    masked = masking(tf.ones([1, 1, 1]))
+    regularizer(masked)
+    return compat.mask_of(masked) is not None and len(compat.added_losses(regularizer)) == 1
 
 
 #: By what would break: for any training step, and in addition for a user's script.
@@ -166,7 +189,9 @@ SCRIPT_PROBES = {
     "rates (`_get_current_learning_rate`, `_learning_rate`, `_iterations`, `_momentums`)": _probe_rate,
     "the parts of fit (`TFEpochIterator`, `_make_function`, `_should_eval`, `_initial_epoch`)": _probe_fit,
     "optimizers before the codes (`_backend_update_step`, `_velocities`, `_get_variable_index`)": _probe_move,
-    "losses and metrics of the global batch (`reduce_weighted_values`, `_fn`)": _probe_reductions,
+    "losses and metrics of the global batch (`reduce_weighted_values`, `_compile_config`)": _probe_reductions,
+    "one machine's random draws (`stateless_random_uniform_v2`, `make_function_context`)": _probe_draws,
+    "sharing a layer's call (`_keras_mask`, `_losses`)": _probe_layers,
     "finding seeds and an optimizer's slots by their names": _probe_names,
     "checking a data set's order (`_inputs`, `_seed`, `_seed2`, `_tensors`)": _probe_order,
     "errors from inside a graph (`call_function`)": _probe_graph_call,
