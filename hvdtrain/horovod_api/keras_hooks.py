@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from hvdtrain.exchange.formats import FP32
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.gradients import merged
 from hvdtrain.horovod_api.optimizer import exchange_of, is_on_trial, note_use
+from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.compat import AUTOMATIC_XLA, around
 
@@ -24,8 +26,20 @@ def _exchange_before_the_overflow_check(original: Callable, optimizer: Any, *arg
         return None
     note_use(optimizer)
     if exchange := exchange_of(optimizer):
-        return exchange.apply(original, optimizer, *args, **kwargs)
+        share = shares.current()
+        with shares.using(replace(share, weight=1.0) if share and id(optimizer) in share.weighted else share):
+            return exchange.apply(original, optimizer, *args, **kwargs)
     return original(optimizer, *args, **kwargs)
+
+
+@around((keras.optimizers.LossScaleOptimizer, "scale_loss"))
+def _scale_as_one_machine_does(original: Callable, optimizer: Any, loss: Any) -> Any:
+    """A rank's own mean has N times one machine's gradients for each row, and would overflow sooner."""
+    share, scaled = shares.current(), original(optimizer, loss)
+    if not share or share.replay or share.plan.uses_gradients:
+        return scaled
+    share.weighted.add(id(optimizer))
+    return scaled * tf.cast(share.weight, scaled.dtype)
 
 
 @around((keras.Optimizer, "apply"))

@@ -188,7 +188,10 @@ class OptimizerExchange:
             if rule:
                 local_optimizer.step(rule, inner, self.reducer, gradients, variables, update_with)
             else:
-                update_with(self.reducer(gradients, variables))
+                sums = self.reducer(gradients, variables)
+                update_with(
+                    _overflowing_as_halves(sums, variables) if share and inner is not optimizer else sums
+                )
 
         def step(gradients: Sequence[Any]) -> None:
             reduced = tape.were_reduced(gradients, variables)
@@ -218,6 +221,17 @@ def _overflowing_together(gradients: Sequence[Any]) -> list[Any]:
     own = all_finite([tf.cast(each, tf.float32) for each in dense if each is not None])
     finite = allreduce(tf.cast(own, tf.int32), op=Min, name="the overflow check") > 0
     return [scaled(each, tf.where(finite, 1.0, math.nan)) for each in dense]
+
+
+def _overflowing_as_halves(sums: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    """One machine adds a layer's rows in float16, and skips the step where the ranks' sum would not fit."""
+    halves = share.plan.halves if (share := shares.current()) else ()
+    return [
+        tf.where(tf.abs(each) > tf.float16.max, math.inf, each)
+        if isinstance(each, tf.Tensor) and compat.variable_id(variable) in halves
+        else each
+        for each, variable in zip(sums, variables, strict=True)
+    ]
 
 
 def _build(optimizer: keras.Optimizer, variables: list[Any]) -> None:

@@ -152,6 +152,12 @@ class SharedStepFunction:
         if earlier and plan.way == earlier.way and plan.shared.keys() == earlier.shared.keys():
             return
         self.plan = plan
+        leaves = (
+            each for each in compat.layers_of(model) if len(compat.layers_of(each)) == 1 and each.autocast
+        )
+        plan.halves = {
+            compat.variable_id(w) for each in leaves if each.compute_dtype == "float16" for w in each.weights
+        }
         self._functions.clear()
         state.ways[self._kind] = plan.way
         state.adopt_optimizers(model, plan.optimizers)

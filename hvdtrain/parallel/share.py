@@ -39,6 +39,8 @@ class Share:
     key: Any = None
     #: The id of the innermost layer that is running, and how many random draws it has made in this call.
     caller: list[int] = field(default_factory=lambda: [0, 0])
+    #: The ids of the optimizers whose scaled loss has the `weight` in it already.
+    weighted: set[int] = field(default_factory=set)
     #: The joins that have been traced, by the ids of their results.
     joins: dict[int, Any] = field(default_factory=dict)
 
@@ -73,12 +75,15 @@ def _trace_anew_for_each_share(original: Callable, *args: Any, **kwargs: Any) ->
 def gather_one_each(engine: Engine, row: tf.Tensor) -> tf.Tensor:
     """Stack the ranks' tensors. Every rank's loss depends on these, so their gradient is a sum over ranks."""
     share, world = current(), engine.world
-    # The ranks' gradients count by their weights, and this rank's are yet to be multiplied by its own.
-    weight = tf.cast(share.weight if share else 1, row.dtype)
-    row = _scale_gradient(row, tf.math.reciprocal_no_nan(weight))
+
+    def weight() -> tf.Tensor:
+        """The ranks' gradients count by their weights, unless the loss has taken those in meanwhile."""
+        return tf.cast(share.weight if share and not share.weighted else 1, row.dtype)
+
+    row = _scale_gradient(row, lambda: tf.math.reciprocal_no_nan(weight()))
     table = engine.allreduce(tf.scatter_nd([[world.rank]], row[None], [world.size, *row.shape]))
     return _scale_gradient(table, weight)
 
 
-def _scale_gradient(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
-    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: upstream * factor))(tensor)
+def _scale_gradient(tensor: tf.Tensor, factor: Callable[[], tf.Tensor]) -> tf.Tensor:
+    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: upstream * factor()))(tensor)

@@ -89,7 +89,11 @@ def _global_moments(
         return tf.reduce_sum(values if weights is None else values * weights, axes, keepdims=True)
 
     mean = tf.math.divide_no_nan(total(inputs), count)
-    spread = tf.reshape(total(tf.math.squared_difference(inputs, tf.stop_gradient(mean))), [-1])
+    # The path through the mean adds nothing to a first derivative, and costs a pass.
+    centre = (
+        mean if (share := shares.current()) and share.plan.differentiates_twice else tf.stop_gradient(mean)
+    )
+    spread = tf.reshape(total(tf.math.squared_difference(inputs, centre)), [-1])
     mean = tf.reshape(mean, [-1])
 
     return combine(engine, count, mean, spread)[1:]

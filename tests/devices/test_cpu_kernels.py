@@ -1,5 +1,7 @@
 """No slow kernel of TensorFlow's is reached, and the results are those that it would give."""
 
+import os
+import subprocess
 import sys
 
 import keras
@@ -107,3 +109,27 @@ def test_a_recipes_batch_of_one_gets_none_at_its_real_size(tmp_path, recipe):
         (tmp_path / name).parent.mkdir(parents=True)
         keras.utils.save_img(tmp_path / name, np.random.default_rng(0).random([40, 40, 3]))
     assert convolutions(sys.executable, "-c", COMMANDS, recipe, cwd=tmp_path) == []
+
+
+STRIDED = """
+import hvdtrain, numpy as np, keras, tensorflow as tf
+from hvdtrain.parallel.tensorflow import cpu_kernels
+cpu_kernels.use_on_this_rank(on_cpu=True)
+for channels in (1, 2, 3, 4, 5, 8, 12):
+    for strides in ((2, 2), (1, 2)):
+        images = np.random.default_rng(0).normal(size=(5, 8, 8, channels)).astype("float32")
+        kernel = tf.Variable(tf.ones((1, 1, channels, 8)))
+        with tf.GradientTape() as tape:
+            outputs = keras.ops.conv(images, kernel, strides, "same")
+        expected = images[:, :: strides[0], :: strides[1]].sum((0, 1, 2))
+        np.testing.assert_allclose(tape.gradient(outputs, kernel)[0, 0, :, 0], expected, atol=1e-3)
+"""
+
+
+@pytest.mark.extra
+def test_a_strided_1x1_convolution_has_the_right_gradient_without_avx_512():
+    env = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    done = subprocess.run(
+        [sys.executable, "-c", STRIDED], env=env, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr

@@ -264,7 +264,7 @@ def test_validation_scores_the_saved_model_and_only_rank_0_writes(world):
     loss = keras.losses.BinaryCrossentropy()(Y, saved(X)) + sum(saved.losses)
     assert_allclose(history["val_loss"], loss, rtol=1e-5)
     masks = hvd.allgather_object(model.layers[2](tf.ones(99), training=True).numpy().tobytes())
-    assert len(set(masks)) == world.size
+    assert len(set(masks)) == 1
 
 
 @pytest.mark.extra

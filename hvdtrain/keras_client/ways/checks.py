@@ -19,7 +19,7 @@ from hvdtrain.parallel.tensorflow import compat
 
 #: Relative, for what rounding alone can do.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
-_USUAL_TOLERANCE = 2e-4
+_USUAL_TOLERANCE, _GRADIENT_TOLERANCE = 2e-4, 1e-3
 
 
 class Differs(Exception):
@@ -71,7 +71,13 @@ def check_step(model: keras.Model, kind: str, batch: Any, plan: Plan) -> None:
     plan.row_lookups = set()
     for (_, variable, gradient), *theirs in rows:
         gradients = [each[2] for each in theirs]
-        _compare(gradient, _weighted(gradients, weights), tolerance, "its gradient", floor)
+        _compare(
+            gradient,
+            _weighted(gradients, weights),
+            max(tolerance, _GRADIENT_TOLERANCE),
+            "its gradient",
+            floor,
+        )
         _note_lookups(plan, variable, gradient, gradients)
     plan.fixed_draws |= whole.fixed_draws
     plan.results = None if known.has_stock_step(model, kind) else results

@@ -35,6 +35,8 @@ class Plan:
     uses_gradients: bool = False
     #: It takes gradients by tensors, or gradients of gradients.
     differentiates_twice: bool = False
+    #: The ids of the variables whose gradients one machine would compute in float16.
+    halves: set[str] = field(default_factory=set)
     #: Under `balance`, the proportions in which the ranks share the rows.
     slices: list[int] | None = None
     #: The optimizers that the step applies.

@@ -33,6 +33,10 @@ LOSS_REDUCTION = (keras_loss, "reduce_weighted_values")
 #: Whatever convolves in two dimensions, or multiplies matrices, calls these.
 CONVOLUTION = (gen_nn_ops, "conv2d")
 PRODUCTS = ((gen_math_ops, "mat_mul"), (gen_math_ops, "batch_mat_mul_v2"))
+FILTER_GRADIENTS = tuple(
+    (gen_nn_ops, f"{name}_backprop_filter{version}")
+    for name, version in (("conv2d", ""), ("depthwise_conv2d_native", ""), ("conv3d", "_v2"))
+)
 #: Whatever adds up a tensor's values calls these.
 SUMS = ((gen_math_ops, "_sum"), (gen_math_ops, "mean"))
 #: A tf.function keeps a trace for each value of this.

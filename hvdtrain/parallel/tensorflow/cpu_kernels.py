@@ -1,11 +1,13 @@
-"""Steer clear of TensorFlow's slowest CPU kernels.
+"""Steer clear of TensorFlow's slowest CPU kernels, and of a faulty one.
 
 - TensorFlow 2.22 gives a convolution on a batch of one to oneDNN's reference code, which is 300 times slower.
   The same convolution in three dimensions, with a depth of one, gets the usual kernel.
 - On a processor without 16-bit arithmetic, 16-bit convolutions and products are up to ten times slower than
   float32's. They are computed in float32 and rounded, as a GPU accumulates them.
+- oneDNN's filter gradient of a strided 1x1 convolution is wrong, or crashes, where the channels do not fill
+  its vectors (seen in TensorFlow 2.22, with AVX2 and AVX-512). The pixels in use are picked out first.
 
-Other graphs may be on their way into an exported model, so this applies only within `avoiding_slow_kernels`,
+Other graphs may be on their way into an exported model, so the first two apply only within `avoiding_slow_kernels`,
 under a gradient tape, and eagerly.
 """
 
@@ -105,3 +107,18 @@ def _may_meet_reference_code(images: Any) -> bool:
         and images.shape[0] in (1, None)
         and _applies()
     )
+
+
+def _filter_gradient(
+    original: Callable, input: Any, filter_sizes: Any, *args: Any, **options: Any
+) -> tf.Tensor:
+    strides, sides = options.get("strides", [1]), tf.get_static_value(filter_sizes)
+    is_risky = _on_cpu and max(strides) > 1 and sides is not None and max(sides[:-2]) == 1 and sides[-2] % 16
+    if is_risky and compat.uses_onednn() and tf.compat.as_str(options["padding"]) != "EXPLICIT":
+        input = input[tuple(slice(None, None, stride) for stride in strides)]
+        options["strides"] = [1] * len(strides)
+    return original(input, filter_sizes, *args, **options)
+
+
+for _gradient in compat.FILTER_GRADIENTS:
+    compat.around(_gradient)(_filter_gradient)
