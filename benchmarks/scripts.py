@@ -70,7 +70,7 @@ def fit(name: str, options: dict | None, steps: int, output: Path) -> None:
         hvd.distribute(model, **options)
     batch = tf.random.stateless_normal((BATCH, 32, 32, 3), (0, 0)), tf.range(BATCH) % 10
     timer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter() - sum(checking))
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter() - sum(checking))
     )
     model.fit(
         tf.data.Dataset.from_tensors(batch).repeat(WARMUP + steps),

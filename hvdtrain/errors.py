@@ -11,6 +11,10 @@ class HvdtrainError(Exception):
     exit_code = EXIT_FAILED
 
 
+class Diverged(HvdtrainError):
+    """Training has given values that are not finite."""
+
+
 class InputError(HvdtrainError):
     """A flag, a file or the launch is wrong. The message names which, and the cure."""
 

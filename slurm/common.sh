@@ -79,14 +79,17 @@ fi
 
 if [[ $command == python ]]; then
     export DATA_DIR OUTPUT_DIR
-    program=(python "$@")
+    # A script that imports hvdtrain distributes itself. Python's own flags, such as -m, go to Python.
+    if [[ $1 == -[cmu] ]] || { [[ -f $1 ]] && grep -Eq '^\s*(import|from) +hvdtrain' -- "$1"; }; then
+        program=(python "$@")
+    else
+        program=(hvdtrain run ${OUTPUT_DIR:+"--output-dir=$OUTPUT_DIR"} "$@")
+    fi
 else
     # The last of two flags wins, so the user's arguments come after ours.
     program=(hvdtrain "$command" ${DATA_DIR:+"--data-dir=$DATA_DIR"})
     [[ $command == benchmark ]] || program+=(${OUTPUT_DIR:+"--output-dir=$OUTPUT_DIR"})
     program+=("$@")
-    # --restart was meant for the first start. Repeated, it would throw away what the job has done.
-    [[ $command == benchmark || ${SLURM_RESTART_COUNT:-0} == 0 ]] || program+=(--no-restart)
 fi
 
 if [[ -n $warned$terminated ]]; then
@@ -94,7 +97,8 @@ if [[ -n $warned$terminated ]]; then
     say "stopped before training began. If the time limit was the cause, give a longer --time."
     exit 1
 fi
-say "${launch[*]} ${program[*]}"
+# The arguments may hold a token. The run's config.json has them, masked.
+say "${launch[*]} ${program[*]:0:2}"
 "${launch[@]}" "${program[@]}" &
 launcher_pid=$!
 # A signal ends `wait` early. Once the launcher is gone, one more `wait` returns its status.

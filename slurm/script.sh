@@ -1,5 +1,5 @@
 #!/bin/bash
-# Run a Python script of your own. It is requeued if it has an `output_dir` or a `CheckpointCallback`.
+# Run a Keras script of your own, as `hvdtrain run` does. That command's flags may come before the script.
 #
 #   sbatch --nodes=2 --ntasks-per-node=4 slurm/script.sh train.py --epochs 30
 #

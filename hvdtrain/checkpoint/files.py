@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) ->
     """Refuse now, by its flag, a path that could not be written once the work is done."""
     for flag, given in paths.items():
         if given is not None:
+            if "://" in given:
+                raise InputError(f"{flag} takes a local path, not {given}")
             path = Path(given).absolute()
             existing = next(each for each in (path, *path.parents) if os.path.exists(each))
             if existing.is_dir() != (folders or existing != path) or not os.access(existing, os.W_OK):
@@ -59,3 +62,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -17,6 +17,13 @@ def upgrade_info(version: int, step: int, score: float | None, info: dict[str, A
     return _of_a_script(step, info) if "fit" in info else _of_a_command(score, info)
 
 
+def wrote_the_model(info: dict[str, Any], summary: dict[str, Any]) -> bool:
+    """Earlier formats kept no checksum of model.keras. A command owned it, and a script once it had ended."""
+    return "frozen" not in info and (
+        "fit" not in info or summary.get("status", "interrupted") != "interrupted"
+    )
+
+
 def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
     """In format 1 all fits shared the first one's checkpoints, and `initial_epoch` told them apart."""
     fit = info.get("fit", {})

@@ -1,6 +1,7 @@
 """Saving and restoring across ranks. Each writes its own state on its own host, so a save spares the link."""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.checkpoint.store import Arrays, Checkpoint, Store
+from hvdtrain.checkpoint.store import SHARED, Arrays, Checkpoint, Store
 from hvdtrain.cluster import World, supervised
 from hvdtrain.cluster.world import name_ranks
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-SHARED = "shared"
+#: A smaller frozen array is not worth a file of its own.
+_LEAST_FROZEN_BYTES = 1 << 16
 Layout = dict[str, Any]
 _LAYOUT_WORDS = {
     "ranks": "the number of ranks",
@@ -39,6 +41,8 @@ class State:
     per_rank: dict[str, np.ndarray] = field(default_factory=dict)
     #: Different on each rank, and of use only with the same layout.
     private: dict[str, np.ndarray] = field(default_factory=dict)
+    #: The names of the replicated arrays that training leaves alone.
+    frozen: set[str] = field(default_factory=set)
 
 
 class Checkpoints:
@@ -48,8 +52,18 @@ class Checkpoints:
     """
 
     def __init__(
-        self, world: World, folder: Path, *, keep: int = 3, scratch: Callable[[], Path] | None = None
+        self,
+        world: World,
+        folder: Path,
+        *,
+        keep: int = 3,
+        scratch: Callable[[], Path] | None = None,
+        upload: Callable[[], None] | None = None,
     ) -> None:
+        """With `upload`, rank 0 writes all ranks' state, and calls that after each change."""
+        self._upload = upload
+        #: How long the latest write took in the background.
+        self.seconds = 0.0
         self._world, self._store, self._keep = world, Store(folder.absolute(), scratch), keep
         self._scratch = scratch
         self._background = world.background
@@ -83,7 +97,13 @@ class Checkpoints:
 
     def retire(self, folder: Path) -> None:
         """Once the saves so far are written, keep only the last checkpoint in another folder."""
-        self._later(self._prune, Store(folder.absolute(), self._scratch), 1)
+        self._later(self._prune, Store(folder.absolute(), self._scratch), 1, False)
+
+    def thin(self, folder: Path, by: int) -> None:
+        """Drop the weights of an earlier fit, from which the fit `by` has gone on."""
+        if self._world.is_chief:
+            self._later(Store(folder.absolute(), self._scratch).thin, by)
+        self.retire(folder)
 
     def check(self) -> None:
         while self._pending and self._pending[0].done():
@@ -145,18 +165,24 @@ class Checkpoints:
     ) -> None:
         world, own = self._background, {**state.per_rank, **state.private}
         world.barrier()  # No host is still pruning.
-        digest = problem = None
-        if own and not world.is_chief:
+        digest, began = None, time.monotonic()
+        problem = "a cloud folder" if self._upload and own and not world.is_chief else None
+        if own and not (world.is_chief or problem):
             try:
                 digest = self._store.write_apart(step, _part(world.rank), own)
             except OSError as error:
-                problem = error.strerror
+                problem = error.strerror or str(error)
         reports = world.gather((digest, problem, sum(array.nbytes for array in own.values())))
         if problem:
             world.send(own, 0)
         try:
             if world.is_chief:
-                parts: dict[str, Arrays] = {SHARED: state.replicated, **({_part(0): own} if own else {})}
+                large = (
+                    name for name in state.frozen if state.replicated[name].nbytes >= _LEAST_FROZEN_BYTES
+                )
+                frozen = self._store.write_frozen({name: state.replicated[name] for name in sorted(large)})
+                shared = {name: each for name, each in state.replicated.items() if name not in frozen}
+                parts: dict[str, Arrays] = {SHARED: shared, **({_part(0): own} if own else {})}
                 parts |= self._receive({rank: each[1] for rank, each in enumerate(reports) if each[1]})
                 per_rank = {
                     "layout": layout,
@@ -165,13 +191,17 @@ class Checkpoints:
                     "averaged": list(state.per_rank),
                     "parts": {_part(rank): each[0] for rank, each in enumerate(reports) if each[0]},
                 }
-                self._store.write(step, parts.items(), {**info, "per_rank": per_rank}, score)
-                supervised.tell("saved", folder=str(self._store.folder), step=step)
+                self._store.write(
+                    step, parts.items(), {**info, "per_rank": per_rank, "frozen": frozen}, score
+                )
         finally:
             self._prune(self._store, self._keep)
+        self.seconds = time.monotonic() - began
+        if world.is_chief:
+            supervised.tell("saved", folder=str(self._store.folder), step=step)
 
     def _receive(self, problems: dict[int, str]) -> dict[str, Arrays]:
-        if problems and not self._warned:
+        if problems and not (self._warned or self._upload):
             self._warned, where = True, name_ranks(problems, self._world.hosts)
             log.warning(
                 "%s cannot write to %s (%s), so each save sends its state to rank 0 uncompressed",
@@ -179,12 +209,15 @@ class Checkpoints:
             )
         return {_part(rank): self._background.receive(rank) for rank in problems}
 
-    def _prune(self, store: Store, keep: int) -> None:
+    def _prune(self, store: Store, keep: int, keep_best: bool = True) -> None:
         world, steps = self._background, None
         try:
             if world.is_chief:
-                store.prune(keep)
+                store.prune(keep, keep_best=keep_best)
+                store.prune_frozen()
                 steps = store.steps()
+                if self._upload:
+                    self._upload()
         finally:
             steps = world.broadcast(steps)
         if steps is not None:

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.files import write_json
+from hvdtrain.checkpoint.files import file_checksum, write_json
 from hvdtrain.checkpoint.lease import Lease
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.errors import InputError
@@ -22,11 +22,12 @@ class RunFolder:
         """`option` is what the messages call it."""
         self.path, self._option = Path(path), option
         self.config = self.path / "config.json"
-        self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.csv"
         self.epochs = self.path / "epochs.csv"
         self.times = self.path / "times.csv"
         self.model = self.path / "model.keras"
+        #: Takes the final model where `model` is a file of the user's own, which the checksum tells.
+        self.other_model, self._model_checksum = self.path / "model-final.keras", self.path / ".model.sha256"
         self.mistakes = self.path / "mistakes.json"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -34,6 +35,29 @@ class RunFolder:
         self._lock = self.path.absolute() / ".lock"
         self._lease = Lease(self._lock, self.checkpoints.absolute())
         self._config: dict[str, Any] = {}
+
+    @property
+    def summary(self) -> Path:
+        """A script may have written a summary of its own."""
+        usual = self.path / "summary.json"
+        is_foreign = _read(usual) and "stop_reason" not in _read(usual) and self.is_ours()
+        return self.path / "summary-hvdtrain.json" if is_foreign else usual
+
+    def own_files(self) -> list[Path]:
+        tables = [self.metrics, self.epochs, self.times, self.mistakes]
+        models = [self.model, self.other_model, self._model_checksum]
+        return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
+
+    def place_for_the_model(self) -> Path:
+        is_foreign = self.model.exists() and _read(self._model_checksum).get("sha256") != file_checksum(
+            self.model
+        )
+        return self.other_model if is_foreign else self.model
+
+    def claim_the_model(self) -> None:
+        """Note that hvdtrain wrote `model`, and so may replace it."""
+        if self.model.exists():
+            write_json(self._model_checksum, {"sha256": file_checksum(self.model)})
 
     def checkpoints_of(self, fit: int) -> Path:
         """Each fit of a script has a series of its own."""
@@ -105,16 +129,7 @@ class RunFolder:
             self._lease.scratch.mkdir(parents=True, exist_ok=True)
 
     def _move_aside(self) -> Path | None:
-        own = [
-            self.checkpoints,
-            self.summary,
-            self.metrics,
-            self.epochs,
-            self.times,
-            self.model,
-            self.mistakes,
-        ]
-        present = [path for path in (*own, self.tensorboard, self.logs, self.config) if path.exists()]
+        present = [path for path in self.own_files() if path.exists()]
         if not present:
             return None
         names = (Path(f"{self.path.resolve()}.old-{number}") for number in itertools.count(1))

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -12,17 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
 import numpy as np
 import safetensors.numpy
 
 from hvdtrain.checkpoint import migrate
-from hvdtrain.checkpoint.files import sync, writing
+from hvdtrain.checkpoint.files import file_checksum, sync, writing
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
-_MANIFEST = "manifest.json"
+SHARED = "shared"
+_MANIFEST, _FROZEN = "manifest.json", "frozen"
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -39,13 +40,20 @@ class Checkpoint:
     parts: dict[str, str]
 
     def read(self, part: str) -> dict[str, np.ndarray]:
-        return safetensors.numpy.load_file(self._file(part))
+        frozen = self.frozen_files() if part == SHARED else {}
+        arrays = {name: safetensors.numpy.load_file(path)["value"] for name, path in frozen.items()}
+        return arrays | safetensors.numpy.load_file(self._file(part))
+
+    def frozen_files(self) -> dict[str, Path]:
+        """Each is named after its checksum, and serves all checkpoints of the run that hold that array."""
+        folder = _root(self.path.parent) / _FROZEN
+        return {name: _file(folder, digest) for name, digest in self.info.get("frozen", {}).items()}
 
     def has(self, part: str) -> bool:
         """Whether this host has the part, as it was written."""
         expected = self.parts.get(part) or self.info["per_rank"]["parts"].get(part)
         try:
-            return _checksum(self._file(part)) == expected
+            return file_checksum(self._file(part)) == expected
         except OSError:
             return False
 
@@ -92,6 +100,52 @@ class Store:
         sync(self.folder / part)
         return digest
 
+    def write_frozen(self, arrays: Arrays) -> dict[str, str]:
+        """Store each array that the run does not hold yet, and return the checksums, which name the files."""
+        folder = _root(self.folder) / _FROZEN
+        digests: dict[str, str] = {}
+        for name, array in arrays.items():
+            content = safetensors.numpy.save({"value": np.asarray(array, order="C")})
+            path = _file(folder, digests.setdefault(name, hashlib.sha256(content).hexdigest()))
+            with writing(path):
+                if not (path.exists() and file_checksum(path) == digests[name]):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    (scratch := self._scratch() / path.name).write_bytes(content)
+                    sync(scratch)
+                    scratch.rename(path)
+                    sync(folder)
+        return digests
+
+    def thin(self, by: int) -> None:
+        """Keep the last checkpoint's history and scalars only, as a later fit has gone on from its weights."""
+        with suppress(_Damaged):
+            for path in self._newest_first()[:1]:
+                old, scratch = _read_manifest(path), self._scratch()
+                if "superseded_by" in old.info:
+                    return
+                scalars = {name: each for name, each in old.read(SHARED).items() if not each.shape}
+                info = {
+                    **old.info,
+                    "superseded_by": by,
+                    "frozen": {},
+                    "per_rank": {**old.info["per_rank"], "bytes": 0},
+                }
+                self.write(old.step + 1, [(SHARED, scalars)], info, None)
+                shutil.rmtree(path.rename(scratch / f"{path.name}.deleted"))
+
+    def prune_frozen(self) -> None:
+        root, used = _root(self.folder), set()
+        if not (files := set((root / _FROZEN).glob("*.safetensors"))):
+            return
+        with suppress(
+            _Damaged
+        ):  # A damaged checkpoint may yet be restored, so nothing goes while there is one.
+            for folder in (root, *root.glob("fit-*")):
+                for path in Store(folder)._newest_first():
+                    used |= set(_read_manifest(path).frozen_files().values())
+            for path in files - used:
+                path.rename(self._scratch() / path.name).unlink()
+
     def prune_apart(self, parts: str, steps: list[int]) -> None:
         """Of the parts that match a pattern, delete all but those of these steps."""
         with suppress(OSError):
@@ -117,10 +171,10 @@ class Store:
             scratch.replace(old.path / _MANIFEST)
             sync(old.path)
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, *, keep_best: bool = True) -> None:
         """Delete all but the last `keep` checkpoints and the best."""
         scratch, paths = self._scratch(), self._newest_first()
-        for path in set(paths[keep:]) - set(self._best_first()[:1]):
+        for path in set(paths[keep:]) - set(self._best_first()[: int(keep_best)]):
             with writing(path):
                 # Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint.
                 shutil.rmtree(path.rename(scratch / f"{path.name}.deleted"))
@@ -182,6 +236,10 @@ class Store:
         return None
 
 
+def _root(folder: Path) -> Path:
+    return folder.parent if folder.name.startswith("fit-") else folder
+
+
 def _step(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
@@ -191,17 +249,20 @@ def _file(folder: Path, part: str) -> Path:
 
 
 def _write_part(path: Path, arrays: Arrays) -> str:
-    content = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    return hashlib.sha256(content).hexdigest()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """From the arrays' own memory, with no copy of the whole."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(
+            {name: np.asarray(array, order="C") for name, array in arrays.items()}, path
+        )
+    except safetensors.SafetensorError as error:
+        path.unlink(missing_ok=True)
+        raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+    with suppress(OSError):
+        path.chmod(mode)  # safetensors makes the file private, whatever the umask.
+    sync(path)
+    return file_checksum(path)
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -233,10 +294,10 @@ def _read_manifest(path: Path) -> Checkpoint:
 
 
 def _verified(checkpoint: Checkpoint) -> Checkpoint:
-    for part, expected in checkpoint.parts.items():
-        path = _file(checkpoint.path, part)
+    files = {_file(checkpoint.path, part): expected for part, expected in checkpoint.parts.items()}
+    for path, expected in (files | {each: each.stem for each in checkpoint.frozen_files().values()}).items():
         try:
-            digest = _checksum(path)
+            digest = file_checksum(path)
         except OSError as error:
             raise _Damaged(f"{path.name}: {error.strerror}") from error
         if digest != expected:

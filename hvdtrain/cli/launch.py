@@ -1,8 +1,10 @@
 """`hvdtrain launch`: its flags."""
 
+import argparse
 import os
 import shlex
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from hvdtrain.checkpoint.files import check_writable
@@ -28,7 +30,17 @@ def parse_job(argv: list[str]) -> Job:
         usage="%(prog)s -H HOST:N,... [flags] -- COMMAND...",
         description="Run a command under mpirun, and after a failure again, on the hosts that still answer.",
     )
-    listing = parser.add_mutually_exclusive_group(required=True)
+    add_flags(parser, required=True)
+    end = argv.index("--") if "--" in argv else len(argv)
+    if not (command := argv[end + 1 :]) and not {"-h", "--help"} & set(argv):
+        parser.error("give the command after --, as in: hvdtrain launch -H a:4,b:4 -- hvdtrain resnet")
+    flags = parser.parse_args(argv[:end])
+    slots = read_slots(flags)
+    return make_job(parser, flags, slots, command)
+
+
+def add_flags(parser: Parser, *, required: bool) -> None:
+    listing = parser.add_mutually_exclusive_group(required=required)
     listing.add_argument("-H", "--hosts", metavar="HOST:N,...", help="the hosts, with the ranks for each")
     listing.add_argument("--hostfile", metavar="FILE", help="the same, with a line for each host")
     for name, parse, default, metavar, text in (
@@ -53,13 +65,15 @@ def parse_job(argv: list[str]) -> Job:
         metavar="TEXT",
         help='as in --mpi-args="-x MY_VARIABLE"',
     )
-    end = argv.index("--") if "--" in argv else len(argv)
-    if not (command := argv[end + 1 :]) and not {"-h", "--help"} & set(argv):
-        parser.error("give the command after --, as in: hvdtrain launch -H a:4,b:4 -- hvdtrain resnet")
-    flags = parser.parse_args(argv[:end])
+
+
+def read_slots(flags: argparse.Namespace) -> Counter[str]:
+    return read_hostfile(flags.hostfile) if flags.hosts is None else parse_hosts(flags.hosts)
+
+
+def make_job(parser: Parser, flags: argparse.Namespace, slots: Counter[str], command: list[str]) -> Job:
     if (outer := find_launch()) and outer.size != 1:
-        raise InputError(f"hvdtrain launch starts the ranks itself: run it once, not under {outer.launcher}")
-    slots = read_hostfile(flags.hostfile) if flags.hosts is None else parse_hosts(flags.hosts)
+        raise InputError(f"{parser.prog} starts the ranks itself: run it once, not under {outer.launcher}")
     if len(slots) < flags.min_hosts:
         raise InputError(
             f"{flags.hostfile or '-H'} lists {len(slots)} hosts, and --min-hosts is {flags.min_hosts}"

@@ -9,9 +9,11 @@ from typing import NoReturn
 from hvdtrain import __version__
 from hvdtrain.cli.parser import suggestion
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.masking import masked
 from hvdtrain.recipes import RECIPES
 
 COMMANDS = {
+    "run": "distribute a Keras script with no line changed: hvdtrain run -np 4 train.py",
     "train": "train your own recipe: hvdtrain train my_module:recipe",
     "launch": "run a command on several hosts, and keep it going when one fails",
     "benchmark": "measure a model's throughput and scaling efficiency",
@@ -30,12 +32,17 @@ def main(argv: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
+    hook = sys.excepthook
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except HvdtrainError as error:
-        print(f"hvdtrain: error: {error}", file=sys.stderr)
+        if sys.excepthook is not hook:  # A script's job has begun, and reports the error once for all ranks.
+            raise
+        print(masked(f"hvdtrain: error: {error}"), file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
+        if sys.excepthook is not hook:
+            raise
         return 130
     except BrokenPipeError:
         # Python flushes stdout again on the way out, and would report the closed pipe.

@@ -7,31 +7,54 @@ import signal
 import sys
 import threading
 import traceback
+from types import TracebackType
 from typing import NoReturn
 
 from hvdtrain.cluster import library, supervised
 from hvdtrain.errors import EXIT_FAILED, HvdtrainError
+from hvdtrain.masking import masked
 
 _ABORT_SECONDS = 5
+_RUNNER = "hvdtrain/runner/script.py"
 _aborting = threading.Lock()
 
 
 def explain(error: BaseException, where: str) -> tuple[str, int]:
     """Return the message and exit status for an error. `where` names the rank, or is empty."""
-    prefix = f"{where}: " if where else ""
+    message, status = _explain(error)
+    return masked(f"{where}: {message}" if where else message), status
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, HvdtrainError):
-        return f"{prefix}{error}", error.exit_code
+        return str(error), error.exit_code
     if isinstance(error, KeyboardInterrupt):
-        return f"{prefix}interrupted", 128 + signal.SIGINT
+        return "interrupted", 128 + signal.SIGINT
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else EXIT_FAILED
-        return f"{prefix}exited early: {error.code}", status
+        return f"exited early: {error.code}", status
     # By name, so as not to import TensorFlow.
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
         cause = "out of memory. Lower --batch-size, or start fewer ranks on this host."
     else:
         cause = "unexpected error."
-    return f"{prefix}{cause}\n{''.join(traceback.format_exception(error)).rstrip()}", EXIT_FAILED
+    return f"{cause}\n{as_text(error)}", EXIT_FAILED
+
+
+def as_text(error: BaseException) -> str:
+    """Its traceback, which under `hvdtrain run` begins in the script, as it would under `python`."""
+    return "".join(
+        traceback.format_exception(type(error), error, in_the_script(error.__traceback__))
+    ).rstrip()
+
+
+def in_the_script(trace: TracebackType | None) -> TracebackType | None:
+    later = trace
+    while later and not later.tb_frame.f_code.co_filename.endswith(_RUNNER):
+        later = later.tb_next
+    while later and later.tb_frame.f_code.co_filename.endswith(_RUNNER):
+        later = later.tb_next
+    return later or trace
 
 
 def record(message: str) -> None:

@@ -78,7 +78,8 @@ def start(*, stall_timeout: float = 300, members: Any = None) -> World:
 
     def end_job(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if find_launch() is None and not isinstance(error, HvdtrainError):
-            previous_hook(kind, error, trace)
+            error.__traceback__ = failure.in_the_script(trace)
+            previous_hook(kind, error, error.__traceback__)
             return
         status = _handle(error)
         if isinstance(error, HvdtrainError):

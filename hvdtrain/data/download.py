@@ -9,6 +9,7 @@ from pathlib import Path
 from hvdtrain.data.cache import cache_dir
 from hvdtrain.errors import InputError
 from hvdtrain.locks import lock
+from hvdtrain.masking import masked
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def fetch_cifar10(folder: Path | None = None, *, bar: bool = True) -> Path:
 
 def _no_download(url: str, reason: str, folder: Path) -> str:
     return (
-        f"Cannot download CIFAR-10 from {url} ({reason}). To supply it, do one of these:\n"
+        f"Cannot download CIFAR-10 from {masked(url)} ({masked(reason)}). To supply it, do one of these:\n"
         "  where there is a network, run `hvdtrain data fetch cifar10 DIR`, then give --data-dir DIR\n"
         f"  copy {ARCHIVE} into {folder}\n"
         "  set HVDTRAIN_CIFAR10_URL to a mirror of that file\n"

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.exchange.formats import BF16, CODES, FP16, FP32, ROTATED, WireFormat
+from hvdtrain.exchange.formats import BF16, CODES, FORMATS, FP16, FP32, ROTATED, WireFormat
 from hvdtrain.parallel.tensorflow.graph_codecs import float_type
 
 
@@ -46,6 +46,8 @@ class Compression:
 
 
 def checked_wire(compression: Any) -> WireFormat:
+    if isinstance(compression, str) and compression.strip().lower() in FORMATS:
+        return FORMATS[compression.strip().lower()]
     if type(compression) is not Compressor:
         raise NotImplementedError(
             f"hvdtrain does not support compression={compression!r}: "

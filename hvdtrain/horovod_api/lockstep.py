@@ -72,6 +72,8 @@ class Meeting(NamedTuple):
     filler: JoinFiller | None = None
     #: The seconds that rank 0 gave.
     clock: float = 0.0
+    #: Of a meeting that is not full, the ranks that were at this place.
+    present: Sequence[int] = ()
 
 
 class _Arrival(NamedTuple):
@@ -106,7 +108,7 @@ class Lockstep:
             return Meeting(True, request, clock=clock)
         if self._final:
             if attendance or place == END:
-                return Meeting(False)
+                return Meeting(False, present=[self._world.rank])
             raise self._final
         hashes, milliseconds = [_hash(place), _hash(repr(value))], round(1000 * clock) * self._world.is_chief
         own = np.array([*hashes, *(each in request for each in Request), milliseconds], np.uint64)
@@ -122,7 +124,9 @@ class Lockstep:
             if not (loosest := max(arrivals, key=lambda each: each.attendance)).attendance:
                 return self._without_the_joined(arrivals)
             if place == loosest.place:
-                return Meeting(False)
+                return Meeting(
+                    False, present=[rank for rank, each in enumerate(arrivals) if each.place == place]
+                )
 
     @contextmanager
     def before(self, place: str, shape: Any = None, filler: tuple = ()) -> Iterator[None]:

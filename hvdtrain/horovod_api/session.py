@@ -39,6 +39,16 @@ class RunningFit:
     validating: bool = False
 
 
+@dataclass(frozen=True)
+class Script:
+    """Under `hvdtrain run`: the `Options` with which every model is distributed, and the ranks' one seed."""
+
+    options: Any
+    seed: int
+    #: Undoes all that was done for a script that knows nothing of ranks.
+    leave_alone: Callable[[], None]
+
+
 class Session:
     """All of the job's state in this process."""
 
@@ -82,7 +92,10 @@ class Session:
         self.op_numbers = itertools.count(1)
         #: While a step is being tried, this takes what it gives its optimizers.
         self.take_update: Callable[[keras.Optimizer, Any, Any], None] | None = None
-        self.has_warned_of_uneven_epochs = False
+        self.script: Script | None = None
+        #: The `FileSystems`, once a file has been changed.
+        self.file_systems: Any = None
+        self.has_warned_of_uneven_epochs = self.has_warned_of_unequal_batches = False
         synchronize_batch_norm(self.replica)
         compat.install_patches()
 
@@ -134,6 +147,9 @@ def init(
     global _session
     refuse("init", process_sets=(process_sets or None, None))
     if _session is not None:
+        if script := _session.script:
+            _session.script = None
+            script.leave_alone()
         return
     if _mpi_has_ended:
         raise HvdtrainError("hvd.init() cannot follow hvd.shutdown(): MPI starts only once in a process")
@@ -179,6 +195,11 @@ def _at_exit() -> None:
         # It is too late to set this rank's exit status. The ranks that were left waiting set theirs.
         with contextlib.suppress(SystemExit):
             sys.excepthook(type(error), error, None)
+
+
+def barrier() -> None:
+    """Wait for all ranks."""
+    current().lockstep.meet("hvd.barrier()")
 
 
 def is_initialized() -> bool:

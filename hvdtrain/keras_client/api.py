@@ -1,8 +1,9 @@
 """`distribute`."""
 
 import os
+import secrets
 import signal
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
@@ -12,7 +13,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.compression import Compression, Compressor, checked_wire
-from hvdtrain.keras_client import hooks  # noqa: F401
+from hvdtrain.keras_client import hooks, saving  # noqa: F401
 from hvdtrain.keras_client.state import ModelState, Options
 from hvdtrain.reporting import logs
 from hvdtrain.trainer.run import RunOptions
@@ -38,6 +39,7 @@ def distribute(
     outer_momentum: float | None = None,
     checkpoint_every: int | str | None = None,
     keep_checkpoints: int = 3,
+    restart: bool = False,
 ) -> Model:
     """Make `model.fit`, `evaluate` and `predict` share each batch among the ranks, and return the model.
 
@@ -45,49 +47,60 @@ def distribute(
     With `output_dir`, the script writes a run folder there, and goes on from it when it is run again. The
     other options are the commands' flags of the same names.
     """
-    given = {name: value for name, value in locals().items() if name in DECLARED and value is not None}
+    given = {name: value for name, value in locals().items() if name != "model" and value is not None}
     keras_2.check_model(distribute, model)
-    chosen = {name: _parsed(name, value) for name, value in given.items() if name != "compression"}
-    settings = settle_strategy(Settings(**chosen), chosen, keyword)
-    if checkpoint_every and not output_dir:
-        raise ValueError("checkpoint_every needs an output_dir")
-    if settings.balance and sharded:
-        raise ValueError("balance cuts a batch that all ranks hold, so it cannot go with sharded")
-    session = sessions.current()
-    strategy_settings = {"name": settings.strategy, **strategy_options(settings)}
-    folder = Path(output_dir or "").expanduser()
-    run = RunOptions(
-        folder=folder, every=settings.checkpoint_every, keep=settings.keep_checkpoints, spell=keyword
-    )
-    options = Options(
-        wire=None if compression == "auto" else checked_wire(compression),
-        sharded=bool(sharded),
-        balance=settings.balance,
-        sync_batch_norm=settings.sync_batch_norm,
-        async_strategy=strategy_settings
-        if settings.strategy != "allreduce" and session.world.size > 1
-        else None,
-        run=run if output_dir else None,
-    )
-    session.lockstep.meet("hvd.distribute()")
-    # Only rank 0's folder matters.
-    session.world.require_same({**vars(options), "run": options.run and (run.every, run.keep)})
-    if options.async_strategy:
-        session.prefer_engine("mpi")
-    if options.async_strategy and session.replica.engine.name != "mpi":
-        with session.world.raise_together():
-            raise InputError(
-                f'strategy="{settings.strategy}" runs on the mpi engine: use hvd.init(engine="mpi")'
-            )
-    if output_dir:
-        cluster.catch_signals([signal.SIGUSR1])  # One that comes between fits stops the next.
+    session, options = sessions.current(), make_options(given, keyword)
     if model in session.models:
         session.models[model].configure(options)
     else:
         session.models[model] = ModelState(options)
     model.train_function = model.test_function = model.predict_function = None
-    logs.to_console(session.world.rank)
     return model
+
+
+def make_options(given: dict[str, Any], spell: Callable[..., str], *, follows_chief: bool = False) -> Options:
+    """Check the arguments of `distribute` or the flags of `hvdtrain run`, and prepare the job. Collective."""
+    compression, sharded = given.get("compression", "none"), bool(given.get("sharded"))
+    unparsed = ("compression", "sharded", "output_dir")
+    chosen = {name: _parsed(name, value) for name, value in given.items() if name not in unparsed}
+    settings = settle_strategy(Settings(**{"sync_batch_norm": True, **chosen}), chosen, spell)
+    folder = os.fspath(given.get("output_dir") or "")
+    if (settings.checkpoint_every or settings.restart) and not folder:
+        raise ValueError(f"{'restart' if settings.restart else 'checkpoint_every'} needs an output_dir")
+    if settings.balance and sharded:
+        raise ValueError("balance cuts a batch that all ranks hold, so it cannot go with sharded")
+    session, world = sessions.current(), sessions.current().world
+    strategy = {"name": settings.strategy, **strategy_options(settings)}
+    saves = {
+        "every": settings.checkpoint_every,
+        "keep": settings.keep_checkpoints,
+        "restart": settings.restart,
+    }
+    options = Options(
+        wire=None if compression == "auto" else checked_wire(compression),
+        sharded=sharded,
+        follows_chief=follows_chief,
+        balance=settings.balance,
+        sync_batch_norm=settings.sync_batch_norm,
+        async_strategy=strategy if settings.strategy != "allreduce" and world.size > 1 else None,
+        run=RunOptions(folder=folder, spell=spell, **saves) if folder else None,  # type: ignore[arg-type]
+    )
+    session.lockstep.meet("hvd.distribute()")
+    world.require_same({**vars(options), "run": folder and saves})  # Only rank 0's folder matters.
+    if session.op_seed is None:
+        session.op_seed = world.broadcast(secrets.randbelow(2**31))
+    if options.async_strategy:
+        session.prefer_engine("mpi")
+        if session.replica.engine.name != "mpi":
+            with world.raise_together():
+                raise InputError(
+                    f"{spell('strategy', settings.strategy)} runs on the mpi engine: use "
+                    'hvd.init(engine="mpi")'
+                )
+    if folder:
+        cluster.catch_signals([signal.SIGUSR1])  # One that comes between fits stops the next.
+    logs.to_console(world.rank)
+    return options
 
 
 def _parsed(name: str, value: Any) -> Any:

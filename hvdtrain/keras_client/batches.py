@@ -15,16 +15,15 @@ from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel.share import Rows
+from hvdtrain.parallel.tensorflow import compat
 
 log = logging.getLogger(__name__)
 
 #: Under partial exchange, a meeting would wait behind the parts in flight. So few steps have one.
 _STEPS_PER_MEETING = 20
 _MISMATCH = (
-    "the ranks have different batches, so they cannot share them. Under distribute every rank passes all of "
-    "the data, in the same order: call keras.utils.set_random_seed(0) before making the data, or give each "
-    "shuffle and random label one seed, as in dataset.shuffle(n, seed=0). If each rank is meant to have its "
-    "own data, pass sharded=True to distribute"
+    "the ranks have different batches, so they cannot share them: {}. Under distribute every rank passes "
+    "all of the data, in the same order. If each is meant to have its own, pass sharded=True to distribute"
 )
 
 
@@ -32,7 +31,7 @@ class BatchAgreement:
     def __init__(self, state: ModelState, kind: str) -> None:
         self._state, self._kind = state, kind
         self._rows = tf.Variable([0, 1, 1], trainable=False) if state.options.sharded else None
-        self._has_warned = False
+        self._has_warned = self._differs = False
         #: The rows of the latest batch, over all ranks, and whether its step's way is to be checked.
         self.total, self.checks = 0, False
 
@@ -49,7 +48,7 @@ class BatchAgreement:
         skips = (
             trains and state.options.async_strategy and is_sliced and state.steps % _STEPS_PER_MEETING != 1
         )
-        if world.size == 1 or (skips and not sharded):
+        if world.size == 1 or (skips and not (sharded or state.randomness or self._differs)):
             return batch
         request = state.asking | (Request.INTERRUPT if world.interrupted else Request.NONE)
         request |= Request.CHECK if wants_check and world.is_chief else Request.NONE
@@ -58,7 +57,7 @@ class BatchAgreement:
         exact = [
             x
             for x in slices.tensors_in(inputs)
-            if not (is_sliced and _may_be_pixels(x) and labels is not None)
+            if not (trains and is_sliced and _may_be_pixels(x) and labels is not None)
         ]
         value = (
             None if sharded else (int(slices.rows_in(batch)), slices.fingerprint([labels, weights, exact]))
@@ -69,12 +68,30 @@ class BatchAgreement:
         state.asked, state.heard_clock = state.asked | meeting.requests, meeting.clock
         self.checks |= Request.CHECK in meeting.requests
         if not meeting.same:
-            marks = world.allgather(slices.fingerprint(inputs if labels is None else labels))
-            if len(set(marks)) > 1:
-                raise agreed(InputError(_MISMATCH))
-            batch = world.broadcast(batch)
+            batch = self._take_the_chiefs(batch, inputs if labels is None else labels)
         state.meter.wait_seconds += (time.perf_counter() - began) * trains
         return batch
+
+    def _take_the_chiefs(self, batch: Any, labels: Any) -> Any:
+        session, state, self._differs = sessions.current(), self._state, True
+        own = slices.fingerprint(labels), state.randomness, compat.global_seed()
+        marks, causes, seeds = map(set, zip(*session.world.allgather(own), strict=True))
+        if len(marks) > 1 and not (state.options.follows_chief or (len(causes) == 1 and state.randomness)):
+            if seeds == {None}:
+                cause = "if they are made at random, call keras.utils.set_random_seed(0) first"
+            elif len(seeds) > 1:
+                cause = "keras.utils.set_random_seed was given another seed on each rank"
+            else:
+                cause = "set_random_seed has one seed, so the ranks' data differ, or a seed of their own does"
+            raise agreed(InputError(_MISMATCH.format(cause)))
+        if session.world.is_chief and not session.has_warned_of_unequal_batches:
+            session.has_warned_of_unequal_batches = True
+            cause = state.randomness.partition("\n")[0] or "they are made at random"
+            log.warning(
+                "the ranks' batches differ, as %s. Rank 0's count, and it sends them to the others", cause
+            )
+        with session.world.long_phase("sending rank 0's batch"):
+            return session.world.broadcast(batch)
 
     def settle(self, batch: Any, plan: Plan | None) -> tuple[str, Any]:
         """Return the way for this batch, and what the step is to be given."""

@@ -1,5 +1,6 @@
-"""What Keras's own callbacks remember from one epoch to the next."""
+"""What callbacks remember between epochs: Keras's own, and any with `get_state` and `set_state`."""
 
+import inspect
 import numbers
 import os
 from collections import Counter
@@ -29,10 +30,12 @@ class CallbackState:
     def __init__(self, callbacks: list[Any]) -> None:
         self._given, self._named, seen = callbacks, {}, Counter[type]()
         for callback in callbacks:
-            if kind := next((each for each in _KINDS if isinstance(callback, each)), None):
+            known = next((each for each in _KINDS if isinstance(callback, each)), None)
+            if kind := type(callback) if _keeps_state(callback) else known:
                 seen[kind] += 1
                 self._named[f"{kind.__name__}-{seen[kind]}"] = callback
         self._loggers = {k: v for k, v in self._named.items() if isinstance(v, keras.callbacks.CSVLogger)}
+        self._loggers = {name: each for name, each in self._loggers.items() if not _keeps_state(each)}
 
     def keep_logs(self, saved: dict[str, Any], stack: ExitStack, *, finished: bool, cut: bool) -> None:
         """Before a resumed fit begins, when a CSVLogger would empty its file. `cut` drops later rows."""
@@ -50,8 +53,12 @@ class CallbackState:
 
     def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The part that is JSON, and the arrays."""
-        saved, arrays = {}, {}
+        saved: dict[str, Any] = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, callback in self._named.items():
+            if _keeps_state(callback):
+                saved[name] = {"state": _packed(callback.get_state(), f"callbacks/{name}", arrays)}
+                continue
             first = self._at_first[name]
             saved[name] = {k: v for k, v in _numbers(callback).items() if first.get(k) != v}
             for index, weight in enumerate(getattr(callback, "best_weights", None) or ()):
@@ -60,9 +67,58 @@ class CallbackState:
 
     def restore(self, saved: dict[str, Any], arrays: Arrays) -> None:
         for name in self._named.keys() - self._loggers.keys():
+            if _keeps_state(self._named[name]):
+                if "state" in saved.get(name, {}):
+                    self._named[name].set_state(_unpacked(saved[name]["state"], arrays))
+                continue
             vars(self._named[name]).update(saved.get(name, {}))
             if count := sum(key.startswith(f"callbacks/{name}/") for key in arrays):
                 self._named[name].best_weights = [arrays[f"callbacks/{name}/{i}"] for i in range(count)]
+
+
+def stopping_rules(callbacks: list[Any]) -> list[str]:
+    """The callbacks that may end a fit, each with the settings that its constructor took."""
+    rules = []
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.EarlyStopping) or not type(callback).__module__.startswith(
+            ("keras.", "hvdtrain.")
+        ):
+            given = {
+                name: getattr(callback, name, None) for name in inspect.signature(type(callback)).parameters
+            }
+            given |= {_NOT_STATE: abs(given[_NOT_STATE])} if given.get(_NOT_STATE) else {}  # type: ignore[arg-type]
+            rules.append(
+                f"{type(callback).__name__}{[v for v in given.values() if isinstance(v, numbers.Real)]}"
+            )
+    return rules
+
+
+def _keeps_state(callback: Any) -> bool:
+    return hasattr(callback, "get_state") and hasattr(callback, "set_state")
+
+
+def _packed(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """As JSON, with a reference in place of each array, which is added to `arrays`."""
+    if isinstance(value, dict):
+        return {"items": [_packed(list(each), name, arrays) for each in value.items()]}
+    if isinstance(value, list | tuple):
+        return [_packed(each, name, arrays) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if (array := np.array(value)).dtype.kind in "OSU":
+        raise TypeError(
+            f"get_state of {name} holds a {type(value).__name__}: use numbers, text, arrays, lists and dicts"
+        )
+    arrays[key := f"{name}/{len(arrays)}"] = array
+    return {"array": key}
+
+
+def _unpacked(value: Any, arrays: Arrays) -> Any:
+    if isinstance(value, list):
+        return [_unpacked(each, arrays) for each in value]
+    if isinstance(value, dict):
+        return arrays[value["array"]] if "array" in value else dict(_unpacked(value["items"], arrays))
+    return value
 
 
 def as_json(logs: dict[str, Any] | None) -> dict[str, Any]:

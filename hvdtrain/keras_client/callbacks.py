@@ -1,5 +1,6 @@
 """A call's list of callbacks, as each rank runs it."""
 
+import numbers
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +16,9 @@ _CHIEF_ONLY = tuple(
 
 
 @contextmanager
-def own_callbacks(arguments: dict[str, Any], *, chief_writes: bool = False) -> Iterator[list[Any]]:
+def own_callbacks(
+    arguments: dict[str, Any], *, chief_writes: bool = False, shares_attributes: bool = False
+) -> Iterator[list[Any]]:
     """The call's callbacks, in a list that can be changed for as long as the call lasts.
 
     With `chief_writes`, the other ranks go without those that write or print.
@@ -27,12 +30,34 @@ def own_callbacks(arguments: dict[str, Any], *, chief_writes: bool = False) -> I
             callbacks = given.callbacks = list(given.callbacks)
         else:
             callbacks = arguments["callbacks"] = keras.tree.flatten(given) if given else []
+        # Under `hvdtrain run` every rank has them all, as files and output are made single further down.
+        writers = [each for each in callbacks if isinstance(each, _CHIEF_ONLY)]
+        if sessions.current().script:
+            chief_writes, writers = False, []
+            if sessions.rank():
+                callbacks[:] = [
+                    each for each in callbacks if not isinstance(each, keras.callbacks.RemoteMonitor)
+                ]
         if chief_writes and sessions.rank():
             callbacks[:], arguments["verbose"] = [c for c in callbacks if not isinstance(c, _CHIEF_ONLY)], 0
             if keras.config.is_interactive_logging_enabled():
                 keras.config.disable_interactive_logging()
                 stack.callback(keras.config.enable_interactive_logging)
         yield callbacks
+        if chief_writes and shares_attributes and sessions.is_distributed():
+            _copy_attributes_from_chief(writers)
+
+
+def _copy_attributes_from_chief(writers: list[Any]) -> None:
+    """Such as a `ModelCheckpoint`'s `best`, which the script may read on any rank."""
+    own = [
+        (type(each).__name__, {k: v for k, v in vars(each).items() if isinstance(v, numbers.Real)})
+        for each in writers
+    ]
+    chiefs = sessions.current().world.broadcast(own)
+    if [name for name, _ in chiefs] == [name for name, _ in own]:
+        for callback, (_, attributes) in zip(writers, chiefs, strict=True):
+            vars(callback).update(attributes)
 
 
 def callback_list(

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -38,7 +37,7 @@ class CheckpointCallback(Callback):
             every = None if every is None else interval(str(every))
         except ValueError as error:
             raise ValueError(f"CheckpointCallback got every={every!r}: {error}") from None
-        folder = Path(directory).expanduser()
+        folder = os.fspath(directory)
         self.options = RunOptions(folder=folder, every=every, keep=keep, spell=_spell, writes_files=False)
 
     # `fit` calls none of the following. They serve a loop of the script's own that calls its callbacks.

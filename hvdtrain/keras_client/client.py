@@ -14,12 +14,14 @@ from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.horovod_api import fits
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.fit_callbacks import Logs
+from hvdtrain.horovod_api.fit_callbacks import Logs, optimizers_of
 from hvdtrain.horovod_api.lockstep import Attendance, Meeting, Request
 from hvdtrain.horovod_api.optimizer import innermost
 from hvdtrain.keras_client.callback_state import as_json
-from hvdtrain.keras_client.epochs import Call, Epochs, take
+from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
+from hvdtrain.keras_client.fit_identity import FitIdentity
 from hvdtrain.keras_client.fit_progress import FitProgress
+from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, settle_epoch
 from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel import balance
@@ -59,6 +61,12 @@ class FitClient:
         #: Whether an epoch's steps are done and its validation is not, and whether the data have ended.
         self._awaits_validation = self._out_of_data = False
         self._last_logs: Logs = None
+        self._run: Run | None = None
+        self.identity: FitIdentity | None = None
+        self._allowed: list[str] = []
+        #: The first step whose loss was not finite.
+        self._bad_step: int | None = None
+        self._scores = StepScores(model)
         self._records, self._first_step = False, 0
 
     @property
@@ -66,13 +74,15 @@ class FitClient:
         return self.position.step - self._first_step
 
     def begin(self, run: Run | None, finished: bool = False) -> None:
-        model, state, progress = self.model, self.state, self.progress
-        self._records, self._first_step = bool(run and run.options.writes_files), self.position.step
+        model, state, progress, found = self.model, self.state, self.progress, run.found if run else None
+        self._run, self._records = run, bool(run and run.options.writes_files)
+        self._first_step = self.position.step
         if state:
-            state.begin_fit(model, run.found.info if run and run.found else None)
-        if run and run.found:
+            state.begin_fit(model, found.info if found else None)
+        changes = self._refuse_another_fit()
+        if found:
             self._running.resumed = True
-            progress.keep_logs(run.found.info, self._held, finished=finished)
+            progress.keep_logs(found.info, self._held, finished=finished)
         self._callbacks.callbacks.append(self._epoch_logs)
         compat.set_validation_epochs(model, None)
         model.stop_training = False
@@ -86,13 +96,36 @@ class FitClient:
         self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
         self.replica.start_afresh(model.weights)
         progress.callbacks.begin()
-        if run.found:
-            progress.restore(run, run.restore(self), state)
-            step = self._first_step + run.found.info["fit"]["step"]
-            self.position = Position(**{**run.found.info["position"], "step": step})
-            sample = self._data.replay(progress.epoch - self.planned.start)
+        if found:
+            progress.restore(
+                run, run.restore(self), state, keeps_rates=any("learning_rate" in each for each in changes)
+            )
+            self.position = Position(
+                **{**found.info["position"], "step": self._first_step + found.info["fit"]["step"]}
+            )
+            if (sample := self._data.replay(progress.epoch - self.planned.start)) is not None:
+                self._see(sample)
             if finished:
                 progress.complete_restore(sample, trains=False)
+
+    def _see(self, batch: Any) -> None:
+        """The fit's first batch completes its identity."""
+        if self.identity and not self.identity.has_seen_a_batch:
+            with self._session.world.long_phase("probing the step"):
+                self.identity.see(batch)
+            self._refuse_another_fit()
+
+    def _refuse_another_fit(self) -> list[str]:
+        """Return the changes that are allowed, because the stored run has diverged."""
+        run = self._run
+        if not (run and run.found and self.identity):
+            return []
+        found = self.identity.differences(run.found.info, is_first_fit=run.options.fit == 1)
+        new = [each for each in found if each not in self._allowed]
+        self._allowed += run.refuse_differences(
+            new, lambda each: "learning_rate" in each or each.startswith("the data")
+        )
+        return self._allowed
 
     def batches(self) -> Iterator[Call]:
         model, progress, done = self.model, self.progress, self.position.consumed
@@ -108,7 +141,9 @@ class FitClient:
                 if model.stop_training or self._out_of_data:
                     break
             elif skipped := self._data.skip(call):
+                self._see(skipped[0])
                 progress.complete_restore(skipped[0])
+                self._scores.of(progress.logs, 0)
             else:
                 break
         self._session.world.pause_watchdog()
@@ -120,8 +155,9 @@ class FitClient:
         self._callbacks.on_train_batch_begin(batch.first)
         self._out_of_data = True
         with self._data.reading():
-            if progress.is_restoring:
+            if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
                 batches = iter(taken := take(batches, model.steps_per_execution))
+                self._see(taken[0])
                 progress.complete_restore(taken[0])
             if state:
                 state.clock = self.position.seconds
@@ -149,10 +185,12 @@ class FitClient:
         if state and self._records:
             self.progress.batch_size = self.progress.batch_size or round(examples / steps)
             if self._session.world.is_chief:
-                rate = (
-                    math.nan if model.optimizer is None else float(np.asarray(model.optimizer.learning_rate))
-                )
-                scores = _scalars(self.progress.logs)
+                rate, scores = rate_of(model), self._scores.of(self.progress.logs, first)
+        if self._run and not all(np.isfinite(each).all() for each in losses_in(self.progress.logs)):
+            self._bad_step = self._bad_step or self.steps_taken + steps
+            if state and not state.options.async_strategy:  # All ranks have these logs, and so come here.
+                self.check_finite()
+                self._bad_step = None
         interrupted = Request.INTERRUPT in heard.requests
         return StepResult(steps, examples, rate, scores, input_seconds, interrupted, heard.clock)
 
@@ -174,7 +212,13 @@ class FitClient:
         model.stop_training = progress.stopped = Request.STOP in requests
         progress.history.append((progress.epoch, as_json(logs)))
         progress.epoch, position.epoch, position.consumed = progress.epoch + 1, position.epoch + 1, 0
-        return Evaluated(position.epoch, self._epoch_scores(), None, Request.INTERRUPT in requests)
+        scores = self._epoch_scores()
+        score = scores.get("val_accuracy", -scores["val_loss"] if "val_loss" in scores else math.nan)
+        # The ranks' logs may differ, and they must agree on what is best.
+        score = self._session.world.broadcast(score) if self._run else math.nan
+        return Evaluated(
+            position.epoch, scores, None if math.isnan(score) else score, Request.INTERRUPT in requests
+        )
 
     def end(self) -> None:
         model, state = self.model, self.state
@@ -219,12 +263,24 @@ class FitClient:
         if self._checks:
             fits.check_weights(self.model, "the replica check of fit")
 
+    def check_finite(self) -> None:
+        model, slots = self.model, [v for each in optimizers_of(self.model).values() for v in each.variables]
+        step = min(filter(None, self._session.world.allgather(self._bad_step)), default=None)
+        when = f"at step {step}" if step else f"by step {self.steps_taken}"
+        self.replica.check_finite(
+            [*model.trainable_weights, *slots],
+            f"{when}, in epoch {self.progress.epoch + bool(self.position.consumed)}",
+            model.non_trainable_weights,
+        )
+
     def layout(self) -> dict[str, Any]:
         strategy = self.state and self.state.options.async_strategy
         return self.replica.layout(self._wire(), strategy=strategy and str(strategy))
 
     def snapshot(self) -> Snapshot:
-        return self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
+        snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
+        snapshot.info["identity"] = self.identity and self.identity.stored
+        return snapshot
 
     def describe(self) -> dict[str, Any]:
         state, optimizer, world = self.state, self.model.optimizer, self._session.world
@@ -233,6 +289,7 @@ class FitClient:
         settings = dict(state.options.async_strategy or {})
         settings["strategy"] = settings.pop("name", "allreduce")
         settings["compression"] = self._wire().name if state.options.wire else "auto"
+        settings |= {"epochs": self.planned.stop, "sync_batch_norm": state.options.sync_batch_norm}
         settings["optimizer"] = optimizer and type(innermost(optimizer)).__name__
         return {
             "recipe": Path(sys.argv[0]).name,
@@ -243,6 +300,10 @@ class FitClient:
             "optimizer": settings["optimizer"],
             "global_batch_size": self.progress.batch_size,
             "parameters": sum(math.prod(weight.shape) for weight in self.model.weights),
+            "hyperparameters": {
+                k.removeprefix("the "): v
+                for k, v in (self.identity.settings if self.identity else {}).items()
+            },
             "way": state.ways.get("train"),
             "balance": balance.record(world, state.slices),
         }
@@ -257,7 +318,7 @@ class FitClient:
         """Through the model's own `evaluate`, in which a subclass may prepare the data."""
         if compat.validation_epochs(self.model) is None:
             data = {name.replace("steps", "steps_per_epoch"): value for name, value in given.items()}
-            compat.set_validation_epochs(self.model, compat.epochs_of(self.model, **data))
+            compat.set_validation_epochs(self.model, iterator_for(self.model, self.state, **data))
         self._running.validating, cached = True, {compat.CACHED_VALIDATION: True}
         return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
 
@@ -276,7 +337,7 @@ class FitClient:
             self.model.stop_training, state.asking = False, Request.STOP
 
     def _epoch_scores(self) -> dict[str, float]:
-        scores = _scalars(self.progress.history[-1][1] if self.progress.history else {})
+        scores = scalars(self.progress.history[-1][1] if self.progress.history else {})
         return {name if name.startswith("val_") else f"train_{name}": value for name, value in scores.items()}
 
     def _wire(self) -> WireFormat:
@@ -293,8 +354,3 @@ class _EpochLogs(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.latest = logs
-
-
-def _scalars(logs: Logs) -> dict[str, float]:
-    """A metric with a value for each class is recorded as their mean."""
-    return {name: float(np.mean(value)) for name, value in as_json(logs).items() if np.size(value)}

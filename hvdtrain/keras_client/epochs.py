@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import keras
@@ -11,7 +12,9 @@ import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
+from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.parallel.tensorflow import compat
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ class Call(NamedTuple):
 
 class Epochs:
     def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any) -> None:
-        self._iterator, self._per_call = iterator, model.steps_per_execution
+        self._iterator, self._per_call, self._state = iterator, model.steps_per_execution, state
         self._padded = state if state and state.options.sharded and sessions.is_distributed() else None
         #: Surrounds the reading of a batch, and swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
@@ -45,6 +48,8 @@ class Epochs:
 
     def calls(self) -> Iterator[Call]:
         """The next epoch's. Where its length is unknown, they go on until the caller finds no batch."""
+        if self._state:
+            self._state.randomness = getattr(self._iterator, "randomness", "")
         own = (Call(numbers[0], numbers[-1], batches) for *numbers, batches in self._iterator)
         return self._pad_to_longest_rank(own, self._padded) if self._padded else own
 
@@ -90,6 +95,38 @@ class Epochs:
             state.exhausted, latest = batch is None, latest if batch is None else batch
             yield Call(step, step, iter([latest]))
         state.exhausted = False
+
+
+def iterator_for(model: keras.Model, state: ModelState | None, **data: Any) -> Any:
+    """Keras's iterator. Without a seed, it still shuffles arrays alike on ranks that share their batches."""
+    session = sessions.current()
+    if not (state and sessions.is_distributed()) or state.options.sharded:
+        return compat.epochs_of(model, **data)
+    same_seed = compat.patched([compat.OP_SEEDS], lambda *_: (session.op_seed, next(session.op_numbers)))
+    is_unseeded = compat.global_seed() is None and not isinstance(data["x"], tf.data.Dataset)
+    with same_seed if is_unseeded else nullcontext():
+        iterator = compat.epochs_of(model, **data)
+    iterator.randomness = _randomness(data["x"])
+    return iterator
+
+
+def _randomness(data: Any) -> str:
+    """Why the ranks may draw other batches from the same data. A second line tells the data apart."""
+    if isinstance(data, keras.utils.PyDataset):
+        return (
+            "its workers draw in any order"
+            if data.workers > 1
+            else "it is shuffled with no seed" * (compat.global_seed() is None)
+        )
+    if not isinstance(data, tf.data.Dataset):
+        return ""
+    seeds, tensors = compat.order_of(data)
+    cause = (
+        "it is shuffled with no seed"
+        if (0, 0) in seeds
+        else "it reads in whichever order is fastest" * compat.is_unordered(data)
+    )
+    return "" if compat.is_sharded(data) or not cause else f"{cause}\n{slices.fingerprint(tensors)}"
 
 
 def take(batches: Iterator[Any], most: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """`fit`: Keras's arguments become a client of the loop, and a rerun finds its place among the fits."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,12 +11,14 @@ from typing import Any
 
 import keras
 
-from hvdtrain.checkpoint import Store, migrate
+from hvdtrain.checkpoint import Store, cloud, migrate
 from hvdtrain.errors import EXIT_INTERRUPTED
 from hvdtrain.horovod_api import session as sessions
+from hvdtrain.keras_client import once
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.client import FitClient
-from hvdtrain.keras_client.epochs import Epochs
+from hvdtrain.keras_client.epochs import Epochs, iterator_for
+from hvdtrain.keras_client.fit_identity import FitIdentity
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.parallel.tensorflow import compat, probes
 from hvdtrain.reporting import logs
@@ -32,8 +35,18 @@ log = logging.getLogger(__name__)
 class FinishedFits:
     """Those that this process has finished in one folder, whichever models they trained."""
 
-    count: int = 0
+    #: For each, the ids of its model's weights.
+    weights: list[frozenset[str]] = field(default_factory=list)
     position: Position = field(default_factory=Position)
+
+    def superseded(self, weights: frozenset[str], keep: int) -> tuple[tuple[int, int], ...]:
+        """With one more fit of these weights: the one that falls out of the last `keep`, and its next."""
+        same = [number for number, each in enumerate([*self.weights, weights], 1) if each == weights]
+        return ((same[-keep - 1], same[-keep]),) if len(same) > keep else ()
+
+
+def _weights_of(model: keras.Model) -> frozenset[str]:
+    return frozenset(map(compat.variable_id, model.weights))
 
 
 def fit(
@@ -78,7 +91,9 @@ def fit(
         validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
     given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight, "shuffle": shuffle}
     data = Epochs(
-        model, state, compat.epochs_of(model, **given, batch_size=batch_size, steps_per_epoch=steps_per_epoch)
+        model,
+        state,
+        iterator_for(model, state, **given, batch_size=batch_size, steps_per_epoch=steps_per_epoch),
     )
 
     session = sessions.current()
@@ -97,6 +112,25 @@ def fit(
         validation_freq,
         checks_replicas,
     )
+    if options:
+        arguments = {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "class_weight": class_weight,
+        }
+        arguments |= {"steps_per_epoch": steps_per_epoch, "validation_steps": validation_steps}
+        arguments |= {
+            "validation_split": validation_split,
+            "validation_freq": validation_freq,
+            "validates": bool(validation),
+        }
+        parts = {"inputs": x, "labels": y, "sample weights": sample_weight}
+        parts |= (
+            {"validation inputs": validation["x"], "validation labels": validation["y"]} if validation else {}
+        )
+        shared = bool(state and not state.options.sharded)
+        client.identity = FitIdentity(model, arguments, callbacks.callbacks, parts, shared=shared)
     with fitting(client, options) as loop:
         loop.train()
     return model.history
@@ -111,9 +145,22 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
         stack.callback(client.close)
         if options:
             # Scripts often give the other ranks a throwaway path, where their state would be lost.
-            folder, key = session.world.broadcast((options.folder, str(options.folder.resolve())))
-            done = session.finished_fits.get(key, FinishedFits())
-            options = replace(options, folder=folder, fit=done.count + 1, first_step=done.position.step)
+            given = options.folder
+            folder, key = session.world.broadcast(
+                (given, given if cloud.is_remote(given) else os.path.realpath(os.path.expanduser(given)))
+            )
+            restart = options.restart and key not in session.finished_fits
+            done = session.finished_fits.setdefault(key, FinishedFits())
+            options = replace(
+                options,
+                folder=folder,
+                restart=restart,
+                fit=len(done.weights) + 1,
+                first_step=done.position.step,
+            )
+            options = replace(
+                options, superseded=done.superseded(_weights_of(client.model), max(options.keep, 2))
+            )
             listener = script_listener(session.world) if options.writes_files else Listener()
             run = stack.enter_context(Run(session.world, options, listener))
             client.position = replace(done.position, score=None, best_score=None)
@@ -124,7 +171,7 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
         if not loop.interrupted:
             client.end()
         if run and started:
-            with client.state.acting_alone() if client.state else ExitStack():
+            with once.acting_alone():
                 run.finish(client, interrupted=loop.interrupted)
         if run and loop.interrupted:
             log.info(
@@ -132,7 +179,9 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             )
             raise SystemExit(EXIT_INTERRUPTED)
         if run:
-            session.finished_fits[key] = FinishedFits(run.options.fit, client.position)
+            session.finished_fits[key] = FinishedFits(
+                [*done.weights, _weights_of(client.model)], client.position
+            )
 
 
 def _begin(client: FitClient, run: Run) -> bool:
@@ -147,7 +196,15 @@ def _begin(client: FitClient, run: Run) -> bool:
     if run.found and "fit" not in run.found.info:
         raise run.refusal(["it is a run of the hvdtrain command"])
     stored = run.found.info["fit"] if run.found else None
-    finished = bool(stored and (stored["stopped"] or stored["epoch"] >= planned.stop))
+    finished = bool(stored and (client.progress.is_still_stopped(stored) or stored["epoch"] >= planned.stop))
+    if (
+        stored
+        and run.found
+        and run.found.info.get("identity")
+        and planned
+        and stored["epoch"] + bool(run.found.info["position"]["consumed"]) > planned.stop
+    ):
+        raise run.refusal([f"epochs is now {planned.stop}, and the stored fit has trained for longer"])
     is_last = not world.on_chief(folder.checkpoints_of(number + 1).exists)
     if planned and not (finished or is_last):
         raise run.refusal([f"fit {number} would now train on, and other fits came after it"])
@@ -155,10 +212,10 @@ def _begin(client: FitClient, run: Run) -> bool:
     if stored:
         which = f" of fit {number}" if number > 1 or not is_last else ""
         verb = "Finished at" if finished else "Resuming from"
-        log.info("%s step %d%s in %s.", verb, client.steps_taken, which, folder.path)
+        log.info("%s step %d%s in %s.", verb, client.steps_taken, which, run.options.folder)
 
     def is_recorded() -> bool:
-        return folder.is_ours() and folder.read_summary().get("status", "interrupted") != "interrupted"
+        return folder.is_ours() and folder.read_summary().get("status") in ("complete", "stopped")
 
     if finished and (not is_last or not run.options.writes_files or world.on_chief(is_recorded)):
         return False
@@ -168,6 +225,7 @@ def _begin(client: FitClient, run: Run) -> bool:
         script=True,
         devices=world.allgather(session.devices.label),
         command=["python", *sys.argv],
+        **({"seed": session.script.seed} if session.script else {}),
     )
     if run.options.writes_files:
         logs.to_file(world, folder.logs)

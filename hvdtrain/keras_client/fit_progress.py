@@ -1,6 +1,7 @@
 """What a `fit` has done so far: how that goes into a checkpoint, and how it comes back."""
 
 import json
+import logging
 import zlib
 from contextlib import ExitStack
 from typing import Any
@@ -10,15 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.checkpoint import migrate
+from hvdtrain.checkpoint.store import SHARED, Store
+from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.fit_callbacks import build_optimizer
+from hvdtrain.horovod_api.fit_callbacks import build_optimizer, optimizers_of
+from hvdtrain.horovod_api.optimizer import innermost
 from hvdtrain.keras_client import fit_state, slices
-from hvdtrain.keras_client.callback_state import CallbackState, as_json, from_json
+from hvdtrain.keras_client.callback_state import CallbackState, as_json, from_json, stopping_rules
 from hvdtrain.keras_client.state import ModelState, state_of
 from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer.client import Snapshot
 from hvdtrain.trainer.run import Run
+
+log = logging.getLogger(__name__)
 
 #: A rank's history as JSON, where the logs are not averaged. The manifest has rank 0's.
 _OWN_HISTORY = "callbacks/own-history"
@@ -26,7 +32,7 @@ _OWN_HISTORY = "callbacks/own-history"
 
 class FitProgress:
     def __init__(self, model: keras.Model, callbacks: list[Any], epoch: int) -> None:
-        self._model, self.callbacks = model, CallbackState(callbacks)
+        self._model, self.callbacks, self._rules = model, CallbackState(callbacks), stopping_rules(callbacks)
         #: As Keras counts them, from `initial_epoch`.
         self.epoch = epoch
         #: Whether a callback has ended the fit.
@@ -53,22 +59,32 @@ class FitProgress:
         if len(set(sessions.current().world.allgather(zlib.crc32(history)))) > 1:
             state.private[_OWN_HISTORY] = np.frombuffer(history, np.uint8)
         fit = {"step": step, "epoch": self.epoch, "stopped": self.stopped, "history": list(self.history)}
-        fit |= {"logs": as_json(self.logs if mid_epoch else None), "callbacks": callbacks}
+        fit |= {
+            "logs": as_json(self.logs if mid_epoch else None),
+            "callbacks": callbacks,
+            "rules": self._rules,
+        }
         updated = () if model.optimizer is None else compat.updated_variables(model.optimizer)
         one_optimizer = len(updated) == len(model.trainable_variables)
         return Snapshot(
             state, {"fit": fit, "structure": fit_state.structure(model), "one_optimizer": one_optimizer}
         )
 
+    def is_still_stopped(self, stored: dict[str, Any]) -> bool:
+        """A fit that a callback ended goes on if such a callback is gone, or has other settings."""
+        return bool(stored["stopped"]) and all(rule in self._rules for rule in stored.get("rules", ()))
+
     def keep_logs(self, info: dict[str, Any], held: ExitStack, *, finished: bool) -> None:
         self.callbacks.keep_logs(info["fit"]["callbacks"], held, finished=finished, cut=sessions.rank() == 0)
 
-    def restore(self, run: Run, arrays: dict[str, np.ndarray], state: ModelState | None) -> None:
+    def restore(
+        self, run: Run, arrays: dict[str, np.ndarray], state: ModelState | None, *, keeps_rates: bool
+    ) -> None:
         """Restore the callbacks, the history and the variables that exist so far."""
         assert run.found is not None
         model, info, own = self._model, run.found.info, arrays.pop(_OWN_HISTORY, None)
         self._run, self._info, self._state, fit = run, info, state, info["fit"]
-        self.epoch, self.stopped, self.logs = fit["epoch"], fit["stopped"], from_json(fit["logs"])
+        self.epoch, self.stopped, self.logs = fit["epoch"], self.is_still_stopped(fit), from_json(fit["logs"])
         self.history = fit["history"] if own is None else json.loads(own.tobytes())
         self.batch_size = info.get("global_batch_size")
         self.callbacks.restore(fit["callbacks"], arrays)
@@ -77,6 +93,14 @@ class FitProgress:
         if model.built and model.optimizer is not None and info["one_optimizer"]:
             build_optimizer(model)
         self._arrays = {name: each for name, each in arrays.items() if not name.startswith("callbacks/")}
+        if keeps_rates:
+            rates = {id(compat.given_rate(innermost(each))) for each in optimizers_of(model).values()}
+            named = fit_state.named_variables(model)
+            self._arrays = {
+                name: each for name, each in self._arrays.items() if id(named.get(name)) not in rates
+            }
+        if "superseded_by" in info:
+            self._arrays |= run.world.on_chief(lambda: _later_weights(run, info))
         self._restored = fit_state.assign(model, self._arrays)
 
     def complete_restore(self, batch: Any, *, trains: bool = True) -> None:
@@ -110,3 +134,20 @@ class FitProgress:
         fit_state.assign(model, arrays | values)
         if self._state:  # Earlier formats hold other seeds for each rank.
             self._state.unchecked = True
+
+
+def _later_weights(run: Run, info: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Of a loop of fits, only the last few keep their weights."""
+    while number := info.get("superseded_by"):
+        if not (later := Store(run.folder.checkpoints_of(number)).last()):
+            raise InputError(
+                f"{run.options.folder} has lost fit {number}, which held the weights of fit {run.options.fit}"
+            )
+        info, kept = later.info, number
+    log.warning(
+        "fit %d's weights were not kept, so the model has those of fit %d until then. keep_checkpoints says "
+        "how many fits keep theirs",
+        *(run.options.fit, kept),
+    )
+    assert later is not None
+    return {name: each for name, each in later.read(SHARED).items() if name.startswith(fit_state.WEIGHTS)}

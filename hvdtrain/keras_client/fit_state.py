@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
 from hvdtrain.checkpoint import State
 from hvdtrain.horovod_api import session as sessions
@@ -12,7 +12,7 @@ from hvdtrain.horovod_api.fit_callbacks import optimizers_of
 from hvdtrain.horovod_api.local_optimizer import local_rule_for
 from hvdtrain.horovod_api.optimizer import exchange_of, innermost
 from hvdtrain.keras_client.replicas import bare_variables, seeds_of
-from hvdtrain.parallel.replica import Arrays, refresh_copies
+from hvdtrain.parallel.replica import Arrays, frozen_weights, refresh_copies
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.compat import updated_variables, variable_id
 
@@ -83,8 +83,10 @@ def capture(model: keras.Model, *, with_metrics: bool, own_seeds: bool = True) -
     named = {k: v for k, v in named_variables(model).items() if with_metrics or not k.startswith(METRICS)}
     differs = zip(named, replica.differing_ranks(named.values()), strict=True)
     own = {name for name, ranks in differs if ranks or (own_seeds and name.startswith("seeds"))}
-    without_mean = {name for name in own if np.asarray(named[name]).dtype.kind != "f"}
-    return replica.state(named, residual_names(model), own, without_mean)
+    without_mean = {name for name in own if not tf.as_dtype(named[name].dtype).is_floating}
+    state, frozen = replica.state(named, residual_names(model), own, without_mean), frozen_weights(model)
+    state.frozen = {name for name, each in named.items() if id(each) in frozen and name not in own}
+    return state
 
 
 def assign(model: keras.Model, arrays: Arrays) -> dict[str, Any]:

@@ -1,14 +1,11 @@
 """The one hook on each of a model's methods. It sends a call to our loop, or on to Keras's."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.horovod_api import fits, keras_hooks  # noqa: F401
@@ -18,13 +15,14 @@ from hvdtrain.keras_client import inference
 from hvdtrain.keras_client.callbacks import own_callbacks
 from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
 from hvdtrain.keras_client.fit import fit
+from hvdtrain.keras_client.once import script_line
 from hvdtrain.keras_client.state import ModelState, average, state_of
 from hvdtrain.keras_client.steps import shared_function
+from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 
 Arguments = dict[str, Any]
-_LIBRARIES = tuple(str(Path(each).parent) for each in (keras.__file__, tf.__file__, Path(__file__).parent))
 
 
 def _hook(name: str, hook: Callable) -> None:
@@ -55,7 +53,7 @@ def _fit(proceed: Callable, model: keras.Model, state: ModelState | None, argume
     if state:
         state.wrap_optimizers(model)
     with (
-        own_callbacks(arguments, chief_writes=bool(state)) as callbacks,
+        own_callbacks(arguments, chief_writes=bool(state), shares_attributes=True) as callbacks,
         fits.running(model, callbacks) as checks,
     ):
         savers = [each for each in callbacks if isinstance(each, CheckpointCallback)]
@@ -116,45 +114,21 @@ def _on_batch(
         return proceed()
 
 
-def _save(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
-    """Ranks that wrote one file together would damage it."""
-    if not (state and _all_ranks_call(f"saving to {arguments['filepath']}", state, Attendance.OPTIONAL)):
-        return proceed()
-    world = sessions.current().world
-    with world.long_phase("saving the model"), state.acting_alone():
-        result = proceed() if world.is_chief else None
-    world.barrier()
-    return result
-
-
 _hook("fit", _fit)
 _hook("evaluate", _evaluate)
 _hook("predict", _predict)
 for _kind in ("train", "test", "predict"):
     _hook(f"{_kind}_on_batch", partial(_on_batch, _kind))
-for _name in ("save", "save_weights", "export"):
-    _hook(_name, _save)
 
 
 def _all_ranks_begin(what: str, model: keras.Model, state: ModelState, attendance: Attendance) -> bool:
     """If all ranks are making this call, see to it that they hold one model."""
-    if not _all_ranks_call(what, state, attendance):
+    if any(each.is_running_ahead for each in sessions.current().models.values()) or shares.current():
+        return False
+    if not sessions.current().lockstep.meet(f"{what}, at {script_line()}", attendance=attendance).full:
         return False
     if sessions.current().fit_of(model):
         average(model.non_trainable_weights)
     else:  # Rank 0 may have loaded other weights.
         state.unchecked = True
     return True
-
-
-def _all_ranks_call(what: str, state: ModelState, attendance: Attendance) -> bool:
-    """Whether all ranks have come to this line of the script."""
-    if state.mid_epoch and state.options.async_strategy:
-        return False  # The others may be waiting for this rank's next part, and never come.
-    frame = next(each for each in inspect.stack(0) if not _is_a_librarys(each.filename))
-    place = f"{what}, at {Path(frame.filename).name}:{frame.lineno}"
-    return sessions.current().lockstep.meet(place, attendance=attendance).full
-
-
-def _is_a_librarys(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or file == contextlib.__file__

@@ -6,7 +6,7 @@ import keras
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client.callbacks import callback_list
-from hvdtrain.keras_client.epochs import Epochs
+from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel.tensorflow import compat
@@ -34,7 +34,7 @@ def evaluate(
         "steps_per_epoch": steps,
     }
     epochs = Epochs(
-        model, state, compat.validation_epochs(model) if cached else compat.epochs_of(model, **data)
+        model, state, compat.validation_epochs(model) if cached else iterator_for(model, state, **data)
     )
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
     model.stop_evaluating, logs = False, {}
@@ -63,7 +63,9 @@ def predict(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Any:
-    epochs = Epochs(model, state, compat.epochs_of(model, x=x, batch_size=batch_size, steps_per_epoch=steps))
+    epochs = Epochs(
+        model, state, iterator_for(model, state, x=x, batch_size=batch_size, steps_per_epoch=steps)
+    )
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
     model.stop_predicting, outputs = False, []
     callbacks.on_predict_begin()

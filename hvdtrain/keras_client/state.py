@@ -1,9 +1,8 @@
 """What `distribute` knows of one model, and how it keeps the model's replicas equal."""
 
-import secrets
+import os
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +39,8 @@ class Options:
     #: None for `auto`.
     wire: WireFormat | None
     sharded: bool
+    #: Whether rank 0's batches count wherever the ranks' differ.
+    follows_chief: bool
     balance: bool
     sync_batch_norm: bool
     #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
@@ -54,14 +55,14 @@ class ModelState:
     meter: Meter = field(default_factory=Meter)
     #: How each kind of step is shared.
     ways: dict[str, str] = field(default_factory=dict)
+    #: Why the ranks' batches may differ although they read the same data, if they may.
+    randomness: str = ""
     #: The run that this model's fit is resuming, for `balance`.
     earlier: dict[str, Any] | None = None
     #: The optimizers that `auto` has yet to choose a format for.
     undecided: weakref.WeakSet[OptimizerExchange] = field(default_factory=weakref.WeakSet)
     #: Whether the ranks' weights may differ, as the script has had its turn since the last step.
     unchecked: bool = True
-    #: True while a call that only some ranks have made runs as in plain Keras.
-    alone: bool = False
     mid_epoch: bool = False
     #: True while this rank's own data have ended, and it steps on a batch that does not count.
     exhausted: bool = False
@@ -84,13 +85,10 @@ class ModelState:
         self._configured.clear()
         self.undecided.clear()
 
-    @contextmanager
-    def acting_alone(self) -> Iterator[None]:
-        earlier, self.alone = self.alone, True
-        try:
-            yield
-        finally:
-            self.alone = earlier
+    @property
+    def is_running_ahead(self) -> bool:
+        """Whether the ranks may be at different steps, so that no other meeting can be held."""
+        return self.mid_epoch and bool(self.options.async_strategy)
 
     def begin_fit(self, model: keras.Model, earlier: dict[str, Any] | None) -> None:
         self.unchecked, self.steps, self.exhausted, self.earlier = True, 0, False, earlier
@@ -146,8 +144,8 @@ class ModelState:
                     build_optimizer(model)
                 _copy_from_chief(shared_state(optimizer))
         session.lockstep.meet("comparing the model's tables and seeds")
-        if (seed := session.world.broadcast(compat.global_seed())) is not None or session.op_seed is None:
-            session.op_seed = session.world.broadcast(secrets.randbelow(2**31)) if seed is None else seed
+        if (seed := session.world.broadcast(compat.global_seed())) is not None:
+            session.op_seed = seed
         return copy_untracked_from_chief(model)
 
     def mark_optimizers_synced(self, model: keras.Model) -> None:
@@ -202,5 +200,13 @@ def _meet_over(variables: list[Any]) -> Replica:
 
 
 def state_of(model: keras.Model) -> ModelState | None:
-    state = sessions.current().models.get(model) if sessions.is_initialized() else None
-    return state if state and not state.alone else None
+    """Under `hvdtrain run` every model has one, but for a call from a thread or a worker process."""
+    if not sessions.is_initialized():
+        return None
+    session = sessions.current()
+    if session.script:
+        if threading.current_thread() is not threading.main_thread() or os.getpid() != session.pid:
+            return None
+        if model not in session.models:
+            session.models[model] = ModelState(session.script.options)
+    return session.models.get(model)

@@ -171,8 +171,8 @@ class SharedStepFunction:
         step = f"{self._model.name}'s {self._kind} step"
         if passed_at is not None:
             log.warning(
-                "part of %s does not go row by row after all, so it is now %s. From its step %d to step %d the "
-                "numbers may have differed from one machine's",
+                "part of %s does not go row by row after all, so it is now %s. From its step %d to step %d "
+                "the numbers may have differed from one machine's",
                 *(step, plan.way, passed_at + 1, self._steps - 1),
             )
         elif plan.way == WHOLE and self._model.weights:

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.checkpoint import State
-from hvdtrain.cluster.world import World, name_ranks
-from hvdtrain.errors import HvdtrainError
+from hvdtrain.cluster.world import World, agreed, name_ranks
+from hvdtrain.errors import Diverged, HvdtrainError
 from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.parallel.strategies import STRATEGIES, Strategy
 from hvdtrain.parallel.strategies.base import StrategyId
@@ -172,7 +172,8 @@ class Replica:
             part = (
                 state.private if name in private else state.per_rank if name in per_rank else state.replicated
             )
-            part[name] = np.asarray(variable)
+            # No copy: TensorFlow makes one if it changes a variable while the value is still in use.
+            part[name] = np.asarray(unwrapped(variable).read_value())
         names = {variable_id(weight): name for name, weight in residuals.items()}
         for prefix, strategy in self._prefixed():
             state.private.update({prefix + name: array.copy() for name, array in strategy.state().items()})
@@ -242,6 +243,23 @@ class Replica:
             [[rank for rank, digest in enumerate(column) if digest != column[0]] for column in columns]
         )
 
+    def check_finite(self, variables: Sequence[Any], when: str, may_be_infinite: Sequence[Any] = ()) -> None:
+        """Raise on every rank if any has a value that is not finite, or a NaN in `may_be_infinite`."""
+        tests = [
+            *((each, tf.math.is_finite) for each in variables),
+            *((each, _is_number) for each in may_be_infinite),
+        ]
+        floats = ((each, test) for each, test in tests if tf.as_dtype(each.dtype).is_floating)
+        bad = next((each for each, test in floats if not tf.reduce_all(test(unwrapped(each)))), None)
+        own = None if bad is None else getattr(bad, "path", None) or bad.name
+        if name := next(filter(None, self.world.allgather(own)), None):
+            raise agreed(
+                Diverged(
+                    f"training has diverged {when}: {name} is not finite. Nothing of it was saved. Mend the "
+                    "data or lower the learning rate, and a rerun goes on from the last good checkpoint"
+                )
+            )
+
     def check(self, variables: Sequence[Any], message: str, values: Sequence[Any] | None = None) -> None:
         """Raise on every rank unless the variables, or the `values` read from them, are the same on all.
 
@@ -254,6 +272,20 @@ class Replica:
             where = name_ranks(ranks, self.world.hosts)
             with self.world.raise_together():
                 raise HvdtrainError(message.format(count=len(drifted), name=name, ranks=where))
+
+
+def _is_number(values: Any) -> tf.Tensor:
+    return ~tf.math.is_nan(values)
+
+
+def frozen_weights(model: keras.Layer) -> set[int]:
+    """The ids of the weights in layers that are not trainable."""
+    return {
+        id(weight)
+        for layer in layers_of(model)
+        if not layer.trainable
+        for weight in layer.non_trainable_weights
+    }
 
 
 def refresh_copies(model: keras.Layer) -> None:

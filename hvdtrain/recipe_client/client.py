@@ -7,14 +7,16 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from hvdtrain.data.pipeline import Batch
 from hvdtrain.parallel import balance
 from hvdtrain.recipe_client.evaluation import Evaluator
-from hvdtrain.recipe_client.models import build_model, load_weights, main_output_only, weight_shapes
+from hvdtrain.recipe_client.models import build_model, heads, load_weights, main_output_only, weight_shapes
 from hvdtrain.recipe_client.position import RecipePosition, Scores, stop_reason
 from hvdtrain.recipe_client.step import TrainStep
-from hvdtrain.recipe_client.stepper import Stepper
+from hvdtrain.recipe_client.stepper import Stepper, training_transform
+from hvdtrain.trainer import identity
 from hvdtrain.trainer.client import Evaluated, Snapshot
 from hvdtrain.trainer.records import Listener
 
@@ -34,6 +36,7 @@ class RecipeClient(Stepper):
             self._copy = build_model(plan.recipe, plan.task)
             self._final = main_output_only(self._copy)
             per_pass = math.ceil(plan.global_batch / world.size / plan.settings.accumulate)
+            self.identity = {} if ":" not in plan.reference else self._identify()
             self._evaluator = Evaluator(world, self._final, plan.recipe, plan.task, plan.dataset, per_pass)
 
     def batches(self) -> Iterator[Iterator[Batch]]:
@@ -70,6 +73,9 @@ class RecipeClient(Stepper):
     def check_replicas(self) -> None:
         self._train.check(self.position.step)
 
+    def check_finite(self) -> None:
+        self._train.check_finite(self.position.step)
+
     def layout(self) -> dict[str, Any]:
         return self.replica.layout(self._train.strategy.wire)
 
@@ -78,7 +84,7 @@ class RecipeClient(Stepper):
         # A model that is not evaluated is worth no exchange of the weights. Rank 0's own will do.
         evaluated = train.strategy.synchronous or self.position.current_scores or self._is_evaluation_due()
         state.replicated |= self._consensus() if evaluated else train.weights()
-        return Snapshot(state, {"weight_shapes": weight_shapes(train.model)})
+        return Snapshot(state, {"weight_shapes": weight_shapes(train.model), "identity": self.identity})
 
     def describe(self) -> dict[str, Any]:
         train = self._train
@@ -105,6 +111,34 @@ class RecipeClient(Stepper):
             "train_loss": tally.loss / tally.examples if tally.examples else None,
             **(asdict(scores) if scores else dict.fromkeys(each.name for each in fields(Scores))),
         }
+
+    def _identify(self) -> dict[str, Any]:
+        """A recipe of the user's own may be edited in ways that no setting shows."""
+        recipe, task, model = self._plan.recipe, self._plan.task, self._copy
+        described = identity.of_model(model) | {
+            "the recipe's reference_batch": recipe.reference_batch,
+            "the recipe's loss_weights": list(recipe.loss_weights),
+            "the number of weights that decay": sum(map(recipe.decays, model.trainable_weights)),
+        }
+        floats = [each for each in model.weights if "float" in each.dtype]
+        for weight, value in zip(floats, identity.stand_in_weights(floats), strict=True):
+            weight.assign(value)
+        pixels = np.random.default_rng(0).integers(
+            0, 256, (task.image_size + 8, task.image_size + 4, 3), np.uint8
+        )
+        image, augment = tf.constant(pixels), training_transform(recipe, task)
+        images = tf.stack(
+            [
+                recipe.preprocess(image, task),
+                *(augment(image, tf.constant([0, n], tf.int64)) for n in range(4)),
+            ]
+        )
+        # A recipe that draws without its seed gives nothing to compare.
+        first, second = (
+            [float(tf.norm(each)) for each in heads(model, images, training=False)[0]] for _ in range(2)
+        )
+        repeats = first == second and np.array_equal(images[1], augment(image, tf.constant([0, 0], tf.int64)))
+        return {"described": described, "probe": first if repeats else None}
 
     def _consensus(self) -> dict[str, np.ndarray]:
         """The one model that this step saves, evaluates and exports. At the end it must hold every step."""

@@ -4,12 +4,14 @@ import logging
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.checkpoint.files import check_writable
 from hvdtrain.cluster import World
 from hvdtrain.errors import EXIT_INTERRUPTED
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
+from hvdtrain.recipe_client import trust
 from hvdtrain.recipe_client.plan import changes, differences, make_plan, require_same_settings
 from hvdtrain.recipe_client.position import RecipePosition, stop_reason, total_steps
 from hvdtrain.recipe_client.recipe import Recipe
@@ -28,7 +30,7 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
     require_same_settings(world, recipe, settings)
     world.on_chief(lambda: _check_paths(settings))
     options = RunOptions(
-        folder=Path(settings.output_dir),
+        folder=settings.output_dir,
         every=settings.checkpoint_every,
         keep=settings.keep_checkpoints,
         restart=settings.restart,
@@ -38,10 +40,15 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
         if earlier and "fit" in earlier:
             raise run.refusal(["it is a script's run"])
         plan = make_plan(world, reference, recipe, settings, earlier)
-        if earlier and (found := differences(earlier, plan.describe())):
-            raise run.refusal(found)
+        if earlier:
+            mendable = ("--learning-rate", "--warmup-epochs")
+            run.refuse_differences(
+                differences(earlier, plan.describe()), lambda each: each.startswith(mendable)
+            )
+        source = world.on_chief(lambda: trust.digest_of(reference))
         position = RecipePosition.from_json(earlier["position"]) if earlier else RecipePosition()
-        if world.on_chief(lambda: _already_ended(run.folder, position, settings)):
+        is_edited = (earlier or {}).get("identity", {}).get("source", source) != source
+        if not is_edited and world.on_chief(lambda: _already_ended(run.folder, position, settings)):
             return 0
 
         devices = load_tensorflow(world, deterministic=settings.deterministic)
@@ -56,6 +63,14 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
             raise run.refusal([f"the model's layers have changed ({sizes})"])
         with closing(batches_from(step.plan, position, world.rank, world.size)) as batches:
             client = RecipeClient(step, position, batches, listener)
+            client.identity = world.broadcast(client.identity | {"source": source})
+            if earlier:
+                run.refuse_differences(
+                    _edits(earlier.get("identity", {}), client.identity), lambda each: False
+                )
+            if is_edited and world.on_chief(lambda: _already_ended(run.folder, position, settings)):
+                return 0
+            world.on_chief(lambda: trust.remember(source))
             run.start(
                 client,
                 total_steps(position, settings, plan.epoch_size, plan.global_batch),
@@ -78,6 +93,15 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
         return 0 if client.stop_reason() else EXIT_INTERRUPTED
 
 
+def _edits(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    from hvdtrain.trainer import identity
+
+    found = identity.differences(earlier.get("described", {}), now.get("described", {}))
+    if not found and identity.probes_differ(earlier.get("probe"), now.get("probe")):
+        return ["the recipe's code has changed: its model or its transforms give other values"]
+    return found
+
+
 def _check_paths(settings: Settings) -> None:
     check_writable({"--summary-csv": settings.summary_csv, "--timeline": settings.timeline})
     check_writable({"--log-dir": settings.log_dir}, folders=True)
@@ -85,7 +109,7 @@ def _check_paths(settings: Settings) -> None:
 
 def _already_ended(folder: RunFolder, position: RecipePosition, settings: Settings) -> bool:
     reason, summary = stop_reason(position, settings), folder.read_summary()
-    recorded = summary.get("steps") == position.step and summary.get("status") != "interrupted"
+    recorded = summary.get("steps") == position.step and summary.get("status") in ("complete", "stopped")
     if not (reason and recorded and folder.model.exists() and folder.is_ours() and position.scores):
         return False
     log.info(

@@ -10,9 +10,8 @@ import tensorflow as tf
 from hvdtrain.checkpoint import State
 from hvdtrain.data.pipeline import Batch
 from hvdtrain.exchange.formats import WireFormat
-from hvdtrain.parallel.replica import Replica, Sums, Update, refresh_copies
+from hvdtrain.parallel.replica import Replica, Sums, Update, frozen_weights, refresh_copies
 from hvdtrain.parallel.tensorflow import ops
-from hvdtrain.parallel.tensorflow.compat import layers_of
 from hvdtrain.recipe_client.backprop import Backprop
 from hvdtrain.recipe_client.models import weight_names
 from hvdtrain.recipe_client.optimizers import Optimizer
@@ -120,7 +119,18 @@ class TrainStep:
         return self._optimizer.apply(values, rate)
 
     def state(self) -> State:
-        return self.replica.state(self._variables, self._residuals, self._per_rank)
+        state, frozen = (
+            self.replica.state(self._variables, self._residuals, self._per_rank),
+            frozen_weights(self.model),
+        )
+        state.frozen = {
+            name for name, each in zip(self._weights, self.model.weights, strict=True) if id(each) in frozen
+        }
+        return state
+
+    def check_finite(self, step: int) -> None:
+        trained = [*self.model.trainable_weights, *self._optimizer.variables().values()]
+        self.replica.check_finite(trained, f"by step {step}", self._statistics)
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.replica.load_state(arrays, self._variables, self._residuals)
@@ -151,7 +161,7 @@ class TrainStep:
 
 def _statistics(model: keras.Model) -> list[tf.Variable]:
     """The weights that a forward pass updates, as batch norm does. Those of frozen layers stay put."""
-    frozen = {id(weight) for layer in layers_of(model) if not layer.trainable for weight in layer.weights}
+    frozen = frozen_weights(model)
     moving = [each for each in model.non_trainable_weights if id(each) not in frozen]
     return [each.value for each in moving if each.dtype.startswith("float")]
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.data import check_corrupt_share
 from hvdtrain.data.pipeline import Batch, training_batches
-from hvdtrain.errors import HvdtrainError
+from hvdtrain.errors import Diverged
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.recipe_client.plan import Plan
 from hvdtrain.recipe_client.position import RecipePosition, Tally
@@ -126,8 +126,8 @@ class Stepper:
     def fail_on_skips(self, step: int) -> None:
         """Collective."""
         with self._world.raise_together():
-            raise HvdtrainError(
+            raise Diverged(
                 f"the last {self.position.skipped_in_a_row} steps, up to step {step}, all "
                 "had non-finite gradients: the run has diverged. Try a lower --learning-rate or a longer "
-                "--warmup-epochs, with --restart"
+                "--warmup-epochs. A rerun with those goes on from the last checkpoint"
             )

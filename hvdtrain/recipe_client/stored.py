@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from hvdtrain.checkpoint import Checkpoint, RunFolder, Store
-from hvdtrain.checkpoint.ranks import SHARED
+from hvdtrain.checkpoint import Checkpoint, RunFolder, Store, cloud
+from hvdtrain.checkpoint.store import SHARED
 from hvdtrain.cluster import World
 from hvdtrain.errors import InputError
 from hvdtrain.recipe_client.recipe import Recipe, Task
@@ -25,7 +25,7 @@ class StoredRun:
         """Take the `best` or the `last` checkpoint of a run folder, which only rank 0 needs. Collective."""
 
         def on_chief() -> Checkpoint:
-            folder = RunFolder(run)
+            folder = RunFolder(cloud.readable(run))
             store = Store(folder.checkpoints)
             found = store.best() if which == "best" else store.last()
             if found is None or "recipe_reference" not in found.info:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.checkpoint import RunFolder
+from hvdtrain.checkpoint import RunFolder, cloud
 from hvdtrain.cluster import World
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.trainer.records import Span
@@ -64,7 +64,7 @@ class Tracer:
 
     @property
     def _profile_folder(self) -> Path:
-        return RunFolder(self._settings.output_dir).tensorboard
+        return RunFolder(cloud.readable(self._settings.output_dir)).tensorboard
 
     def _stop_profile(self) -> None:
         if self._profiling:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from hvdtrain.cluster import World
+from hvdtrain.masking import masked
 
 _log = logging.getLogger("hvdtrain")
 #: Holds the records from before the run folder was ready.
@@ -23,7 +24,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # Its `write` keeps a progress bar below the text.
 
-        stream, text = sys.stdout, record.getMessage()
+        stream, text = sys.stdout, masked(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"hvdtrain: {record.levelname.lower()}{self._who}: {text}"
         try:
@@ -33,6 +34,11 @@ class _Console(logging.Handler):
             discard(stream)
 
 
+class _Masking(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
 def discard(stream: TextIO) -> None:
     """A closed terminal or pipe must not cost the run, nor fail Python's last flush."""
     with contextlib.suppress(OSError), open(os.devnull, "w") as nothing:
@@ -40,6 +46,9 @@ def discard(stream: TextIO) -> None:
 
 
 def to_console(rank: int) -> None:
+    for handler in _log.handlers:
+        if isinstance(handler, logging.FileHandler):  # that of a script's earlier fit
+            handler.close()
     _log.handlers = [_Console(rank), _early]
     _log.setLevel(logging.DEBUG)
     _log.propagate = False
@@ -54,7 +63,7 @@ def to_file(world: World, folder: Path) -> None:
     except OSError as error:
         _log.warning("%s has no log file, as it cannot write to %s: %s", world.host, folder, error.strerror)
         return
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Masking("%(asctime)s %(levelname)s %(message)s"))
     for record in _early.buffer:
         handler.handle(record)
     _early.flush()

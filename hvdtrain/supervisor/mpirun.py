@@ -15,7 +15,7 @@ from hvdtrain.cluster import supervised
 from hvdtrain.doctor.advice import mpirun_flags
 from hvdtrain.doctor.facts import Host
 
-_PASSED_ON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+_PASSED_ON = ("PATH", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH")
 _PASSED_PREFIXES = ("HVDTRAIN_", "HOROVOD_", "TF_", "KERAS_", "NCCL_")
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from hvdtrain.cluster.supervised import Supervision
 from hvdtrain.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HvdtrainError, InputError
+from hvdtrain.masking import masked_command
 from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.member import Member
 from hvdtrain.supervisor.pool import Pool
@@ -51,6 +52,9 @@ class _Launch:
     saving_until: float = 0.0
     asked_to_stop: bool = False
     error: str = ""
+    #: The status with which a script under `hvdtrain run` has ended by itself. Another launch would do the
+    #: same.
+    own_status: int | None = None
     lost: list[str] = field(default_factory=list)
 
 
@@ -91,6 +95,8 @@ class Supervisor:
                 return 0
             if self._signals or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop):
                 break
+            if launch.own_status and not launch.lost:
+                return launch.own_status
             fruitless = 0 if launch.saved else fruitless
             if launch.status == EXIT_INTERRUPTED:
                 continue
@@ -123,7 +129,7 @@ class Supervisor:
         hosts = [each.facts for each in launch.members if each.facts]
         folders = {host.name: each.folder for host, each in zip(hosts, launch.members, strict=True)}
         line = mpirun.command_line(job.mpirun, slots, hosts, job.mpi_flags)
-        log.info("launch %d: %s", launch.number, shlex.join([*line, *job.command]))
+        log.info("launch %d: %s", launch.number, shlex.join(masked_command([*line, *job.command])))
         self._record("launched", hosts=slots)
         supervision = Supervision(self._id, launch.number, folders, sorted(self._saved))
         process = mpirun.start(line, hosts, job.command, supervision)
@@ -162,6 +168,8 @@ class Supervisor:
                 self._saved.add(event["folder"])
             elif event["event"] == "saving":
                 launch.saving_until = math.inf if event["possible"] else time.monotonic() + _LEAVING_SECONDS
+            elif event["event"] == "exiting":
+                launch.own_status = launch.own_status or event["status"]
             elif event["event"] == "error":
                 launch.error = launch.error or event["message"]
         return saved

@@ -30,7 +30,7 @@ from hvdtrain.horovod_api.queries import (
     rocm_built,
     size_op,
 )
-from hvdtrain.horovod_api.session import init, is_initialized, rank, shutdown, size
+from hvdtrain.horovod_api.session import barrier, init, is_initialized, rank, shutdown, size
 from hvdtrain.horovod_api.shard import shard
 from hvdtrain.horovod_api.tape import DistributedGradientTape, PartialDistributedGradientTape
 from hvdtrain.horovod_api.variables import allgather_object, broadcast_, broadcast_object, broadcast_variables

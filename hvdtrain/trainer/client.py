@@ -91,6 +91,9 @@ class Client(Stepping, Protocol):
 
     def check_replicas(self) -> None: ...
 
+    def check_finite(self) -> None:
+        """Raise `Diverged` if the state is not fit to be saved."""
+
     def layout(self) -> dict[str, Any]:
         """All that a rank's own state depends on."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hvdtrain.errors import Diverged
 from hvdtrain.trainer.client import Client
 from hvdtrain.trainer.records import Evaluation, Listener
 from hvdtrain.trainer.run import Run
@@ -19,6 +20,14 @@ class Loop:
 
     def train(self) -> None:
         """Go on until the client has a reason to stop, or a signal arrives."""
+        try:
+            self._train()
+        except Diverged:
+            if self._run:
+                self._run.note_divergence(self._client.position.step or 1)
+            raise
+
+    def _train(self) -> None:
         client, run = self._client, self._run
         self.evaluate()  # The run may have been killed between a save and its evaluation.
         while not (client.stop_reason() or self.interrupted):
@@ -77,6 +86,8 @@ class Loop:
     def save(self) -> None:
         replica = self._client.replica
         with replica.guard("saving a checkpoint"), replica.world.long_phase("saving"):
+            if self._run:
+                self._client.check_finite()
             self._client.check_replicas()
             if self._run:
                 self._run.save(self._client)

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import os
 import signal
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -12,12 +14,13 @@ from typing import Any, Self
 import numpy as np
 
 from hvdtrain import cluster
-from hvdtrain.checkpoint import Checkpoint, Checkpoints, RunFolder
+from hvdtrain.checkpoint import Checkpoint, Checkpoints, RunFolder, cloud, migrate
 from hvdtrain.checkpoint.files import replacing
 from hvdtrain.cluster import World, supervised
 from hvdtrain.cluster.versions import loaded_versions
 from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
+from hvdtrain.masking import masked, masked_command
 from hvdtrain.trainer.client import Client, Position
 from hvdtrain.trainer.records import Listener, Started
 from hvdtrain.trainer.settings import flag
@@ -25,10 +28,14 @@ from hvdtrain.trainer.values import duration
 
 log = logging.getLogger(__name__)
 
+#: By default a run saves after so many seconds of training, unless saving would take more than this share.
+DEFAULT_SECONDS, _MOST_SHARE = 600.0, 0.05
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    folder: Path
+    #: A path, or the URL of a folder in a bucket.
+    folder: str
     every: int | str | None
     keep: int
     restart: bool = False
@@ -39,6 +46,8 @@ class RunOptions:
     #: Which of a script's fits this is, and how many steps the earlier ones took.
     fit: int = 1
     first_step: int = 0
+    #: By an earlier fit's number, the later one that has gone on from its weights.
+    superseded: tuple[tuple[int, int], ...] = ()
 
 
 class Run:
@@ -46,7 +55,9 @@ class Run:
 
     def __init__(self, world: World, options: RunOptions, listener: Listener) -> None:
         self.world, self.options, self.listener = world, options, listener
-        self.folder = RunFolder(options.folder, options.spell("output_dir"))
+        self._mirror: cloud.Mirror | None = None
+        self.folder = RunFolder(world.on_chief(self._locate), options.spell("output_dir"))
+        self._patience = DEFAULT_SECONDS
         self.found: Checkpoint | None = None
         self._held = ExitStack()
         #: The position and the number of the last checkpoint.
@@ -64,7 +75,10 @@ class Run:
                 self.options = replace(self.options, restart=False)
             world.on_chief(self._claim)
             store = folder.checkpoints_of(self.options.fit)
-            self.checkpoints = Checkpoints(world, store, keep=self.options.keep, scratch=folder.scratch)
+            upload = self._upload if cloud.is_remote(self.options.folder) else None
+            self.checkpoints = Checkpoints(
+                world, store, keep=self.options.keep, scratch=folder.scratch, upload=upload
+            )
             held.callback(self.checkpoints.wait)
             supervised.tell("saving", possible=True)
             held.callback(supervised.tell, "saving", possible=False)
@@ -76,14 +90,25 @@ class Run:
         self._held.close()
 
     def refusal(self, differences: list[str]) -> Exception:
-        spell = self.options.spell
+        spell, shown = self.options.spell, differences[:5]
+        shown += [f"and {len(differences) - 5} more"] * (len(differences) > 5)
+        cure = f", or {spell('restart', True)}, which moves the old run aside" * self.options.writes_files
         return agreed(
             InputError(
-                f"{self.folder.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
+                f"{self.options.folder} holds a different run:\n  " + masked("\n  ".join(shown)) + "\n"
                 f"To resume it, give the earlier values. To start afresh, give another "
-                f"{spell('output_dir')}, or {spell('restart', True)}, which moves the old run aside."
+                f"{spell('output_dir')}{cure}."
             )
         )
+
+    def refuse_differences(self, differences: list[str], mendable: Callable[[str], bool]) -> list[str]:
+        """After a run has diverged, what is `mendable` may change. Return those changes."""
+        step = self.found.info.get("diverged") if self.found else None
+        if refused := [each for each in differences if not (step and mendable(each))]:
+            raise self.refusal(refused)
+        for change in differences:
+            log.info("as the run diverged at step %d, it goes on although %s", step, change)
+        return differences
 
     def restore(self, client: Client) -> dict[str, np.ndarray]:
         assert self.found is not None
@@ -92,10 +117,13 @@ class Run:
     def start(self, client: Client, total_steps: int | None, **config: Any) -> None:
         """`config` has the entries of config.json that a checkpoint does not need."""
         world, position, given = self.world, client.position, supervised.supervision()
+        world.on_chief(self._refuse_foreign_files)  # A script's callbacks have opened their files by now.
+        config |= {"command": masked_command(config["command"])}
+        config |= {"slurm_job": os.environ["SLURM_JOB_ID"]} if "SLURM_JOB_ID" in os.environ else {}
         self._config = {**config, "hosts": world.hosts, "versions": loaded_versions()}
         self._config |= {"supervisor": given.supervisor} if given else {}
         self._saved, self._number = replace(position), self.found.step if self.found else 0
-        if self.options.restart and (aside := world.on_chief(self.folder.move_aside)):
+        if self.options.restart and (aside := world.on_chief(self._move_aside)):
             log.info("moved the old run to %s", aside)
         config = self.write_config(client)
         self.checkpoints.tidy(self._number)
@@ -107,7 +135,7 @@ class Run:
             total_steps=total_steps,
         )
         if self.options.writes_files:
-            world.on_chief(lambda: self.folder.summary.unlink(missing_ok=True))
+            world.on_chief(self._reopen)
             world.on_chief(lambda: self.listener.started(started))
 
     def write_config(self, client: Client) -> dict[str, Any]:
@@ -118,9 +146,10 @@ class Run:
 
     def is_due(self, position: Position) -> bool:
         every, first = self.options.every, self.options.first_step
-        if isinstance(every, str):
-            return position.clock - self._saved.clock >= duration(every) and position.step > self._saved.step
-        return every is not None and (position.step - first) // every > (self._saved.step - first) // every
+        if not isinstance(every, int):
+            seconds = duration(every) if every else self._patience
+            return position.clock - self._saved.clock >= seconds and position.step > self._saved.step
+        return (position.step - first) // every > (self._saved.step - first) // every
 
     def has_saved(self, position: Position) -> bool:
         return (position.step, position.epoch) == (self._saved.step, self._saved.epoch)
@@ -133,7 +162,7 @@ class Run:
 
     def save(self, client: Client) -> None:
         position, options, is_first = client.position, self.options, not self._number
-        state, own = client.snapshot()
+        began, (state, own) = time.monotonic(), client.snapshot()
         # A script's epoch may end after a save of its last step, and then takes the next number.
         self._saved, self._number = (
             replace(position),
@@ -144,9 +173,28 @@ class Run:
         self.checkpoints.save(self._number, state, info, layout=client.layout(), score=score)
         if is_first and options.fit > 1:
             self.checkpoints.retire(self.folder.checkpoints_of(options.fit - 1))
+            for earlier, later in options.superseded:
+                self.checkpoints.thin(self.folder.checkpoints_of(earlier), later)
+        if options.every is None:
+            cost = self.world.broadcast(time.monotonic() - began + self.checkpoints.seconds)
+            self._patience = max(DEFAULT_SECONDS, cost / _MOST_SHARE)
+
+    def note_divergence(self, step: int) -> None:
+        if self._number:
+            self.checkpoints.amend(
+                self._number,
+                {"diverged": step},
+                score=self._saved.score if self._saved.evaluated_step == self._saved.step else None,
+            )
+        self.checkpoints.wait()
+        if self.options.writes_files:
+            self.world.on_chief(
+                lambda: self._write_summary({"status": "failed", "stop_reason": "diverged", "steps": step})
+            )
 
     def amend(self, position: Position) -> None:
         """Give the last checkpoint the evaluation that followed it."""
+        self._saved = replace(position)
         self.checkpoints.amend(self._number, {"position": asdict(position)}, score=position.score)
 
     def finish(self, client: Client, *, interrupted: bool = False) -> None:
@@ -177,29 +225,66 @@ class Run:
                 self._export(model)
             summary["weights_sha256"] = _checksum(model.weights)
             self.listener.ended(summary)
-            self.folder.write_summary(summary)  # Last, as a rerun then does nothing.
+            self._write_summary(summary)  # Last, as a rerun then does nothing.
 
         self.world.on_chief(write)
 
     def _export(self, model: Any) -> None:
         self.folder.scratch()
+        path = self.folder.place_for_the_model()
         try:
-            with replacing(self.folder.model) as scratch:
+            with replacing(path) as scratch:
                 model.save(scratch)
         except (NotImplementedError, TypeError) as error:
-            log.warning("no %s, as Keras cannot save this model: %s", self.folder.model, error)
+            log.warning("no %s, as Keras cannot save this model: %s", path, error)
+            return
+        if path == self.folder.model:
+            self.folder.claim_the_model()
+        else:
+            log.info("%s is a file of your own, so the final model is %s", self.folder.model, path.name)
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
+        self.folder.write_summary(summary)
+        self._upload()
+
+    def _locate(self) -> Path:
+        if cloud.is_remote(self.options.folder):
+            self._mirror = cloud.mirror_of(self.options.folder)
+        return self._mirror.path if self._mirror else Path(self.options.folder).expanduser()
+
+    def _upload(self) -> None:
+        if self._mirror:
+            self._mirror.upload()
+
+    def _move_aside(self) -> Path | str | None:
+        aside = self.folder.move_aside()
+        return self._mirror.keep_aside(aside) if aside and self._mirror else aside
+
+    def _reopen(self) -> None:
+        if self.found and migrate.wrote_the_model(self.found.info, self.folder.read_summary()):
+            self.folder.claim_the_model()
+        self.folder.summary.unlink(missing_ok=True)
+        self._upload()
 
     def _restarted_already(self) -> bool:
-        """A restart is meant for a supervisor's first launch only."""
-        given = supervised.supervision()
-        return given is not None and self.folder.read_config().get("supervisor") == given.supervisor
+        """A restart acts once for a job, so that a relaunch or a requeue resumes."""
+        config, given = self.folder.read_config(), supervised.supervision()
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        return (given is not None and config.get("supervisor") == given.supervisor) or (
+            requeued and config.get("slurm_job") == os.environ.get("SLURM_JOB_ID")
+        )
 
     def _claim(self) -> None:
         self.folder.lock()
+        self._refuse_foreign_files()
+        if self._mirror:
+            self._mirror.claim()
+
+    def _refuse_foreign_files(self) -> None:
         spell = self.options.spell
         if self.options.writes_files and not self.options.restart and self.folder.holds_foreign_files():
             raise InputError(
-                f"{spell('output_dir')} {self.folder.path} holds results that hvdtrain did not write, and "
+                f"{spell('output_dir')} {self.options.folder} holds results that hvdtrain did not write, and "
                 f"would overwrite: give another folder, or {spell('restart', True)}, which moves them aside"
             )
 

@@ -68,5 +68,5 @@ def _same_on_all_ranks(original: Callable, op_seed: Any) -> Any:
     if compat.global_seed() == session.op_seed and not tf.executing_eagerly():
         return original(op_seed)
     if trials.current():  # The ranks' trials may differ, and must not put their counts out of step.
-        return session.op_seed, op_seed or 1
+        return session.op_seed or 0, op_seed or 1
     return session.op_seed, next(session.op_numbers) if op_seed is None else op_seed % 2**31

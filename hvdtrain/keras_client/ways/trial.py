@@ -37,6 +37,8 @@ class Trial:
     whole: "Trial | None" = None
     #: Makes the tapes give NaN for the variables' gradients, to show where those go.
     poisons: bool = False
+    #: Replaces random draws with a fixed pattern.
+    fixes_draws: bool = False
     result: Any = None
     calls: list[LayerCall] = field(default_factory=list)
     #: What the optimizers were given: (optimizer, variable, gradient).
@@ -99,6 +101,8 @@ class Trial:
         if not tf.executing_eagerly():  # Keras is building a layer, in a graph that it throws away.
             return draw()
         values = self._replay(draw)
+        if self.fixes_draws and values.dtype.is_floating:
+            return tf.cast(np.random.default_rng(0).random(values.shape), values.dtype)
         if self.whole and values.shape == shape.numpy().tolist():
             self.whole.fixed_draws.add(key)
         elif self.whole:

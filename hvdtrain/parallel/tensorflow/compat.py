@@ -1,15 +1,20 @@
 """Every private name of TensorFlow and Keras that hvdtrain uses. `probes.py` tries each."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow import trainer as keras_trainer
+from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import loss as keras_loss
+from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.utils import python_utils
 from tensorflow.python.eager import context as eager
@@ -51,6 +56,20 @@ STATEFUL_DRAWS = tuple(
     for name in ("random_uniform", "random_standard_normal", "random_uniform_int", "truncated_normal")
 )
 OP_SEEDS = (random_seed, "get_seed")
+#: Keras's saving functions end in these, whatever name a script has imported them by.
+SAVERS = (
+    (saving_lib, "save_model"),
+    (saving_lib, "save_weights_only"),
+    (legacy_h5_format, "save_model_to_hdf5"),
+    (tf.train.Checkpoint, "_write"),
+)
+#: `get_file`, under each name by which a script or Keras's data sets and applications call it.
+DOWNLOADS = tuple(
+    (module, "get_file")
+    for name, module in list(sys.modules.items())
+    if name.startswith("keras.") and vars(module).get("get_file") is keras.utils.get_file
+)
+VARIABLE_READS = ((resource_variable_ops, "variable_accessed"),)
 VARIABLE_WRITES = tuple(
     (kind, name)
     for kind in (resource_variable_ops.BaseResourceVariable, resource_variable_ops.ResourceVariable)
@@ -83,8 +102,16 @@ def install_patches() -> None:
 
 def _patch(method: tuple[Any, str], hook: Callable) -> None:
     original = getattr(*method, None)  # If it is gone, `check` says so.
-    wrapper = functools.wraps(original or hook)(lambda *args, **kwargs: hook(original, *args, **kwargs))
-    setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
+
+    @functools.wraps(original or hook, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    # A class may keep a built-in such as `open` as an attribute, where a function would be bound.
+    if isinstance(method[0], ModuleType) and not inspect.isfunction(original):
+        setattr(*method, functools.update_wrapper(functools.partial(wrapper), original or hook, updated=()))
+    else:
+        setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
 
 
 @contextmanager
@@ -167,6 +194,29 @@ def inputs_of_operations(model: keras.Function) -> list[tuple[Any, list[Any]]]:
     return [
         (node.operation, node.input_tensors) for nodes in model._nodes_by_depth.values() for node in nodes
     ]
+
+
+def producer_of(tensor: keras.KerasTensor) -> Any:
+    return tensor._keras_history.operation
+
+
+def may_be_random(dataset: tf.data.Dataset) -> bool:
+    """Whether a function in the pipeline has state, as one that augments at random has."""
+    graphs = [each.function.graph for each in dataset._functions()]
+    stateful = any(op.op_def.is_stateful for graph in graphs for op in graph.get_operations())
+    return stateful or any(map(may_be_random, dataset._inputs()))
+
+
+def is_unordered(dataset: tf.data.Dataset) -> bool:
+    own = (
+        str(getattr(dataset, "_deterministic", "")).lower() == "false"
+        or dataset.options().deterministic is False
+    )
+    return own or any(map(is_unordered, dataset._inputs()))
+
+
+def is_sharded(dataset: tf.data.Dataset) -> bool:
+    return type(dataset).__name__ == "_ShardDataset" or any(map(is_sharded, dataset._inputs()))
 
 
 def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:

@@ -7,8 +7,8 @@
 - oneDNN's filter gradient of a strided 1x1 convolution is wrong, or crashes, where the channels do not fill
   its vectors (seen in TensorFlow 2.22, with AVX2 and AVX-512). The pixels in use are picked out first.
 
-Other graphs may be on their way into an exported model, so the first two apply only within `avoiding_slow_kernels`,
-under a gradient tape, and eagerly.
+Other graphs may be on their way into an exported model, so the first two apply only within
+`avoiding_slow_kernels`, under a gradient tape, and eagerly.
 """
 
 import functools

@@ -50,8 +50,8 @@ def differences(runs: Sequence[History]) -> Rows:
     """The settings that are not the same in all runs. Empty if there are none."""
     described = [_describe(run) for run in runs]
     names = dict.fromkeys(name for each in described for name in each)
-    rows = [[name, *(each.get(name, "-") for each in described)] for name in names]
-    rows = [row for row in rows if len(set(row[1:])) > 1]
+    differing = (name for name in names if len({each[name] for each in described if name in each}) > 1)
+    rows = [[name, *(each.get(name, "-") for each in described)] for name in differing]
     return [["setting", *(run.name for run in runs)], *rows] if rows else []
 
 
@@ -62,12 +62,12 @@ def _describe(run: History) -> dict[str, str]:
         "ranks": config["world_size"],
         "hosts": len(set(config["hosts"])),
         "global batch": config["global_batch_size"],
-        "training images": data and data["train_examples"],
-        "classes": data and len(data["classes"]),
+        **({"training images": data["train_examples"], "classes": len(data["classes"])} if data else {}),
+        **config.get("hyperparameters", {}),
         **{
             flag(name): config["settings"].get(name)
             for name in DECLARED
-            if name not in ("output_dir", "restart")
+            if name not in ("output_dir", "restart") and (name in config["settings"] or not run.is_script)
         },
         **{f"{name} version": version for name, version in config["versions"].items()},
     }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from plotly import graph_objects as go
 
-from hvdtrain.checkpoint import RunFolder
+from hvdtrain.checkpoint import RunFolder, cloud
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes as tables
 from hvdtrain.reporting.mistakes import Mistakes
@@ -30,7 +30,7 @@ class Confusion:
 
 
 def read_confusion(run: str) -> Confusion | None:
-    path = RunFolder(run).mistakes
+    path = RunFolder(cloud.readable(run)).mistakes
     if not path.exists():
         return None
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.checkpoint import RunFolder
+from hvdtrain.checkpoint import RunFolder, cloud
 from hvdtrain.errors import InputError
 from hvdtrain.reporting.tables import COMMAND_COLUMNS, SCRIPT_COLUMNS, read_rows
 
@@ -46,7 +46,7 @@ class History:
 
 
 def read_history(name: str) -> History:
-    folder = RunFolder(name)
+    folder = RunFolder(cloud.readable(name))
     if not folder.path.is_dir():
         raise InputError(f"{name} is not a folder")
     if not folder.is_ours():

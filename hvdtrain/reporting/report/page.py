@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from hvdtrain.masking import masked_command
 from hvdtrain.reporting.report.charts import charts
 from hvdtrain.reporting.report.comparison import differences, outcomes
 from hvdtrain.reporting.report.confusion import read_confusion
@@ -20,6 +21,7 @@ def render(runs: Sequence[History]) -> str:
     return environment.get_template("page.html").render(
         signature=SIGNATURE,
         runs=runs,
+        masked=masked_command,
         outcomes=outcomes(runs),
         differences=differences(runs),
         charts=[(title, figure.to_plotly_json()) for title, figure in charts(runs)],

@@ -1,0 +1,105 @@
+"""`hvdtrain run SCRIPT`: its flags. It launches the ranks, or is one of them."""
+
+import argparse
+import logging
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.checkpoint import cloud
+from hvdtrain.cli import launch
+from hvdtrain.cli.parser import Parser, typed
+from hvdtrain.cli.ranks import on_all_ranks
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.reporting import logs
+from hvdtrain.supervisor.supervise import Supervisor
+from hvdtrain.trainer import values
+from hvdtrain.trainer.settings import DECLARED, STRATEGY_OPTIONS, Settings, flag, settle_strategy
+
+_SETTINGS = (
+    *("compression", "quantization_bits", "engine", "strategy", *STRATEGY_OPTIONS, "stall_timeout"),
+    *("balance", "sync_batch_norm", "seed", "output_dir", "restart", "checkpoint_every", "keep_checkpoints"),
+)
+_HELP = {
+    "sync_batch_norm": "take batch-norm statistics over the whole batch, as by default",
+    "seed": "for Python, NumPy, TensorFlow and Keras, until the script sets its own (default: a random one)",
+    "output_dir": "the run folder; a run found there is resumed",
+}
+
+
+def main(argv: list[str]) -> int:
+    try:
+        parser, flags, chosen = _parse(argv)
+    except HvdtrainError as error:
+        return _refuse(error)
+    if flags.np or flags.hosts or flags.hostfile:
+        return _launch(parser, flags, chosen)
+    # A set's order must be the same on all ranks, and in a rerun. Python reads this only as it starts.
+    if not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    from hvdtrain.runner.script import run_script
+
+    return run_script(flags.script, flags.arguments, chosen)
+
+
+def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]:
+    parser = Parser(
+        prog="hvdtrain run",
+        usage="%(prog)s [-np N | -H HOST:N,...] [flags] SCRIPT [ARGS...]",
+        description="Run a Keras script, with every fit, evaluate and predict shared among the ranks.",
+    )
+    parser.add_argument("-np", type=typed(values.integer(1, 2**16)), metavar="N", help="launch so many ranks")
+    launch.add_flags(parser, required=False)
+    parser.set_defaults(events=None)
+    parser.add_settings(
+        {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}, {}
+    )
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    flags = parser.parse_args(argv)
+    rest = argv[len(argv) - len(flags.rest) :]  # as they were typed
+    if not (rest := rest[rest[:1] == ["--"] :]):
+        parser.error("name the script, as in: hvdtrain run -np 4 train.py")
+    flags.script, *flags.arguments = rest
+    if not os.path.exists(flags.script):
+        raise InputError(f"there is no script {flags.script}")
+    chosen = {name: getattr(flags, name) for name in _SETTINGS if hasattr(flags, name)}
+    if chosen.get("quantization_bits", 32) != 32 and chosen.get("compression", "none") != "none":
+        raise InputError("-q and --compression both choose the wire format: give one of them")
+    for name in ("restart", "checkpoint_every"):
+        if chosen.get(name) and "output_dir" not in chosen:
+            raise InputError(f"{flag(name)} needs an --output-dir")
+    try:
+        settle_strategy(Settings(**chosen), chosen, flag)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return parser, flags, chosen
+
+
+def _refuse(error: HvdtrainError) -> int:
+    def parse() -> tuple[None, float]:
+        raise error
+
+    return on_all_ranks(parse, lambda world, job: 0)
+
+
+def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -> int:
+    slots = launch.read_slots(flags) if flags.hosts or flags.hostfile else Counter(localhost=flags.np)
+    if flags.np and flags.np > slots.total():
+        raise InputError(f"-np is {flags.np}, and the hosts have {slots.total()} slots")
+    slots = Counter(list(slots.elements())[: flags.np])
+    if flags.events is None:  # The working folder gets no file that the script would not leave.
+        folder = chosen.get("output_dir")
+        flags.events = (
+            os.devnull if not folder or cloud.is_remote(folder) else str(Path(folder, "launches.jsonl"))
+        )
+    words = [
+        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
+        for name, value in chosen.items()
+    ]
+    command = [sys.executable, "-P", "-m", "hvdtrain", "run", *words, "--", flags.script, *flags.arguments]
+    job = launch.make_job(parser, flags, slots, command)
+    logs.to_console(0)
+    logging.getLogger("hvdtrain").setLevel(logging.WARNING)  # The standard output is the script's.
+    return Supervisor(job).run()

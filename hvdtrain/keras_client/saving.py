@@ -1,0 +1,51 @@
+"""Every way of saving a model writes it once. Ranks that wrote one file together would damage it."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.keras_client import once
+from hvdtrain.parallel.tensorflow import compat
+
+
+def _save(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Each of them takes what to save, and then the path."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    name, path = list(call.arguments.items())[1]
+    # A script in Horovod's way saves on the ranks that it chooses, and the others may be anywhere.
+    is_shared = once.applies() and (sessions.current().script or sessions.current().models)
+    if not (is_shared and isinstance(path, str | os.PathLike) and tf.executing_eagerly()) or once.is_private(
+        path
+    ):
+        return original(*args, **kwargs)
+
+    def save() -> Any:
+        call.arguments[name] = once.file_systems().resolve(path)
+        return original(*call.args, **call.kwargs)
+
+    return once.once(
+        "saving", path, save, lambda result: path if name == "file_prefix" else None, shares_result=False
+    )
+
+
+def _load(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    if not sessions.is_distributed():
+        return original(*args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if "filepath" in call.arguments:
+        call.arguments["filepath"] = once.file_systems().resolve(call.arguments["filepath"])
+    return original(*call.args, **call.kwargs)
+
+
+for _method in (
+    *((keras.Model, name) for name in ("save", "save_weights", "export")),
+    (tf.saved_model, "save"),
+    *compat.SAVERS,
+):
+    compat.around(_method)(_save)
+compat.around((keras.Model, "load_weights"))(_load)
