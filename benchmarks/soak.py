@@ -1,6 +1,6 @@
 """Strike a run under `hvdtrain launch` with random faults, and check that it ends as an unbroken one does.
 
-    python -m benchmarks.soak [--faults 200] [--every 60]
+    python -m benchmarks.soak [--faults 200] [--every 60] [--script]
 
 It fails on a hang, a lost checkpoint, a process left behind, or other losses or weights. Needs test hosts.
 """
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.soak_job import HANG_SECONDS, HEAD, HOST_TIMEOUT, TRAINING, WORKERS, Job
+from benchmarks.soak_job import HANG_SECONDS, HEAD, HOST_TIMEOUT, WORKERS, Job
 from hvdtrain.checkpoint import Store
 from hvdtrain.errors import EXIT_INTERRUPTED
 from testbed.hosts import missing, send, start_hosts
@@ -139,17 +139,17 @@ def finish(job: Job) -> None:
     """End the run, and compare it with one rank's that nothing strikes."""
     job.process.terminate()
     job.ends(EXIT_INTERRUPTED, HANG_SECONDS)
-    last = ("--max-steps", job.saved_step() + 20)
-    job.start(*last)
+    last = job.saved_step() + 20
+    job.start(last)
     job.ends(0, HANG_SECONDS)
     run, unbroken = job.folder / "run", job.folder / "unbroken"
-    job.hosts.run(HEAD, *TRAINING, *last, "--output-dir", unbroken, timeout=3600, check=True)
+    job.hosts.run(HEAD, *job.training(last, "--output-dir", unbroken), timeout=3600, check=True)
     if not np.array_equal(column(run, "step"), column(unbroken, "step")):
         job.fail("metrics.csv does not hold each step once")
     losses = np.abs(column(run, "loss") - column(unbroken, "loss")).max()
     values = np.abs(weights(run) - weights(unbroken)).max()
-    print(f"{last[1]} steps: losses differ from an unbroken run's by {losses:.1e}, weights by {values:.1e}")
-    if not max(losses, values) < 1e-3:
+    print(f"{last} steps: losses differ from an unbroken run's by {losses:.1e}, weights by {values:.1e}")
+    if not (losses < 1e-3 and values < 1e-3):  # A NaN is neither.
         job.fail("that is more than rounding")
 
 
@@ -174,12 +174,13 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--every", type=float, default=0, metavar="SECONDS", help="default: with no pause")
     parser.add_argument("--interrupts", type=int, default=3, help="USR1s to mpirun, before the faults")
+    parser.add_argument("--script", action="store_true", help="a script under `hvdtrain run`, not a command")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     if reason := missing():
         parser.error(reason)
     with start_hosts((HEAD, *WORKERS)) as hosts:
-        job = Job(hosts, Path(tempfile.mkdtemp(prefix="hvdtrain-soak-")))
+        job = Job(hosts, Path(tempfile.mkdtemp(prefix="hvdtrain-soak-")), flags.script)
         print(f"the run is in {job.folder}", flush=True)
         job.start()
         for _ in range(flags.interrupts):

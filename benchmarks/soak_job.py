@@ -15,25 +15,36 @@ import psutil
 from benchmarks import soak_recipe
 from hvdtrain.checkpoint import Store
 from hvdtrain.cluster.supervised import VARIABLE
-from testbed.hosts import Hosts
+from testbed.hosts import Hosts, Word
 
 HEAD, WORKERS = "head", ("a", "b", "c")
 HOST_TIMEOUT, HANG_SECONDS, CLEAN_UP_SECONDS = 4, 120, 20
-TRAINING = ("hvdtrain", "train", f"{soak_recipe.__file__}:recipe", "--dataset", "digits", "--epochs", 100_000)
+#: The script takes so many steps in an epoch.
+SCRIPT_STEPS = 45
 
 
 class Job:
-    def __init__(self, hosts: Hosts, folder: Path) -> None:
+    def __init__(self, hosts: Hosts, folder: Path, is_script: bool) -> None:
+        self.is_script = is_script
         self.hosts, self.folder, self.store = hosts, folder, Store(folder / "run/checkpoints")
         for name in ("events", soak_recipe.MARKS):
             (folder / name).touch()
         self._events = _following(folder / "events", _event)
         self._marks = _following(folder / soak_recipe.MARKS, _mark)
 
-    def start(self, *flags: str | int) -> None:
+    def training(self, steps: int, *flags: str | Path) -> tuple[Word, ...]:
+        """The command that trains for at least so many steps."""
+        recipe = Path(soak_recipe.__file__)
+        if self.is_script:
+            epochs = -(-steps // SCRIPT_STEPS)
+            return "hvdtrain", "run", "--seed", 0, *flags, recipe.with_name("soak_script.py"), epochs
+        length = ("--epochs", 100_000, "--max-steps", steps)
+        return "hvdtrain", "train", f"{recipe}:recipe", "--dataset", "digits", *length, *flags
+
+    def start(self, steps: int = 10**6) -> None:
         quick = ("--host-timeout", HOST_TIMEOUT, "--cool-down", 1, "--max-restarts", 100_000)
         launch = ("hvdtrain", "launch", "-H", ",".join(WORKERS), *quick, "--events", "events", "--")
-        line = (*launch, *TRAINING, "--checkpoint-every", "2s", "--output-dir", "run", *flags)
+        line = (*launch, *self.training(steps, "--checkpoint-every", "2s", "--output-dir", "run"))
         before = len(self.events("launched"))
         with (self.folder / "log").open("a") as log:
             self.process = self.hosts.start(

@@ -1,6 +1,6 @@
-"""A character-level transformer, on Python's own help topics or on any text file. A rerun resumes.
+"""A character-level transformer, on Python's own help topics or on any text file. It is plain Keras.
 
-horovodrun -np 2 python examples/char_transformer.py --bits 2
+hvdtrain run -np 2 -q 2 --output-dir runs/char-transformer examples/char_transformer.py
 """
 
 import argparse
@@ -11,23 +11,12 @@ import keras
 import numpy as np
 from keras import layers
 
-import hvdtrain.keras as hvd
-
 CONTEXT, WIDTH, HEADS, BLOCKS, BATCH = 48, 64, 4, 2, 32
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 file")
-parser.add_argument(
-    "--bits", type=int, choices=[1, 2, 4, 8, 16, 32], help="the default is to measure the link"
-)
-parser.add_argument("--rotated", action="store_true", help="send rotated 1-bit codes")
 parser.add_argument("--epochs", type=int, default=4)
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--output-dir", default="runs/char-transformer")
 options = parser.parse_args()
-
-hvd.init()
-keras.utils.set_random_seed(options.seed)
 
 text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
 if len(text) < (least := 10 * (CONTEXT + 1)):
@@ -62,10 +51,6 @@ model.compile(
     keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     metrics=["accuracy"],
 )
-compression = hvd.Compression.quantized(options.bits) if options.bits else "auto"
-compression = hvd.Compression.rotated if options.rotated else compression
-hvd.distribute(model, compression=compression, output_dir=options.output_dir)
 history = model.fit(rows[:, :-1], rows[:, 1:], BATCH, options.epochs, verbose=2, validation_split=0.1).history
 
-if hvd.rank() == 0:
-    print(f"validation accuracy {history['val_accuracy'][-1]:.3f}")
+print(f"validation accuracy {history['val_accuracy'][-1]:.3f}")

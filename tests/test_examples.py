@@ -27,7 +27,8 @@ def test_the_transformer_on_a_text_file(tmp_path):
     (tmp_path / "text.txt").write_text(
         "".join(f"{n % 7} bottles of bière.\r\n" for n in range(2000)), "utf-8"
     )
-    command = [sys.executable, EXAMPLES / "char_transformer.py", "text.txt", "--bits", 2]
+    flags = ["-q", 2, "--output-dir", "runs/char-transformer"]
+    command = [HVDTRAIN, "run", *flags, EXAMPLES / "char_transformer.py", "text.txt"]
     result = run_ranks(2, *command, cwd=tmp_path, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     assert json.loads((tmp_path / "runs/char-transformer/summary.json").read_text())["val_accuracy"] > 0.8

@@ -117,7 +117,7 @@ class Store:
         return digests
 
     def thin(self, by: int) -> None:
-        """Keep the last checkpoint's history and scalars only, as a later fit has gone on from its weights."""
+        """Keep only the last checkpoint's history and scalars. A later fit has gone on from its weights."""
         with suppress(_Damaged):
             for path in self._newest_first()[:1]:
                 old, scratch = _read_manifest(path), self._scratch()

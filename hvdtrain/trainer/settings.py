@@ -1,6 +1,5 @@
 """Every training setting, declared once. The command line and the TOML file are derived from this."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -65,7 +64,7 @@ def flag(name: str, value: object = "") -> str:
 
 def keyword(name: str, value: object = "") -> str:
     """A setting as a script spells it."""
-    return name if value == "" else f"{name}={json.dumps(value)}"
+    return name if value == "" else f"{name}={value!r}".replace("'", '"')
 
 
 # fmt: off

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,3 +110,27 @@ def test_freeze_trains_only_the_last_layer(train):
     assert losses[-1] < losses[0]
     assert "--freeze was set" in train(f"{flags} --no-freeze", resume=tuned, status=2).output
     assert "needs --init-from" in train("normed --freeze", status=2).output
+
+
+@pytest.mark.extra
+def test_someone_else_s_recipe_is_not_run_unasked(run, tmp_path):
+    theirs, mark = shutil.copytree(run.folder, tmp_path / "theirs"), tmp_path / "ran"
+    (tmp_path / "recipe.py").write_text(f"open({str(mark)!r}, 'w').close()\n{Path(TINY).read_text()}")
+    for path in (theirs / "config.json", *theirs.glob("checkpoints/*/manifest.json")):
+        path.write_text(path.read_text().replace(TINY, str(tmp_path / "recipe.py")))
+    status, output = hvdtrain("evaluate", theirs)
+    assert status == 2 and "--recipe" in output and not mark.exists()
+    assert hvdtrain("evaluate", theirs, "--recipe", f"{tmp_path}/recipe.py:plain")[0] == 0 and mark.exists()
+
+
+@pytest.mark.extra
+def test_an_edited_recipe_does_not_resume(tmp_path):
+    def train(name, source):
+        (tmp_path / name).write_text(source)
+        flags = ("--dataset", "digits", "--image-size", 4, "--max-steps", 3, "--output-dir", "run")
+        return hvdtrain("train", f"{name}:plain", *flags, cwd=tmp_path)
+
+    source = Path(TINY).read_text()
+    assert train("mine.py", source)[0] == 0
+    status, output = train("mine.py", source.replace('"tanh"', '"relu"'))
+    assert status == 2 and "activation" in output
