@@ -56,6 +56,12 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
     parser.add_settings(
         {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}, {}
     )
+    parser.add_argument(
+        "--scale-up",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="give each rank whole batches in turn, and scale the learning rate to suit",
+    )
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
     flags = parser.parse_args(argv)
     rest = argv[len(argv) - len(flags.rest) :]  # as they were typed
@@ -74,7 +80,9 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
         settle_strategy(Settings(**chosen), chosen, flag)
     except ValueError as error:
         raise InputError(str(error)) from None
-    return parser, flags, chosen
+    if hasattr(flags, "scale_up") and chosen.get("balance"):
+        raise InputError("--balance cuts a batch that all ranks hold, so it cannot go with --scale-up")
+    return parser, flags, chosen | ({"scale_up": True} if hasattr(flags, "scale_up") else {})
 
 
 def _refuse(error: HvdtrainError) -> int:

@@ -64,7 +64,10 @@ def DistributedOptimizer(
     setattr(inner, _ATTRIBUTE, exchange)
     inner.apply = partial(exchange.apply, type(inner).apply, inner)
     # A schedule counts passes, as in Horovod. `iterations`, and so Adam, counts updates.
-    compat.follow_schedule_at(inner, lambda updates: (updates + 1) * passes - 1 if passes > 1 else updates)
+    updates = compat.updates_of(inner)
+    compat.take_rate_from(
+        inner, lambda: compat.rate_at(inner, (updates + 1) * passes - 1 if passes > 1 else updates)
+    )
     inner.register_local_var = optimizer.register_local_var = reducer.register_local
     return optimizer
 
@@ -176,11 +179,18 @@ class OptimizerExchange:
             update(optimizer, _overflowing_together(grads), variables)
             return
 
+        def move_weights(gradients: Sequence[Any]) -> None:
+            update(optimizer, gradients, variables)
+
         def update_with(gradients: Sequence[Any]) -> None:
             self._applying = True
             try:
+                move = move_weights
+                if share and share.compiles and not (rule or self.reducer.async_strategy):
+                    _build(optimizer, variables)
+                    move = tf.function(move, jit_compile=True, autograph=False)
                 with fused(inner) if shares.current() else nullcontext():
-                    update(optimizer, gradients, variables)
+                    move(gradients)
             finally:
                 self._applying = False
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -95,6 +96,8 @@ class Session:
         self.script: Script | None = None
         #: The `FileSystems`, once a file has been changed.
         self.file_systems: Any = None
+        #: The models of which it has been said that they run without XLA.
+        self.uncompiled: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_warned_of_uneven_epochs = self.has_warned_of_unequal_batches = False
         synchronize_batch_norm(self.replica)
         compat.install_patches()

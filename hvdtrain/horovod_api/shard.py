@@ -15,7 +15,7 @@ from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Attendance
-from hvdtrain.parallel.tensorflow import compat, probes
+from hvdtrain.parallel.tensorflow import pipelines, probes
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def shard(data: Any) -> Any:
         if _can_compare():
             probes.check(probes.SCRIPT_PROBES)
             endless = data.cardinality() == tf.data.INFINITE_CARDINALITY
-            _check_order(*compat.order_of(data), only_warn=bool(endless))
+            _check_order(*pipelines.order_of(data), only_warn=bool(endless))
         return _shard_dataset(data, rank, size)
     parts = []
 

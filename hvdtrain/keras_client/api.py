@@ -28,8 +28,9 @@ def distribute(
     compression: Compressor | str = Compression.none,
     output_dir: str | os.PathLike[str] | None = None,
     sharded: bool = False,
+    scale_up: bool = False,
     balance: bool = False,
-    sync_batch_norm: bool = True,
+    sync_batch_norm: bool | None = None,
     strategy: str = "allreduce",
     partitions: int | None = None,
     staleness: int | None = None,
@@ -44,6 +45,7 @@ def distribute(
     """Make `model.fit`, `evaluate` and `predict` share each batch among the ranks, and return the model.
 
     Every rank passes all of the data, and a batch size is the global one. If `sharded`, each passes its own.
+    With `scale_up`, each takes whole batches in turn, and the rate is scaled to suit.
     With `output_dir`, the script writes a run folder there, and goes on from it when it is run again. The
     other options are the commands' flags of the same names.
     """
@@ -61,14 +63,16 @@ def distribute(
 def make_options(given: dict[str, Any], spell: Callable[..., str], *, follows_chief: bool = False) -> Options:
     """Check the arguments of `distribute` or the flags of `hvdtrain run`, and prepare the job. Collective."""
     compression, sharded = given.get("compression", "none"), bool(given.get("sharded"))
-    unparsed = ("compression", "sharded", "output_dir")
+    unparsed = ("compression", "sharded", "scale_up", "output_dir")
     chosen = {name: _parsed(name, value) for name, value in given.items() if name not in unparsed}
-    settings = settle_strategy(Settings(**{"sync_batch_norm": True, **chosen}), chosen, spell)
+    scale_up = bool(given.get("scale_up"))
+    settings = settle_strategy(Settings(**chosen), chosen, spell)
     folder = os.fspath(given.get("output_dir") or "")
     if (settings.checkpoint_every or settings.restart) and not folder:
         raise ValueError(f"{'restart' if settings.restart else 'checkpoint_every'} needs an output_dir")
-    if settings.balance and sharded:
-        raise ValueError("balance cuts a batch that all ranks hold, so it cannot go with sharded")
+    for name in [name for name in ("balance", "scale_up", "sharded") if given.get(name)][:-1]:
+        other = "sharded" if sharded else "scale_up"
+        raise ValueError(f"{name} cuts data that all ranks hold, so it cannot go with {other}")
     session, world = sessions.current(), sessions.current().world
     strategy = {"name": settings.strategy, **strategy_options(settings)}
     saves = {
@@ -79,9 +83,10 @@ def make_options(given: dict[str, Any], spell: Callable[..., str], *, follows_ch
     options = Options(
         wire=None if compression == "auto" else checked_wire(compression),
         sharded=sharded,
+        scale_up=scale_up and world.size > 1,
         follows_chief=follows_chief,
         balance=settings.balance,
-        sync_batch_norm=settings.sync_batch_norm,
+        sync_batch_norm=chosen.get("sync_batch_norm"),
         async_strategy=strategy if settings.strategy != "allreduce" and world.size > 1 else None,
         run=RunOptions(folder=folder, spell=spell, **saves) if folder else None,  # type: ignore[arg-type]
     )

@@ -11,7 +11,7 @@ from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
-from hvdtrain.keras_client import slices
+from hvdtrain.keras_client import own_rows, slices
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel.share import Rows
@@ -30,10 +30,15 @@ _MISMATCH = (
 class BatchAgreement:
     def __init__(self, state: ModelState, kind: str) -> None:
         self._state, self._kind = state, kind
-        self._rows = tf.Variable([0, 1, 1], trainable=False) if state.options.sharded else None
-        self._has_warned = self._differs = False
+        self._rows = tf.Variable([0, 1, 1], trainable=False) if state.options.is_sharded(kind) else None
+        self._has_warned = self._differs = self._has_met = False
+        #: Unless None, only the first batch has a meeting, and the others' fingerprints gather here.
+        self.unmet: list[Any] | None = None
         #: The rows of the latest batch, over all ranks, and whether its step's way is to be checked.
         self.total, self.checks = 0, False
+
+    def put_off_meetings(self, does: bool) -> None:
+        self.unmet, self._has_met = [] if does else None, False
 
     def meet(self, batch: Any, plan: Plan | None, wants_check: bool) -> Any:
         """Return the batch that counts."""
@@ -43,7 +48,11 @@ class BatchAgreement:
             time.perf_counter(),
             self._kind == "train",
         )
-        world, sharded, is_sliced = session.world, state.options.sharded, bool(plan and plan.way == SLICED)
+        world, sharded, is_sliced = session.world, self._rows is not None, bool(plan and plan.way == SLICED)
+        feed, is_narrow = state.feed, bool(state.feed and state.feed.is_narrow)
+        is_whole = not (feed and is_narrow) or feed.is_fresh
+        if feed:
+            feed.is_fresh = False
         self.checks, state.steps = plan is None and world.size > 1, state.steps + trains
         skips = (
             trains and state.options.async_strategy and is_sliced and state.steps % _STEPS_PER_MEETING != 1
@@ -60,15 +69,29 @@ class BatchAgreement:
             if not (trains and is_sliced and _may_be_pixels(x) and labels is not None)
         ]
         value = (
-            None if sharded else (int(slices.rows_in(batch)), slices.fingerprint([labels, weights, exact]))
+            None
+            if sharded
+            else (int(slices.rows_in(batch)), slices.fingerprint([labels, weights, exact] * is_whole))
         )
+        if self.unmet is not None and self._has_met and not self._differs:
+            self.unmet.append(value)
+            return batch
+        self._has_met = True
         meeting = session.lockstep.meet(
             f"a {self._kind} step", request=request, value=value, clock=state.clock
         )
         state.asked, state.heard_clock = state.asked | meeting.requests, meeting.clock
         self.checks |= Request.CHECK in meeting.requests
+        if not meeting.same and is_narrow:
+            raise agreed(
+                InputError(
+                    _MISMATCH.format("they were equal at first, so one rank has read the data more often")
+                )
+            )
         if not meeting.same:
             batch = self._take_the_chiefs(batch, inputs if labels is None else labels)
+        elif not is_whole and (self.checks or not is_sliced):
+            batch = own_rows.completed(batch)
         state.meter.wait_seconds += (time.perf_counter() - began) * trains
         return batch
 
@@ -97,6 +120,8 @@ class BatchAgreement:
         """Return the way for this batch, and what the step is to be given."""
         world, way = sessions.current().world, plan.way if plan else WHOLE
         self.total = own = int(slices.rows_in(batch))
+        if self._state.feed and way == SLICED and not self._differs:
+            self._state.feed.narrow()
         if self._rows is None or world.size == 1:
             return WHOLE if way == SLICED and not slices.has_rows(batch) else way, batch
         own *= not self._state.exhausted

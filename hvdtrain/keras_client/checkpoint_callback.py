@@ -73,7 +73,9 @@ class _OwnLoopClient(FitClient):
     """The script takes the steps, and reports them afterwards."""
 
     def __init__(self, model: keras.Model, epochs: int, checks: bool) -> None:
-        nothing = Epochs(model, None, compat.epochs_of(model, x=tf.data.Dataset.range(1).batch(1).take(0)))
+        nothing = Epochs(
+            model, None, compat.epochs_of(model, x=tf.data.Dataset.range(1).batch(1).take(0)), "train"
+        )
         super().__init__(model, None, keras.callbacks.CallbackList(), nothing, range(epochs), None, 1, checks)
         self.ended: Logs = None
 

@@ -21,6 +21,7 @@ from hvdtrain.keras_client.callback_state import as_json
 from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
 from hvdtrain.keras_client.fit_identity import FitIdentity
 from hvdtrain.keras_client.fit_progress import FitProgress
+from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, settle_epoch
 from hvdtrain.keras_client.steps import shared_function
@@ -103,10 +104,19 @@ class FitClient:
             self.position = Position(
                 **{**found.info["position"], "step": self._first_step + found.info["fit"]["step"]}
             )
+            self._resume_turns(found.info)
             if (sample := self._data.replay(progress.epoch - self.planned.start)) is not None:
                 self._see(sample)
             if finished:
                 progress.complete_restore(sample, trains=False)
+
+    def _resume_turns(self, info: dict[str, Any]) -> None:
+        """Under `scale_up` a step has a batch for each rank, and the stored run may have had other ranks."""
+        stored = info.get("scale_up") or {"ranks": 1, "extra": {}}
+        now = self._session.world.size if self.state and self.state.options.scale_up else 1
+        self.position.consumed = -(-self.position.consumed * stored["ranks"] // now)
+        for name, optimizer in optimizers_of(self.model).items() if now > 1 or stored["ranks"] > 1 else ():
+            scaled_rate(optimizer, ranks=now).resume(stored["ranks"], stored["extra"].get(name, 0))
 
     def _see(self, batch: Any) -> None:
         """The fit's first batch completes its identity."""
@@ -154,6 +164,7 @@ class FitClient:
         model, state, progress, batches = self.model, self.state, self.progress, batch.batches
         self._callbacks.on_train_batch_begin(batch.first)
         self._out_of_data = True
+        self._data.announce(batch)
         with self._data.reading():
             if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
                 batches = iter(taken := take(batches, model.steps_per_execution))
@@ -279,6 +290,7 @@ class FitClient:
 
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
+        snapshot.info["scale_up"] = turns_of(optimizers_of(self.model))
         snapshot.info["identity"] = self.identity and self.identity.stored
         return snapshot
 
@@ -289,7 +301,11 @@ class FitClient:
         settings = dict(state.options.async_strategy or {})
         settings["strategy"] = settings.pop("name", "allreduce")
         settings["compression"] = self._wire().name if state.options.wire else "auto"
-        settings |= {"epochs": self.planned.stop, "sync_batch_norm": state.options.sync_batch_norm}
+        settings |= {
+            "epochs": self.planned.stop,
+            "sync_batch_norm": state.options.sync_batch_norm is not False,
+        }
+        settings["scale_up"] = state.options.scale_up
         settings["optimizer"] = optimizer and type(innermost(optimizer)).__name__
         return {
             "recipe": Path(sys.argv[0]).name,
@@ -318,7 +334,7 @@ class FitClient:
         """Through the model's own `evaluate`, in which a subclass may prepare the data."""
         if compat.validation_epochs(self.model) is None:
             data = {name.replace("steps", "steps_per_epoch"): value for name, value in given.items()}
-            compat.set_validation_epochs(self.model, iterator_for(self.model, self.state, **data))
+            compat.set_validation_epochs(self.model, iterator_for(self.model, self.state, "test", **data))
         self._running.validating, cached = True, {compat.CACHED_VALIDATION: True}
         return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ import tensorflow as tf
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import slices
+from hvdtrain.keras_client.own_rows import Feed
+from hvdtrain.keras_client.scale_up import OwnBatches
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, pipelines
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +35,46 @@ class Call(NamedTuple):
 
 
 class Epochs:
-    def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any) -> None:
+    def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any, kind: str) -> None:
         self._iterator, self._per_call, self._state = iterator, model.steps_per_execution, state
-        self._padded = state if state and state.options.sharded and sessions.is_distributed() else None
+        self._padded = (
+            state if state and state.options.is_sharded(kind) and sessions.is_distributed() else None
+        )
+        is_own = isinstance(getattr(iterator.data_adapter, "py_dataset", None), OwnBatches)
+        #: How many of the iterator's batches make one step.
+        self._group = sessions.size() if self._padded and self._padded.options.scale_up and not is_own else 1
+        self.feed: Feed | None = getattr(iterator, "feed", None)
+        self.randomness: str = getattr(iterator, "randomness", "")
+        #: Whether the data can be read again, and have as many batches as they say.
+        self.repeats: bool = getattr(iterator, "repeats", False)
         #: Surrounds the reading of a batch, and swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
+        self._pass: weakref.ref | None = None
         iterator.reset()
 
     @property
     def length(self) -> int | None:
-        return self._iterator.num_batches
+        return self._iterator.num_batches and -(-self._iterator.num_batches // self._group)
 
     def steps_in(self, call: Call) -> int:
         return 1 if self._padded else min(self._per_call, (self.length or 2**62) - call.first)
 
     def calls(self) -> Iterator[Call]:
         """The next epoch's. Where its length is unknown, they go on until the caller finds no batch."""
-        if self._state:
-            self._state.randomness = getattr(self._iterator, "randomness", "")
         own = (Call(numbers[0], numbers[-1], batches) for *numbers, batches in self._iterator)
         return self._pad_to_longest_rank(own, self._padded) if self._padded else own
 
+    def announce(self, call: Call) -> None:
+        """Tell the step where its batches come from. A callback may have read other data since the last."""
+        if self._state:
+            self._state.randomness, self._state.feed = self.randomness, self.feed
+        if self.feed:
+            self.feed.is_fresh = not (self._pass and self._pass() is call.batches)
+            self._pass = weakref.ref(call.batches)
+
     def skip(self, call: Call) -> list[Any]:
         """Read a call's batches, and return them. There are none at the end of the data."""
+        self.announce(call)
         with self.reading():
             return take(call.batches, self._per_call)
         return []
@@ -85,7 +105,10 @@ class Epochs:
         session, latest = sessions.current(), None
         batches = itertools.chain.from_iterable(itertools.takewhile(bool, map(self.skip, calls)))
         for step in itertools.count():
-            batch = next(batches, None)
+            group = list(itertools.islice(batches, self._group))
+            if self._group > 1:
+                group = self._agreed(group)[session.world.rank :]
+            batch = group[0] if group else None
             request = Request.NONE if batch is None else Request.MORE
             meeting = session.lockstep.meet("taking a batch", request=request, value=request)
             if Request.MORE not in meeting.requests:
@@ -96,17 +119,38 @@ class Epochs:
             yield Call(step, step, iter([latest]))
         state.exhausted = False
 
+    def _agreed(self, group: list[Any]) -> list[Any]:
+        """The batches that the ranks take in turn. Where theirs differ, rank 0's count."""
+        session = sessions.current()
+        marks = slices.fingerprint([each[1:] or each if isinstance(each, tuple) else each for each in group])
+        same = session.lockstep.meet("reading a batch for each rank", value=marks).same
+        return group if same else session.world.broadcast(group)
 
-def iterator_for(model: keras.Model, state: ModelState | None, **data: Any) -> Any:
+
+def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data: Any) -> Any:
     """Keras's iterator. Without a seed, it still shuffles arrays alike on ranks that share their batches."""
     session = sessions.current()
     if not (state and sessions.is_distributed()) or state.options.sharded:
         return compat.epochs_of(model, **data)
+    given, feed, takes_turns = data["x"], None, state.options.is_sharded(kind)
+    if (
+        takes_turns
+        and isinstance(given, keras.utils.PyDataset)
+        and (given.num_batches or 2**62) >= session.world.size
+    ):
+        steps = data.get("steps_per_epoch")
+        data |= {"x": OwnBatches(given), "steps_per_epoch": steps and -(-steps // session.world.size)}
+    elif isinstance(given, tf.data.Dataset) and not (
+        takes_turns or state.options.balance or _randomness(given)
+    ):
+        data["x"] = (feed := Feed(given)).dataset
     same_seed = compat.patched([compat.OP_SEEDS], lambda *_: (session.op_seed, next(session.op_numbers)))
     is_unseeded = compat.global_seed() is None and not isinstance(data["x"], tf.data.Dataset)
     with same_seed if is_unseeded else nullcontext():
         iterator = compat.epochs_of(model, **data)
-    iterator.randomness = _randomness(data["x"])
+    iterator.randomness, iterator.feed = _randomness(given), feed
+    is_opaque = isinstance(given, keras.utils.PyDataset | Iterator)
+    iterator.repeats = bool(iterator.data_adapter.num_batches) and not is_opaque
     return iterator
 
 
@@ -120,13 +164,13 @@ def _randomness(data: Any) -> str:
         )
     if not isinstance(data, tf.data.Dataset):
         return ""
-    seeds, tensors = compat.order_of(data)
+    seeds, tensors = pipelines.order_of(data)
     cause = (
         "it is shuffled with no seed"
         if (0, 0) in seeds
-        else "it reads in whichever order is fastest" * compat.is_unordered(data)
+        else "it reads in whichever order is fastest" * pipelines.is_unordered(data)
     )
-    return "" if compat.is_sharded(data) or not cause else f"{cause}\n{slices.fingerprint(tensors)}"
+    return "" if pipelines.is_sharded(data) or not cause else f"{cause}\n{slices.fingerprint(tensors)}"
 
 
 def take(batches: Iterator[Any], most: int) -> list[Any]:

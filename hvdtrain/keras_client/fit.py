@@ -14,11 +14,13 @@ import keras
 from hvdtrain.checkpoint import Store, cloud, migrate
 from hvdtrain.errors import EXIT_INTERRUPTED
 from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fit_callbacks import optimizers_of
 from hvdtrain.keras_client import once
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.client import FitClient
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.fit_identity import FitIdentity
+from hvdtrain.keras_client.scale_up import scaled_rate
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.parallel.tensorflow import compat, probes
 from hvdtrain.reporting import logs
@@ -90,17 +92,18 @@ def fit(
         )
         validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
     given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight, "shuffle": shuffle}
-    data = Epochs(
-        model,
-        state,
-        iterator_for(model, state, **given, batch_size=batch_size, steps_per_epoch=steps_per_epoch),
-    )
+    given |= {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
+    data = Epochs(model, state, iterator_for(model, state, "train", **given), "train")
 
     session = sessions.current()
     session.lockstep.meet("the start of fit")
     # Callbacks that follow an epoch's progress must agree on its length.
-    lengths = session.world.allgather(data.length) if state and state.options.sharded else [data.length]
+    lengths = (
+        session.world.allgather(data.length) if state and state.options.is_sharded("train") else [data.length]
+    )
     steps = None if None in lengths else max(filter(None, lengths), default=0)
+    for optimizer in optimizers_of(model).values() if state and state.options.scale_up else ():
+        scaled_rate(optimizer, steps)
     callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
     client = FitClient(
         model,
@@ -129,7 +132,7 @@ def fit(
         parts |= (
             {"validation inputs": validation["x"], "validation labels": validation["y"]} if validation else {}
         )
-        shared = bool(state and not state.options.sharded)
+        shared = bool(state and not state.options.is_sharded("train"))
         client.identity = FitIdentity(model, arguments, callbacks.callbacks, parts, shared=shared)
     with fitting(client, options) as loop:
         loop.train()

@@ -23,7 +23,7 @@ from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.ways import known
 from hvdtrain.keras_client.ways.trial import Trial
 from hvdtrain.parallel.share import Rows
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, pipelines
 from hvdtrain.trainer import identity
 
 _PROBE_ROWS, _SCHEDULED_EPOCHS, _MOST_VALUES = 4, 64, 1 << 22
@@ -49,7 +49,7 @@ class FitIdentity:
         self.settings = _settings(model, arguments, callbacks)
         arrays = {name: each for name, each in data.items() if _are_arrays(each)}
         self._streams = "inputs" not in arrays
-        self._may_be_random = not isinstance(data["inputs"], tf.data.Dataset) or compat.may_be_random(
+        self._may_be_random = not isinstance(data["inputs"], tf.data.Dataset) or pipelines.may_be_random(
             data["inputs"]
         )
         self.stored: dict[str, Any] = {

@@ -110,6 +110,7 @@ def _on_batch(
         fits.retrace_if_rewrapped(model)
     if not state or kind == "predict" or not model.compiled:
         return proceed()
+    state.feed = None
     with compat.replaced(model, f"{kind}_function", shared_function(model, state, kind)):
         return proceed()
 

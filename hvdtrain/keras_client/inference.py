@@ -1,15 +1,21 @@
 """`evaluate` and `predict`, with each batch shared among the ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from hvdtrain.horovod_api import session as sessions
+from hvdtrain.keras_client import reductions, slices
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import shared_function
+from hvdtrain.keras_client.ways import known
 from hvdtrain.parallel.tensorflow import compat
+
+#: So many batches' predictions travel together.
+_JOINED = 64
 
 
 def evaluate(
@@ -33,23 +39,22 @@ def evaluate(
         "batch_size": batch_size,
         "steps_per_epoch": steps,
     }
-    epochs = Epochs(
-        model, state, compat.validation_epochs(model) if cached else iterator_for(model, state, **data)
-    )
+    iterator = compat.validation_epochs(model) if cached else iterator_for(model, state, "test", **data)
+    epochs = Epochs(model, state, iterator, "test")
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
-    model.stop_evaluating, logs = False, {}
+    model.stop_evaluating = False
     callbacks.on_test_begin()
-    model.reset_metrics()
-    with epochs.reading():
-        for call in epochs.calls():
-            sessions.current().world.heartbeat("evaluate")
-            callbacks.on_test_batch_begin(call.first)
-            logs = shared_function(model, state, "test")(call.batches)
-            callbacks.on_test_batch_end(call.last, logs)
-            if model.stop_evaluating:
-                break
-    sessions.current().world.pause_watchdog()
-    logs = compat.plain_logs(compat.final_logs(model, logs))
+
+    def run(keeps: bool) -> Any:
+        model.reset_metrics()
+        results = _steps(model, state, "test", epochs, callbacks)
+        if keeps:
+            reductions.sum_metrics(model)
+        return results[-1] if results else {}
+
+    logs = compat.plain_logs(
+        compat.final_logs(model, _with_few_meetings(model, state, "test", epochs, callbacks, run))
+    )
     callbacks.on_test_end(logs)
     return logs if return_dict else compat.as_results(model, logs)
 
@@ -63,20 +68,63 @@ def predict(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Any:
-    epochs = Epochs(
-        model, state, iterator_for(model, state, x=x, batch_size=batch_size, steps_per_epoch=steps)
-    )
+    iterator = iterator_for(model, state, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps)
+    epochs = Epochs(model, state, iterator, "predict")
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
-    model.stop_predicting, outputs = False, []
+    model.stop_predicting = False
     callbacks.on_predict_begin()
-    with epochs.reading():
-        for call in epochs.calls():
-            sessions.current().world.heartbeat("predict")
-            callbacks.on_predict_batch_begin(call.first)
-            outputs.append(shared_function(model, state, "predict")(call.batches))
-            callbacks.on_predict_batch_end(call.last, {"outputs": outputs[-1]})
-            if model.stop_predicting:
-                break
-    sessions.current().world.pause_watchdog()
+
+    def run(keeps: bool) -> list[Any]:
+        outputs = _steps(model, state, "predict", epochs, callbacks)
+        chunks = (outputs[start : start + _JOINED] for start in range(0, len(outputs), _JOINED))
+        return [each for chunk in chunks for each in slices.joined(chunk)] if keeps else outputs
+
+    outputs = _with_few_meetings(model, state, "predict", epochs, callbacks, run)
     callbacks.on_predict_end()
     return keras.tree.map_structure(lambda *parts: compat.join_predictions(list(parts)), *outputs)
+
+
+def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: Any) -> list[Any]:
+    """Return each prediction, or the last logs."""
+    results: list[Any] = []
+    with epochs.reading():
+        for call in epochs.calls():
+            sessions.current().world.heartbeat(kind)
+            getattr(callbacks, f"on_{kind}_batch_begin")(call.first)
+            epochs.announce(call)
+            results[0 if kind == "test" else len(results) :] = [
+                shared_function(model, state, kind)(call.batches)
+            ]
+            logs = results[-1] if kind == "test" else {"outputs": results[-1]}
+            getattr(callbacks, f"on_{kind}_batch_end")(call.last, logs)
+            if model.stop_evaluating if kind == "test" else model.stop_predicting:
+                break
+    sessions.current().world.pause_watchdog()
+    return results
+
+
+def _with_few_meetings(
+    model: keras.Model,
+    state: ModelState,
+    kind: str,
+    epochs: Epochs,
+    callbacks: Any,
+    run: Callable[[bool], Any],
+) -> Any:
+    """Where nothing needs a batch's result, the ranks' results are joined only at the end."""
+    lockstep, hooks = sessions.current().lockstep, [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
+    watched = any(
+        not isinstance(each, keras.callbacks.ProgbarLogger)
+        and getattr(getattr(each, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for each in callbacks.callbacks
+        for hook in hooks
+    )
+    suits = bool(epochs.length and epochs.repeats and model.steps_per_execution == 1 and model.built)
+    suits &= not (watched or state.options.sharded or epochs.randomness)
+    suits = suits and known.has_stock_objective(model, kind) and known.goes_row_by_row(model)
+    if lockstep.meet(f"the first {kind} batch", value=(suits, epochs.length)).same and suits:
+        with shared_function(model, state, kind).keeping_results() as unmet:
+            result = run(True)
+            if lockstep.meet(f"the last {kind} batch", value=unmet).same:
+                return result
+    return run(False)

@@ -27,8 +27,11 @@ def summed(tensors: Sequence[Any], weight: Any = 1.0) -> list[tf.Tensor]:
     return [tf.reshape(piece, each.shape) for piece, each in zip(pieces, tensors, strict=True)]
 
 
-def with_global_metrics(model: keras.Model, share: shares.Share, step: Callable[[], Any]) -> Any:
+def with_global_metrics(
+    model: keras.Model, share: shares.Share, step: Callable[[], Any], *, sums: bool
+) -> Any:
     """Run a sliced step. Add up the changes of the metrics' state, and return the whole batch's logs."""
+    sums &= share.synchronous
     before = {id(each): tf.cast(each.value.read_value(), tf.float64) for each in model.metrics_variables}
     logs, results = step(), share.plan.results
     variables = list({id(each): each for each in model.metrics_variables}.values())
@@ -39,18 +42,25 @@ def with_global_metrics(model: keras.Model, share: shares.Share, step: Callable[
     means = [i for i, each in enumerate(flat) if i not in results and is_mean(each)]
     sent = [*changes, *(tf.cast(flat[i], tf.float64) * tf.cast(share.weight, tf.float64) for i in means)]
     counts = share.counts(tf.float64)
-    sums = summed(sent, counts) if share.synchronous else [each * counts for each in changes]
-    for variable, old, change in zip(variables, olds, sums, strict=False):
+    totals = summed(sent, counts) if sums else [each * counts for each in changes]
+    for variable, old, change in zip(variables, olds, totals, strict=False):
         variable.assign(tf.cast(old + change, variable.dtype))
-    if not share.synchronous:
+    if not sums:
         return logs
     if results is None:
         return model.get_metrics_result()
-    for index, mean in zip(means, sums[len(variables) :], strict=True):
+    for index, mean in zip(means, totals[len(variables) :], strict=True):
         flat[index] = tf.cast(mean, flat[index].dtype)
     for index, (metric, part) in results.items():
         flat[index] = tf.nest.flatten(model.metrics[metric].result())[part]
     return tf.nest.pack_sequence_as(logs, flat)
+
+
+def sum_metrics(model: keras.Model, weight: float = 1.0) -> None:
+    """After steps in which each rank has kept its metrics to itself."""
+    variables = list({id(each): each for each in model.metrics_variables}.values())
+    for variable, total in zip(variables, summed([each.value for each in variables], weight), strict=True):
+        variable.assign(tf.cast(total, variable.dtype))
 
 
 def is_mean(log: Any) -> bool:

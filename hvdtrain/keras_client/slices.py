@@ -76,6 +76,12 @@ def concatenate(batches: list[Any]) -> Any:
     return tf.nest.map_structure(join, *batches)
 
 
+def joined(own: list[Any]) -> list[Any]:
+    """Each batch whole, given this rank's rows of it, or None where it has none. Collective."""
+    batches = zip(*sessions.current().world.allgather(own), strict=True)
+    return [concatenate([each for each in parts if each is not None]) for parts in batches]
+
+
 def fingerprint(parts: Any) -> tuple[int, ...]:
     """Of eager tensors, from a sample of their values."""
 

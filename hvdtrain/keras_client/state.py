@@ -26,6 +26,7 @@ from hvdtrain.horovod_api.optimizer import (
 )
 from hvdtrain.horovod_api.variables import describe
 from hvdtrain.keras_client import reductions
+from hvdtrain.keras_client.own_rows import Feed
 from hvdtrain.keras_client.replicas import copy_untracked_from_chief
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.parallel.tensorflow import compat
@@ -39,13 +40,19 @@ class Options:
     #: None for `auto`.
     wire: WireFormat | None
     sharded: bool
+    scale_up: bool
     #: Whether rank 0's batches count wherever the ranks' differ.
     follows_chief: bool
     balance: bool
-    sync_batch_norm: bool
+    #: None unless the user has chosen.
+    sync_batch_norm: bool | None
     #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
     async_strategy: dict[str, Any] | None
     run: RunOptions | None
+
+    def is_sharded(self, kind: str) -> bool:
+        """Whether each rank has batches of its own for this kind of step."""
+        return self.sharded or (self.scale_up and kind == "train")
 
 
 @dataclass
@@ -57,6 +64,8 @@ class ModelState:
     ways: dict[str, str] = field(default_factory=dict)
     #: Why the ranks' batches may differ although they read the same data, if they may.
     randomness: str = ""
+    #: The pipeline that the batch at hand comes from, if the ranks share a tf.data.Dataset.
+    feed: Feed | None = None
     #: The run that this model's fit is resuming, for `balance`.
     earlier: dict[str, Any] | None = None
     #: The optimizers that `auto` has yet to choose a format for.
@@ -165,14 +174,8 @@ def settle_epoch(model: keras.Model, state: ModelState | None, latest: Any) -> d
         if not strategy.synchronous:
             strategy.average()
     average(model.trainable_weights)  # those that no strategy carries
-    variables = model.metrics_variables
-    share = (
-        1 if state.ways.get("train") == "sliced" else 1 / sessions.size()
-    )  # Else each has counted all rows.
-    for variable, total in zip(
-        variables, reductions.summed([v.value for v in variables], share), strict=True
-    ):
-        variable.assign(keras.ops.cast(total, variable.dtype))
+    # Unless the steps were sliced, each rank has counted all rows.
+    reductions.sum_metrics(model, 1 if state.ways.get("train") == "sliced" else 1 / sessions.size())
     results = model.get_metrics_result()
     logs = compat.plain_logs({name: results.get(name, value) for name, value in latest.items()})
     MetricAverageCallback().on_epoch_end(0, logs)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import FP32
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
-from hvdtrain.keras_client import reductions, slices
+from hvdtrain.keras_client import reductions, slices, xla
 from hvdtrain.keras_client.batches import BatchAgreement
 from hvdtrain.keras_client.epochs import take
 from hvdtrain.keras_client.replicas import bare_variables
@@ -34,6 +34,10 @@ log = logging.getLogger(__name__)
 _FREE_CHECK_SECONDS, _CHECK_SHARE = 2.0, 0.005
 #: With so many rows on each rank, those who have chosen speed get each rank's own batch statistics.
 _ENOUGH_ROWS = 16
+#: With fewer, more ranks gain next to nothing.
+_FEW_ROWS = 8
+#: The input bounds a step if the wait for it takes this share of so many steps' time, and so many seconds.
+_INPUT_SHARE, _INPUT_STEPS, _INPUT_SECONDS = 0.3, 20, 2.0
 
 
 def shared_function(model: keras.Model, state: ModelState, kind: str) -> "SharedStepFunction":
@@ -55,10 +59,12 @@ class SharedStepFunction:
             getattr(model, f"{kind}_step"),
             not (self._trains and state.options.async_strategy),
         )
-        self._agreement = BatchAgreement(state, kind)
+        self._agreement, self._sharded = BatchAgreement(state, kind), state.options.is_sharded(kind)
+        #: Whether this rank keeps its metrics and predictions to itself, for the caller to join.
+        self._keeps = False
         self.plan: Plan | None = None
-        self._functions: dict[str, Callable[[Iterator[Any]], Any]] = {}
-        self._sync_batch_norm = True
+        self._functions: dict[tuple[str, bool], Callable[[Iterator[Any]], Any]] = {}
+        self._sync_batch_norm, self._waited, self._took = True, 0.0, 0.0
         self._steps, self._checked_at, self._check_seconds, self._began = 0, 0, 0.0, time.monotonic()
         #: Of the latest call: how long it waited for its data, and the examples that all ranks had.
         self.input_seconds, self.examples = 0.0, 0
@@ -68,7 +74,19 @@ class SharedStepFunction:
         batches = take(iterator, self._model.steps_per_execution)
         self.input_seconds, self.examples = time.perf_counter() - began, 0
         results = [self._take_step(slices.as_tensors(batch)) for batch in batches]
+        self._watch_input(time.perf_counter() - began)
         return slices.concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
+
+    @contextmanager
+    def keeping_results(self) -> Iterator[list[Any]]:
+        """Steps after the first then wait for no rank. Yields the fingerprints yet to be compared."""
+        self._keeps = True
+        self._agreement.put_off_meetings(True)
+        try:
+            yield self._agreement.unmet  # type: ignore[misc]
+        finally:
+            self._keeps = False
+            self._agreement.put_off_meetings(False)
 
     def create_variables(self, batch: Any, *, of_the_step: bool) -> None:
         """Choose the way, which builds the model, and perhaps trace the step. It is not run, unless eager."""
@@ -95,16 +113,29 @@ class SharedStepFunction:
                 self._prepare(batch)
                 weights = len(model.weights)
             way, batch = self._agreement.settle(batch, self.plan)
-            if way not in self._functions:
-                self._functions[way] = self._compile(way)
-            result = self._functions[way](iter([batch]))
+            if self._agreement.unmet is not None and way != SLICED:  # The caller must then start again.
+                self._agreement.unmet.append(world.rank)
+            if (way, self._keeps) not in self._functions:
+                self._functions[way, self._keeps] = self._compile(way)
+            result = self._functions[way, self._keeps](iter([batch]))
             if preparing and len(model.weights) != weights and world.size > 1:
                 state.equalize(model)  # The step has created some, each rank its own.
         self.examples += self._agreement.total
         if self._kind == "predict" and way == SLICED:
             own = result if slices.own_rows(self._agreement.total).length else None
-            return slices.concatenate([each for each in world.allgather(own) if each is not None])
+            return own if self._keeps else slices.joined([own])[0]
         return result
+
+    def _watch_input(self, seconds: float) -> None:
+        feed = self._state.feed
+        if not (feed and feed.obstacle and self._trains and self._steps > 1 and sessions.rank() == 0):
+            return
+        self._waited, self._took = self._waited + self.input_seconds, self._took + seconds
+        if self._steps > _INPUT_STEPS and self._waited > max(_INPUT_SHARE * self._took, _INPUT_SECONDS):
+            log.warning(
+                "the steps wait for the input, which every rank decodes in full because of %s", feed.obstacle
+            )
+            feed.obstacle = ""
 
     def _wants_check(self) -> bool:
         if not self.plan or self.plan.settled or self._steps < 2 * self._checked_at:
@@ -136,14 +167,14 @@ class SharedStepFunction:
         if rows < 2 and (
             earlier or not (known.has_stock_objective(model, self._kind) and known.goes_row_by_row(model))
         ):
-            if not options.sharded:
+            if not self._sharded:
                 return  # One row shows nothing. Until a larger batch comes, steps run whole.
             batch = slices.concatenate([batch, batch])
         plan = choice.choose(
             model,
             self._kind,
             batch,
-            sharded=options.sharded,
+            sharded=self._sharded,
             avoids_joins=not self._synchronous,
             earlier=earlier,
         )
@@ -161,9 +192,22 @@ class SharedStepFunction:
         self._functions.clear()
         state.ways[self._kind] = plan.way
         state.adopt_optimizers(model, plan.optimizers)
-        for_speed = options.wire is None or options.async_strategy
-        per_rank = for_speed and (rows if options.sharded else rows // world.size) >= _ENOUGH_ROWS
-        self._sync_batch_norm = options.sync_batch_norm and not per_rank
+        for_speed = options.wire is None or options.async_strategy or options.scale_up
+        own = rows if self._sharded else rows // world.size
+        chosen = options.sync_batch_norm
+        self._sync_batch_norm = not (for_speed and own >= _ENOUGH_ROWS) if chosen is None else chosen
+        if (
+            world.is_chief
+            and self._trains
+            and not earlier
+            and not self._sharded
+            and own < _FEW_ROWS
+            and world.size > 3
+        ):
+            cure = "--scale-up" if sessions.current().script else "scale_up=True"
+            log.info(
+                "each rank has only %d of a batch's %d rows. %s gives each a whole batch", own, rows, cure
+            )
         if world.is_chief:
             self._explain(plan, checked_before if earlier else None)
 
@@ -214,18 +258,24 @@ class SharedStepFunction:
                 result = self._step(batch)
             layers.drop_unused_joins(share, result)
             return result
-        if self._state.options.sharded:
-            share.sharded, share.rows = True, (rows := self._agreement.sharded_rows())
-        else:
-            share.rows = rows = slices.own_rows(slices.rows_in(batch), plan.slices)
-            batch = slices.cut(batch, rows)
+        own = self._agreement.sharded_rows() if self._sharded else None
+        share.sharded = self._sharded
+        step: Callable[[], Any] = partial(self._step, self._take_rows(share, batch, own))
+        if self._kind != "predict" and xla.is_wanted(self._model):
+            step = xla.compiled(self._model, self._kind, share, batch, own, self._take_rows) or step
+        with shares.using(share):
+            if self._kind == "predict":
+                return step()
+            return reductions.with_global_metrics(self._model, share, step, sums=not self._keeps)
+
+    @staticmethod
+    def _take_rows(share: Share, batch: Any, own: Rows | None) -> Any:
+        """Note this rank's rows in the share, and return them. A sharded batch is all its `own`."""
+        share.rows = rows = own or slices.own_rows(slices.rows_in(batch), share.plan.slices)
         weight = rows.length / rows.total
         share.weight = tf.cast(weight, tf.float32) if tf.is_tensor(weight) else weight
         share.key = share.key, layers.key_of(rows)
-        with shares.using(share):
-            if self._kind == "predict":
-                return self._step(batch)
-            return reductions.with_global_metrics(self._model, share, lambda: self._step(batch))
+        return batch if own else slices.cut(batch, rows)
 
     def _fallback(self, way: str) -> Plan:
         """For a batch that does not suit the plan."""

@@ -41,6 +41,16 @@ def _skip_to_own_rows(
     skippable: bool, rows: shares.Rows, original: Callable, shape: tf.Tensor, **options: Any
 ) -> tf.Tensor:
     start, length = tf.cast(rows.start, tf.int64), tf.maximum(tf.cast(rows.length, tf.int64), 1)
+    if compat.in_xla():  # Its generator may give other values for a draw of another length.
+        whole = tf.concat(
+            [
+                [tf.cast(shape[0], tf.int64) // length * tf.cast(rows.total, tf.int64)],
+                tf.cast(shape[1:], tf.int64),
+            ],
+            0,
+        )
+        first = tf.cast(shape[0], tf.int64) // length * start
+        return original(whole, **options)[first : first + tf.cast(shape[0], tf.int64)]
     size = tf.reduce_prod(tf.cast(shape, tf.int64))
     first = size // length * start
     if skippable and options["dtype"] in _SKIPPABLE:

@@ -20,7 +20,7 @@ from keras.src.utils import python_utils
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import random_seed
+from tensorflow.python.framework import op_def_registry, random_seed
 from tensorflow.python.ops import (
     gen_math_ops,
     gen_nn_ops,
@@ -200,27 +200,27 @@ def producer_of(tensor: keras.KerasTensor) -> Any:
     return tensor._keras_history.operation
 
 
-def may_be_random(dataset: tf.data.Dataset) -> bool:
-    """Whether a function in the pipeline has state, as one that augments at random has."""
-    graphs = [each.function.graph for each in dataset._functions()]
-    stateful = any(op.op_def.is_stateful for graph in graphs for op in graph.get_operations())
-    return stateful or any(map(may_be_random, dataset._inputs()))
+def ops_in(graph: tf.Graph) -> set[str]:
+    """The types of a graph's ops, and of those in the functions that it calls."""
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return {node.op for node in (*definition.node, *inner)}
 
 
-def is_unordered(dataset: tf.data.Dataset) -> bool:
-    own = (
-        str(getattr(dataset, "_deterministic", "")).lower() == "false"
-        or dataset.options().deterministic is False
-    )
-    return own or any(map(is_unordered, dataset._inputs()))
-
-
-def is_sharded(dataset: tf.data.Dataset) -> bool:
-    return type(dataset).__name__ == "_ShardDataset" or any(map(is_sharded, dataset._inputs()))
+def stateful_ops(graph: tf.Graph) -> set[str]:
+    """But for those that only call, check or read a file."""
+    harmless = ("StatefulPartitionedCall", "If", "While", "Case", "Assert", "ReadFile", "LookupTableFindV2")
+    found = ops_in(graph) - set(harmless)
+    return {name for name in found if getattr(op_def_registry.get(name), "is_stateful", False)}
 
 
 def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:
     op._update_input(0, tensor)
+
+
+def would_choose_xla(model: keras.Model) -> bool:
+    """What `jit_compile="auto"` means to Keras itself."""
+    return inspect.unwrap(getattr(*AUTOMATIC_XLA))(model)
 
 
 def without_xla(model: keras.Model) -> AbstractContextManager:
@@ -231,15 +231,6 @@ def slots_of(optimizer: keras.Optimizer, weight: Any) -> list[keras.Variable]:
     """The optimizer's state for one weight, which Keras names after it."""
     prefix = (getattr(weight, "path", None) or weight.name).replace("/", "_").replace(":", "_")
     return [slot for slot in optimizer.variables if slot.name.startswith(f"{prefix}_")]
-
-
-def order_of(dataset: tf.data.Dataset) -> tuple[list[tuple[int, int]], list[tf.Tensor]]:
-    """The seeds of a data set's shuffles, which are zeros where none was set, and the tensors it slices."""
-    seeds = [(int(dataset._seed), int(dataset._seed2))] if type(dataset).__name__ == "_ShuffleDataset" else []
-    tensors = list(dataset._tensors) if type(dataset).__name__ == "_TensorSliceDataset" else []
-    for more_seeds, more_tensors in map(order_of, dataset._inputs()):
-        seeds, tensors = seeds + more_seeds, tensors + more_tensors
-    return seeds, tensors
 
 
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
@@ -283,15 +274,19 @@ def given_rate(optimizer: keras.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def follow_schedule_at(optimizer: keras.Optimizer, step: Callable[[Any], Any]) -> None:
-    """Make a learning-rate schedule see `step(updates so far)`."""
+def updates_of(optimizer: keras.Optimizer) -> keras.Variable:
+    return optimizer._iterations
 
-    def rate() -> Any:
-        if isinstance(schedule := given_rate(optimizer), keras.optimizers.schedules.LearningRateSchedule):
-            return schedule(step(optimizer._iterations))
-        return type(optimizer)._get_current_learning_rate(optimizer)
 
-    optimizer._get_current_learning_rate = rate
+def rate_at(optimizer: keras.Optimizer, step: Any) -> Any:
+    """The optimizer's rate, with a schedule at this step."""
+    if isinstance(schedule := given_rate(optimizer), keras.optimizers.schedules.LearningRateSchedule):
+        return schedule(step)
+    return type(optimizer)._get_current_learning_rate(optimizer)
+
+
+def take_rate_from(optimizer: keras.Optimizer, rate: Callable[[], Any]) -> None:
+    vars(optimizer)["_get_current_learning_rate"] = rate
 
 
 def velocities(optimizer: keras.Optimizer) -> list[keras.Variable | None]:

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, pipelines
 
 
 def _calls(owner: Any, method: str, action: Callable[[], object]) -> bool:
@@ -99,7 +99,8 @@ def _probe_rate() -> bool:
     optimizer = keras.optimizers.RMSprop(
         keras.optimizers.schedules.PolynomialDecay(1.0, 9, 0.0), momentum=0.5
     )
-    compat.follow_schedule_at(optimizer, lambda updates: updates + 9)  # where the rate is 0
+    late = compat.updates_of(optimizer) + 9  # where the rate is 0
+    compat.take_rate_from(optimizer, lambda: compat.rate_at(optimizer, late))
     optimizer.apply([tf.ones([1])], [weight])
     return weight.numpy()[0] == 0 and len(compat.velocities(optimizer)) == 1
 
@@ -128,7 +129,7 @@ def _probe_names() -> bool:
 
 
 def _probe_order() -> bool:
-    seeds, tensors = compat.order_of(tf.data.Dataset.from_tensor_slices([0]).shuffle(1, seed=7).batch(1))
+    seeds, tensors = pipelines.order_of(tf.data.Dataset.from_tensor_slices([0]).shuffle(1, seed=7).batch(1))
     return [seed for _, seed in seeds] == [7] and len(tensors) == 1
 
 

@@ -1,0 +1,186 @@
+"""Makes a script's tf.data pipeline decode only this rank's rows of each batch.
+
+The other ranks' rows are filled with copies of this rank's. So the later maps see batches of the usual shape,
+and draw the random numbers that they draw on one machine. The step then cuts its rows out as from any batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.keras_client import slices
+from hvdtrain.parallel import share as shares
+from hvdtrain.parallel.tensorflow import compat, pipelines
+from hvdtrain.parallel.tensorflow.pipelines import BATCHES, MAPS, RELAYS, Dataset, input_of, kind
+
+_DECODERS = {"ReadFile", "DecodeImage", "DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeWav"}
+_VARIABLE_OPS = {"ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp"}
+_BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
+_TRIALS, _TRIAL_ROWS = 8, 4
+
+
+class Feed:
+    """The `dataset` gives whole batches until `narrow` is called, and always at the start of a pass."""
+
+    def __init__(self, given: Dataset) -> None:
+        self.dataset, self.obstacle, self.is_narrow = given, "", False
+        #: Whether the batch at hand is the first of a pass.
+        self.is_fresh = False
+        self._narrow: tf.Variable | None = None
+        if not any(map(_decodes, pipelines.nodes(given))):
+            return
+        after, batch = _chain(given, lambda node: kind(node) in (*MAPS, *RELAYS))
+        if kind(batch) not in BATCHES:
+            self.obstacle = _named(batch)
+            return
+        before, source = _chain(input_of(batch), lambda node: kind(node) in (*MAPS, *RELAYS))
+        pure = next((i for i, node in enumerate(before) if not _is_pure(node)), len(before))
+        if not any(map(_decodes, before[:pure])):
+            self.obstacle = _named(before[pure] if any(map(_decodes, before)) else source)
+        elif not all(_is_plain(each) for each in tf.nest.flatten(source.element_spec)):
+            self.obstacle = f"{_named(source)}, whose elements vary in shape"
+        elif mixing := next(
+            (node for node in after if kind(node) in MAPS and not _goes_row_by_row(node)), None
+        ):
+            self.obstacle = f"{_named(mixing)} after the batch, which may mix rows"
+        else:
+            self.dataset = self._decode_own_rows(source, before[:pure], pipelines.batch_size(batch))
+            for node in (*before[pure:], batch, *after):
+                self.dataset = pipelines.moved(node, self.dataset)
+
+    def narrow(self) -> None:
+        if self._narrow is not None and not self.is_narrow:
+            self.is_narrow = True
+            self._narrow.assign(True)
+
+    def _decode_own_rows(self, source: Dataset, decoding: list[Dataset], size: int) -> Dataset:
+        with tf.device("CPU:0"):
+            self._narrow = is_narrow = tf.Variable(False, trainable=False)
+        maps = [node for node in decoding if kind(node) in MAPS]
+
+        def own_rows(index: tf.Tensor, batch: Any) -> Dataset:
+            """Each with the number of times that it stands in the batch."""
+            total, narrows = slices.rows_in(batch), tf.logical_and(is_narrow, index > 0)
+            rows = slices.own_rows(total)
+            start, length = (
+                tf.where(narrows, rows.start, 0),
+                tf.where(narrows, tf.maximum(rows.length, 1), total),
+            )
+            places = tf.range(length)
+            times = (
+                1
+                + tf.where(places == 0, start, 0)
+                + tf.where(places == length - 1, total - start - length, 0)
+            )
+            own = tf.nest.map_structure(lambda part: part[start : start + length], batch)
+            return Dataset.from_tensor_slices((tf.cast(times, tf.int64), own))
+
+        def decode(times: tf.Tensor, element: Any) -> Any:
+            for node in maps:
+                element = pipelines.function_of(node)(element)
+            return times, element
+
+        def fill(times: tf.Tensor, element: Any) -> Dataset:
+            return Dataset.from_tensors(element).repeat(times)
+
+        own_rows, decode, fill = map(tf.autograph.experimental.do_not_convert, (own_rows, decode, fill))
+        calls = next(filter(None, map(pipelines.parallel_calls, maps)), None)
+        filled = source.batch(size).enumerate().flat_map(own_rows).map(decode, calls).flat_map(fill)
+        if (count := int(decoding[-1].cardinality())) != tf.data.UNKNOWN_CARDINALITY:
+            filled = filled.apply(tf.data.experimental.assert_cardinality(count))
+        return filled.with_options(decoding[-1].options())
+
+
+def completed(batch: Any) -> Any:
+    """A narrow batch with the other ranks' true rows. Collective."""
+    rows = slices.own_rows(int(slices.rows_in(batch)))
+    parts = sessions.current().world.allgather(slices.cut(batch, rows) if rows.length else None)
+    return slices.concatenate([each for each in parts if each is not None])
+
+
+@compat.around((Dataset, "shuffle"))
+def _shuffle_before_decoding(original: Callable, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
+    """A shuffle's picks depend only on positions, so the examples and their order stay the same."""
+    if not (sessions.is_distributed() and tf.executing_eagerly()) or shares.current():
+        return original(dataset, *args, **kwargs)
+    maps, source = _chain(dataset, lambda node: kind(node) in (*MAPS, *RELAYS) and _is_pure(node))
+    if not any(map(_decodes, maps)):
+        return original(dataset, *args, **kwargs)
+    shuffled = original(source, *args, **kwargs)
+    for node in maps:
+        shuffled = pipelines.moved(node, shuffled)
+    return shuffled
+
+
+def _chain(node: Dataset, belongs: Callable[[Dataset], bool]) -> tuple[list[Dataset], Dataset]:
+    """The run of such nodes that ends in this one, in the data's order, and its input."""
+    chain: list[Dataset] = []
+    while belongs(node):
+        chain.insert(0, node)
+        node = input_of(node)
+    return chain, node
+
+
+def _decodes(node: Dataset) -> bool:
+    return any(_DECODERS & compat.ops_in(graph) for graph in pipelines.graphs(node))
+
+
+def _is_pure(node: Dataset) -> bool:
+    return not any(map(compat.stateful_ops, pipelines.graphs(node)))
+
+
+def _is_plain(spec: Any) -> bool:
+    return isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
+
+
+def _named(node: Dataset) -> str:
+    if kind(node) not in MAPS:
+        return f"its {kind(node)} node"
+    return "a map" if _is_pure(node) else "a map that draws random numbers or runs Python"
+
+
+def _goes_row_by_row(node: Dataset) -> bool:
+    """Whether a row's result stays the same when the other rows change. Keras's seeds are put back."""
+    (graph,), chance = pipelines.graphs(node), np.random.default_rng(0)
+    if compat.stateful_ops(graph) - _VARIABLE_OPS or compat.ops_in(graph) & _BRANCHES:
+        return False
+    function, specs = pipelines.function_of(node), input_of(node).element_spec
+
+    def state() -> list[tf.Tensor]:
+        return [each.read_value() for each in graph.variables]
+
+    def put_back(values: list[tf.Tensor]) -> None:
+        for variable, value in zip(graph.variables, values, strict=True):
+            variable.assign(value)
+
+    def draw(spec: tf.TensorSpec) -> np.ndarray:
+        shape = (spec.shape[0] or _TRIAL_ROWS, *spec.shape[1:])
+        most = 256 if len(shape) > 2 else 2
+        return (chance.random(shape) * most).astype(spec.dtype.as_numpy_dtype)
+
+    def row_of(batch: list[np.ndarray], row: int) -> list[np.ndarray]:
+        result = function(tf.nest.pack_sequence_as(specs, list(map(tf.constant, batch))))
+        if any(len(each) != len(batch[0]) for each in tf.nest.flatten(result)):
+            raise ValueError("it changes the number of rows")
+        return [each[row].numpy() for each in tf.nest.flatten(result)]
+
+    first = state()
+    try:
+        for trial in range(_TRIALS):
+            one, other = ([draw(each) for each in tf.nest.flatten(specs)] for _ in range(2))
+            row, before = trial % len(one[0]), state()
+            for ours, theirs in zip(one, other, strict=True):
+                theirs[row] = ours[row]
+            expected, after = row_of(one, row), state()
+            put_back(before)
+            np.testing.assert_equal(
+                [row_of(other, row), [*map(np.asarray, state())]], [expected, [*map(np.asarray, after)]]
+            )
+    except Exception:
+        return False
+    finally:
+        put_back(first)
+    return True

@@ -1,0 +1,104 @@
+"""`scale_up`: the ranks take whole batches in turn, and the rate follows the larger global batch."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.optimizer import innermost
+from hvdtrain.parallel import share as shares
+from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.trainer import scaling
+from hvdtrain.trainer.settings import Settings
+
+#: An epoch whose length is unknown counts as so many steps, for the warm-up.
+_USUAL_STEPS = 100
+_RATE = "_hvdtrain_scaled_rate"
+
+
+class ScaledRate:
+    """Only the step sees it. Callbacks read and set the script's own rate, and a schedule counts batches."""
+
+    def __init__(self, optimizer: keras.Optimizer, ranks: int) -> None:
+        self._optimizer, self.ranks = optimizer, ranks
+        rule = "linear" if isinstance(optimizer, keras.optimizers.SGD) else "sqrt"
+        self._scale = scaling.full_scale(rule, self.ranks)
+        #: The batches that the updates so far have had beyond one for each rank, and those of the warm-up.
+        self.extra, self.warmup = (tf.Variable(each, trainable=False, dtype=tf.float64) for each in (0, 1))
+
+    def __call__(self) -> Any:
+        optimizer = self._optimizer
+        batches = tf.cast(compat.updates_of(optimizer), tf.float64) * self.ranks + self.extra
+        rate = compat.rate_at(optimizer, tf.cast(batches, compat.updates_of(optimizer).dtype))
+        if not shares.current():
+            return rate
+        scale = scaling.warmed_up(
+            self._scale, batches, self.warmup, lambda most, value: tf.minimum(value, most)
+        )
+        return tf.convert_to_tensor(rate) * tf.cast(scale, rate.dtype)
+
+    def resume(self, ranks: int, extra: float) -> None:
+        """After the optimizer's state is restored from a run on so many ranks."""
+        self.extra.assign(extra + int(compat.updates_of(self._optimizer).numpy()) * (ranks - self.ranks))
+
+
+def scaled_rate(optimizer: keras.Optimizer, steps: int | None = None, ranks: int = 0) -> ScaledRate:
+    """`steps` are those of an epoch."""
+    optimizer = innermost(optimizer)
+    if _RATE not in vars(optimizer):
+        vars(optimizer)[_RATE] = rate = ScaledRate(optimizer, ranks or sessions.size())
+        rate.warmup.assign(Settings.warmup_epochs * (steps or _USUAL_STEPS) * rate.ranks)
+        compat.take_rate_from(optimizer, rate)
+    return vars(optimizer)[_RATE]
+
+
+def turns_of(optimizers: dict[str, keras.Optimizer]) -> dict[str, Any] | None:
+    """What a checkpoint needs to go on with another number of ranks."""
+    found = {name: vars(innermost(each)).get(_RATE) for name, each in optimizers.items()}
+    if not (rates := {name: rate for name, rate in found.items() if rate}):
+        return None
+    extra = {name: float(rate.extra.numpy()) for name, rate in rates.items()}
+    return {"ranks": max(rate.ranks for rate in rates.values()), "extra": extra}
+
+
+class OwnBatches(keras.utils.PyDataset):
+    """This rank's batches of a script's PyDataset, so that it builds no others."""
+
+    def __init__(self, given: keras.utils.PyDataset) -> None:
+        super().__init__(given.workers, given.use_multiprocessing, given.max_queue_size)
+        self._given, self._rank, self._ranks = given, sessions.rank(), sessions.size()
+        self._seeds = random.Random(sessions.current().op_seed)
+
+    @property
+    def num_batches(self) -> int | None:
+        total = self._given.num_batches
+        return total and math.ceil((total - self._rank) / self._ranks)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._given[index * self._ranks + self._rank]
+
+    def on_epoch_begin(self) -> None:
+        with self._drawing_alike():
+            self._given.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        with self._drawing_alike():
+            self._given.on_epoch_end()
+
+    @contextmanager
+    def _drawing_alike(self) -> Iterator[None]:
+        """Here a PyDataset shuffles, and the ranks have drawn other numbers for their batches meanwhile."""
+        python, numpy = random.getstate(), np.random.get_state()
+        random.seed(seed := self._seeds.getrandbits(32))
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

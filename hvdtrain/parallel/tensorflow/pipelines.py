@@ -1,0 +1,91 @@
+"""The private names of tf.data: a pipeline's nodes, and how to put them on another input."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.data.util import structure
+
+from hvdtrain.parallel.tensorflow import compat
+
+Dataset = tf.data.Dataset
+MAPS, BATCHES = ("Map", "ParallelMap"), ("Batch", "ParallelBatch")
+#: These pass their elements on as they are.
+RELAYS = ("Prefetch", "Options", "AssertCardinality")
+
+
+def kind(node: Dataset) -> str:
+    return type(node).__name__.strip("_").removesuffix("Dataset")
+
+
+def input_of(node: Dataset) -> Dataset:
+    return node._input_dataset
+
+
+def nodes(dataset: Dataset) -> Iterator[Dataset]:
+    yield dataset
+    for each in dataset._inputs():
+        yield from nodes(each)
+
+
+def graphs(node: Dataset) -> list[tf.Graph]:
+    """Of the node's own functions."""
+    return [each.function.graph for each in node._functions()]
+
+
+def batch_size(node: Dataset) -> int:
+    return int(node._batch_size)
+
+
+def parallel_calls(node: Dataset) -> int | None:
+    return int(node._num_parallel_calls) if kind(node).startswith("Parallel") else None
+
+
+def function_of(node: Dataset) -> Callable[[Any], Any]:
+    """A map's function as it was traced. Another trace would see changed closures and draw new seeds."""
+    traced = node._map_func
+
+    def call(element: Any) -> Any:
+        flat = traced.function(*structure.to_tensor_list(input_of(node).element_spec, element))
+        return structure.from_compatible_tensor_list(node.element_spec, tf.nest.flatten(flat))
+
+    return call
+
+
+def moved(node: Dataset, onto: Dataset) -> Dataset:
+    """The same node, on another input with the same kind of elements."""
+    if kind(node) in MAPS:
+        wrapper = [(structured_function, "StructuredFunctionWrapper")]
+        with compat.patched(wrapper, lambda *args, **kwargs: node._map_func):
+            return onto.map(None, parallel_calls(node))
+    if kind(node) in BATCHES:
+        return onto.batch(node._batch_size, bool(node._drop_remainder), parallel_calls(node))
+    if kind(node) == "Prefetch":
+        return onto.prefetch(node._buffer_size)
+    if kind(node) == "AssertCardinality":
+        return onto.apply(tf.data.experimental.assert_cardinality(node._expected_cardinality))
+    return onto.with_options(node.options())
+
+
+def may_be_random(dataset: Dataset) -> bool:
+    """Whether a function in the pipeline has state, as one that augments at random has."""
+    return any(compat.stateful_ops(graph) for node in nodes(dataset) for graph in graphs(node))
+
+
+def is_unordered(dataset: Dataset) -> bool:
+    return any(
+        str(getattr(node, "_deterministic", "")).lower() == "false" or node.options().deterministic is False
+        for node in nodes(dataset)
+    )
+
+
+def is_sharded(dataset: Dataset) -> bool:
+    return "Shard" in map(kind, nodes(dataset))
+
+
+def order_of(dataset: Dataset) -> tuple[list[tuple[int, int]], list[tf.Tensor]]:
+    """The seeds of a data set's shuffles, which are zeros where none was set, and the tensors it slices."""
+    found = list(nodes(dataset))
+    seeds = [(int(node._seed), int(node._seed2)) for node in found if kind(node) == "Shuffle"]
+    return seeds, [each for node in found if kind(node) == "TensorSlice" for each in node._tensors]

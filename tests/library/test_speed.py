@@ -1,0 +1,200 @@
+"""What makes a script faster with each rank leaves its numbers as they are."""
+
+import math
+from pathlib import Path
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import hvdtrain.keras as hvd
+from hvdtrain.horovod_api import session
+from hvdtrain.keras_client import slices
+from hvdtrain.keras_client.own_rows import Feed
+from tests.library.models import X, Y, assert_matches, dense_model
+from tests.library.test_resuming import At, Crash, crash
+from tests.ranks import Ranks, on, slow
+
+pytestmark = [pytest.mark.extra, on(Ranks(2, "mpi"), slow(Ranks(3, "mpi")))]
+layers, SGD = keras.layers, keras.optimizers.SGD
+
+
+def write_images(world):
+    def write():
+        for n in range(45):
+            Path(f"images/{n % 3}").mkdir(parents=True, exist_ok=True)
+            pixels = np.random.default_rng(n).integers(0, 256, (8, 8, 3), "uint8")
+            Image.fromarray(pixels).save(f"images/{n % 3}/{n}.png")
+
+    world.on_chief(write)
+
+
+def decode(path):
+    return tf.cast(tf.ensure_shape(tf.io.decode_png(tf.io.read_file(path), 3), (8, 8, 3)), tf.float32), 0
+
+
+def pipeline(name):
+    keras.utils.set_random_seed(0)
+    paths = tf.data.Dataset.from_tensor_slices(sorted(map(str, Path().glob("images/*/*"))))
+    folders = keras.utils.image_dataset_from_directory(
+        "images", image_size=(8, 8), batch_size=4, verbose=False
+    )
+    flip, mix = layers.RandomFlip(), lambda x, y: ((x + x[::-1]) / 2, y)
+    noisy = lambda x, y: (x + tf.random.uniform(()), y)  # noqa: E731
+    return {
+        "folders": lambda: folders.map(lambda x, y: (flip(x), y)).prefetch(1),
+        "shuffle, map, batch": lambda: paths.shuffle(45).map(decode, 2).map(noisy).batch(4),
+        "map, shuffle, batch": lambda: (
+            paths.map(decode).prefetch(2).shuffle(20).batch(4, drop_remainder=True)
+        ),
+        "mixing": lambda: folders.map(mix),
+        "cached": lambda: paths.map(decode).cache().batch(4),
+    }[name]()
+
+
+@pytest.mark.parametrize("name", ["folders", "shuffle, map, batch", "map, shuffle, batch"])
+def test_a_rank_decodes_only_its_rows_of_one_machine_s_batches(world, name):
+    write_images(world)
+    with mock.patch.object(session, "is_distributed", return_value=False):
+        plain = pipeline(name)
+    expected, feed = [list(plain) for _ in range(2)], Feed(pipeline(name))
+    feed.narrow()
+    for epoch in expected:
+        for index, (whole, ours) in enumerate(zip(epoch, feed.dataset, strict=True)):
+            rows = slices.own_rows(len(whole[0]))
+            np.testing.assert_array_equal(slices.cut(ours, rows)[0], slices.cut(whole, rows)[0])
+            # Augmented or not, an image keeps the spread of its pixels.
+            distinct = len(np.unique(np.std(np.float64(ours[0]), (1, 2, 3)).round(2)))
+            assert distinct == (max(rows.length, 1) if index else len(whole[0]))
+
+
+def test_what_is_in_the_way_is_named(world):
+    write_images(world)
+    assert "may mix rows" in Feed(pipeline("mixing")).obstacle
+    assert Feed(pipeline("cached")).obstacle == "its Cache node"
+
+
+@pytest.mark.parametrize(
+    "middle", [layers.Identity, lambda: layers.Lambda(lambda x: x * 2)], ids=["known", "tried"]
+)
+def test_a_fit_on_folders_gives_plain_numbers(world, middle):
+    write_images(world)
+
+    def fit(share):
+        data = pipeline("folders")
+        stack = [layers.Rescaling(1 / 255), layers.Flatten(), middle(), layers.Dense(3, "softmax")]
+        model = share(keras.Sequential([keras.Input((8, 8, 3)), *stack]))
+        model.compile(SGD(0.01), "sparse_categorical_crossentropy")
+        model.fit(data, epochs=2, verbose=0, shuffle=False)
+        return model, model.evaluate(data, verbose=0), model.predict(data, verbose=0)
+
+    ours, theirs = fit(hvd.distribute), fit(lambda model: model)
+    assert_matches(ours[0], theirs[0])
+    np.testing.assert_allclose(np.append(ours[2], ours[1]), np.append(theirs[2], theirs[1]), atol=1e-5)
+
+
+def test_evaluation_and_prediction_batches_wait_for_no_rank(world):
+    model, lockstep, seen = hvd.distribute(dense_model()), session.current().lockstep, []
+    plain = dense_model()
+    for each in (model, plain):
+        each.compile("sgd", "mse", metrics=["mae"])
+
+    def meetings(batch):
+        with mock.patch.object(lockstep, "meet", wraps=lockstep.meet) as meet:
+            results = model.evaluate(X, Y, batch, verbose=0), model.predict(X, batch, verbose=0)
+        np.testing.assert_allclose(results[0], plain.evaluate(X, Y, batch, verbose=0), rtol=1e-5)
+        np.testing.assert_allclose(results[1], plain.predict(X, verbose=0), atol=1e-5)
+        return meet.call_count
+
+    meetings(47)
+    assert meetings(1) == meetings(47)
+
+    class Reader(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            seen.append(float(logs["mae"]))
+
+    for each in (model, plain):
+        each.evaluate(X, Y, 16, verbose=0, callbacks=[Reader()])
+    np.testing.assert_allclose(seen[:3], seen[3:], rtol=1e-5)
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.built = []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.built.append(index)
+        return X[index * 6 :][:6], Y[index * 6 :][:6]
+
+
+@pytest.mark.parametrize("kind", ["arrays", "dataset", "py"])
+def test_scale_up_is_one_machine_with_a_larger_batch_and_a_warmed_up_rate(world, kind):
+    ranks, steps = world.size, math.ceil(8 / world.size)
+    decay = keras.optimizers.schedules.ExponentialDecay(0.01, 8, 0.9)
+
+    class Scaled(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return decay(step * ranks) * tf.minimum(
+                1 + (ranks - 1) * tf.cast(step, "float32") / (5 * steps), ranks
+            )
+
+    model, reference = hvd.distribute(dense_model(), scale_up=True), dense_model()
+    model.compile(SGD(decay), "mse")
+    reference.compile(SGD(Scaled()), "mse")
+    data = {
+        "arrays": (X, Y, 6),
+        "dataset": [tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)],
+        "py": [Batches()],
+    }[kind]
+    options = {"epochs": 7, "verbose": 0, "shuffle": False, "validation_data": (X, Y)}
+    ours, theirs = model.fit(*data, **options).history, reference.fit(X, Y, 6 * ranks, **options).history
+    assert_matches(model, reference)
+    np.testing.assert_allclose(
+        [ours["loss"], ours["val_loss"]], [theirs["loss"], theirs["val_loss"]], rtol=1e-4
+    )
+    assert kind != "py" or {index % ranks for index in data[0].built} == {world.rank}
+
+
+def test_scale_up_resumes_and_callbacks_see_the_script_s_own_rate(world):
+    def script(folder, *callbacks):
+        session.current().finished_fits.clear()
+        model = hvd.distribute(dense_model(), scale_up=True, output_dir=folder, checkpoint_every=1)
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        return model.fit(X, Y, 4, 3, verbose=0, callbacks=[halve, *callbacks]).history
+
+    unbroken = script("unbroken")
+    np.testing.assert_allclose(unbroken["learning_rate"], [0.005, 0.0025, 0.00125])
+    with pytest.raises(Crash):
+        script("run", At(1, 0, crash))
+    assert script("run") == unbroken
+
+
+@pytest.mark.parametrize("norm", [False, True], ids=["compiled", "batch-norm"])
+def test_xla_compiles_the_pass_unless_it_communicates(world, norm):
+    compiled = set()
+
+    class Watch(layers.Layer):
+        def call(self, x):
+            if not tf.executing_eagerly():
+                compiled.add(tf.__internal__.get_enclosing_xla_context() is not None)
+            return x
+
+    def fit(share):
+        model = share(dense_model(0, Watch(), layers.BatchNormalization() if norm else layers.Dropout(0.2)))
+        model.compile(SGD(0.02, 0.5), "mse", metrics=["mae"], jit_compile=True)
+        compiled.clear()
+        return model, model.fit(X, Y, 13, 2, verbose=0, validation_data=(X, Y), shuffle=False).history
+
+    (reference, theirs), (model, ours) = fit(lambda model: model), fit(hvd.distribute)
+    assert norm or compiled == {True}
+    assert (model in session.current().uncompiled) == norm
+    assert_matches(model, reference)
+    np.testing.assert_allclose([ours[key] for key in theirs], list(theirs.values()), rtol=1e-4)
