@@ -11,6 +11,10 @@ class HvdtrainError(Exception):
     exit_code = EXIT_FAILED
 
 
+class Interrupted(Exception):
+    """All ranks have given up an evaluation, as a signal has waited for too long."""
+
+
 class Diverged(HvdtrainError):
     """Training has given values that are not finite."""
 

@@ -11,7 +11,8 @@ job_shows() { scontrol show job "$job" | grep -q "$1"; }
 preempted() { job_shows ' PreemptTime=[0-9]'; }
 
 on_each_node() {
-    srun --mpi=none --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"
+    env -u SLURM_NTASKS_PER_GPU \
+        srun --mpi=none --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"
 }
 
 # srun is preferred because preemption signals the ranks themselves, which can then save. Under mpirun it
@@ -51,14 +52,19 @@ fi
 ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
 [[ -n $SLURM_NTASKS ]] || export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-1}(x$SLURM_JOB_NUM_NODES)"
 
+# srun's --wait counts from the first task's end. A script's rank 0 may work on after the others have gone.
+patience=8
+[[ $command != python ]] || patience=0
+
+binds_gpus=$SLURM_GPUS_PER_TASK$SLURM_NTASKS_PER_GPU
 read -ra launch <<<"${LAUNCHER:-$(choose_launcher)}"
 case ${launch[0]##*/} in
     # Exit status 75 must not get the other ranks killed, yet a dead rank must end the job.
     # Since Slurm 22.05, srun does not inherit --cpus-per-task. The srun inside mpirun must not get it.
-    # Under --gpus-per-task, Slurm hides a task's neighbours' GPUs, and NCCL must see them.
-    srun) launch+=(--ntasks="$ranks" --kill-on-bad-exit=0 --wait=8 --unbuffered
+    # Under --gpus-per-task or --ntasks-per-gpu, Slurm hides a task's neighbours' GPUs, which NCCL must see.
+    srun) launch+=(--ntasks="$ranks" --kill-on-bad-exit=0 --wait="$patience" --unbuffered
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}
-        ${SLURM_GPUS_PER_TASK:+--gpu-bind=none}) ;;
+        ${binds_gpus:+--gpu-bind=none}) ;;
     *) launch+=(-np "$ranks" --bind-to none) ;;
 esac
 

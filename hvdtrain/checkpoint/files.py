@@ -1,14 +1,18 @@
 """Writes that either happen whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hvdtrain.errors import HvdtrainError, InputError
+
+T = TypeVar("T")
 
 
 def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) -> None:
@@ -28,6 +32,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # Some file systems cannot.
+            raise
     finally:
         os.close(descriptor)
 
@@ -65,5 +72,20 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
 
 
 def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return patiently(read)
+
+
+def patiently(read: Callable[[], T]) -> T:
+    """A network file system has passing errors, which must not be taken for damage."""
+    for pause in (0.1, 1, 3):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN):
+                raise
+        time.sleep(pause)
+    return read()

@@ -5,7 +5,11 @@ that folder away first, after which the file system itself refuses each of those
 """
 
 import contextlib
+import os
 import shutil
+import socket
+import threading
+import time
 import uuid
 from pathlib import Path
 from typing import BinaryIO
@@ -14,7 +18,8 @@ from hvdtrain import locks
 from hvdtrain.cluster.supervised import supervision
 from hvdtrain.errors import HvdtrainError
 
-_PREFIX = ".writer-"
+_PREFIX, _BEAT = ".writer-", "heartbeat"
+BEAT_SECONDS = 2.0
 
 
 class Lease:
@@ -22,7 +27,11 @@ class Lease:
         self._path, self._checkpoints = lock, checkpoints
         self._file: BinaryIO | None = None
         given = supervision()
-        self._supervisor, self._launch = (given.supervisor, given.launch) if given else (uuid.uuid4().hex, 0)
+        # A requeued job is a later launch of the same one.
+        job, requeues = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        own = (f"slurm{job}" if job else uuid.uuid4().hex, requeues)
+        self._supervisor, self._launch = (given.supervisor, given.launch) if given else own
+        self._released = threading.Event()
         self._name = f"{self._supervisor}-{self._launch}"
         self.scratch = checkpoints / f"{_PREFIX}{self._name}"
 
@@ -36,6 +45,9 @@ class Lease:
             self._path.unlink(missing_ok=True)
         # A requeued job can start while its last attempt is still going down.
         self._file = file = locks.lock(self._path, timeout=2)
+        if self._compare(holder) == 0 and self._is_alive_elsewhere(holder):
+            self._unlock()
+            raise BlockingIOError
         self.scratch.mkdir(parents=True, exist_ok=True)
         others = {path for path in self._checkpoints.glob(f"{_PREFIX}*") if path != self.scratch}
         if any(self._compare(path.name.removeprefix(_PREFIX)) > 0 for path in others):
@@ -46,6 +58,9 @@ class Lease:
         for path in others:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(path.rename(self.scratch / path.name), ignore_errors=True)
+        self._released = threading.Event()
+        self._beat()
+        threading.Thread(target=self._keep_beating, args=[self._released], daemon=True).start()
 
     def is_intact(self) -> bool:
         """False if the folder was deleted. Raise if another job has taken it over."""
@@ -65,7 +80,30 @@ class Lease:
             self.clear()
             self._unlock()
 
+    def _keep_beating(self, released: threading.Event) -> None:
+        while not released.wait(BEAT_SECONDS):
+            self._beat()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.scratch / _BEAT).write_text(f"{socket.gethostname()} {time.time()}")
+
+    def _is_alive_elsewhere(self, holder: str) -> bool:
+        """Lustre's `localflock` grants a lock that another host holds, so watch for that job's heartbeat."""
+
+        def beat() -> str:
+            return (self._checkpoints / f"{_PREFIX}{holder}" / _BEAT).read_text(errors="replace")
+
+        with contextlib.suppress(OSError):
+            if (first := beat()).partition(" ")[0] != socket.gethostname():
+                for _ in range(25):
+                    time.sleep(BEAT_SECONDS / 10)
+                    if beat() != first:
+                        return True
+        return False
+
     def _unlock(self) -> None:
+        self._released.set()
         if self._file:
             self._file.close()
             self._file = None

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 from hvdtrain.checkpoint import migrate
-from hvdtrain.checkpoint.files import file_checksum, sync, writing
+from hvdtrain.checkpoint.files import file_checksum, patiently, sync, writing
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class Store:
                     "per_rank": {**old.info["per_rank"], "bytes": 0},
                 }
                 self.write(old.step + 1, [(SHARED, scalars)], info, None)
-                shutil.rmtree(path.rename(scratch / f"{path.name}.deleted"))
+                shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
 
     def prune_frozen(self) -> None:
         root, used = _root(self.folder), set()
@@ -177,7 +178,8 @@ class Store:
         for path in set(paths[keep:]) - set(self._best_first()[: int(keep_best)]):
             with writing(path):
                 # Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint.
-                shutil.rmtree(path.rename(scratch / f"{path.name}.deleted"))
+                # NFS keeps a file that is open elsewhere, and so its folder.
+                shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
 
     def last(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if none was ever finished."""
@@ -191,9 +193,9 @@ class Store:
         with writing(self.folder):
             for path in self.folder.glob("step-*.partial"):
                 log.warning("the save of %s did not finish; going on from step %d", path.stem, resumed_step)
-                shutil.rmtree(path)
+                shutil.rmtree(path, ignore_errors=True)
             for path in self.folder.glob("step-*.deleted"):
-                shutil.rmtree(path)
+                shutil.rmtree(path, ignore_errors=True)
             for path in self._newest_first():
                 if _step(path) > resumed_step:
                     aside = path.with_name(f"{path.name}.damaged")
@@ -279,7 +281,7 @@ def _write_manifest(path: Path, checkpoint: Checkpoint) -> None:
 
 def _read_manifest(path: Path) -> Checkpoint:
     try:
-        content = json.loads((path / _MANIFEST).read_bytes())
+        content = json.loads(patiently((path / _MANIFEST).read_bytes))
         if (version := content.pop("format_version")) > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this hvdtrain reads up to {FORMAT_VERSION}: "

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from hvdtrain.trainer.settings import DATA_SETTINGS, DECLARED, Settings
 
 if TYPE_CHECKING:
     from hvdtrain.data import Dataset
+    from hvdtrain.recipe_client.stored import StoredRun
 
 
 def main(argv: list[str]) -> int:
@@ -40,11 +42,12 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
 
     run, recipe = open_run(world, flags)
     given = {name: getattr(flags, name) for name in DATA_SETTINGS if hasattr(flags, name)}
-    if given.keys() & {"data_dir", "dataset"}:
-        given = {name: None for name in DATA_SETTINGS if name != "val_split"} | given
-    dataset = open_data(world, replace(run.settings, **given))
+    if given.keys() & {"data_dir", "dataset"} and given.get("dataset") != "synthetic":
+        dataset = _other_data(world, run, dict.fromkeys(DATA_SETTINGS) | given)
+    else:
+        dataset = open_data(world, replace(run.settings, **given))
     with world.raise_together():
-        dataset = _numbered_as(run.classes, dataset)
+        dataset = _numbered_as(run.classes, dataset).toned(run.tones)
     load_tensorflow(world)
     from hvdtrain.recipe_client.evaluation import Evaluator
 
@@ -70,14 +73,35 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
     return 0
 
 
+def _other_data(world: cluster.World, run: "StoredRun", given: dict[str, Any]) -> "Dataset":
+    """Its validation images, or all of them if it has none. The run's own data are split as they were."""
+    from hvdtrain.data import open_dataset
+    from hvdtrain.data.subsets import narrow
+
+    data, stored = open_dataset(world, **given, needs_validation=False), run.settings
+    with world.raise_together():
+        if stored.num_classes and stored.num_classes < len(data.classes):
+            data = narrow(data, stored.num_classes, None)
+    if stored.val_split and not given["val_split"]:
+        with suppress(InputError):
+            own = narrow(data, None, stored.val_split)
+            if own.fingerprint == run.checkpoint.info["data"]["fingerprint"]:
+                return own
+    return data if len(data.val) else replace(data, val=data.train)
+
+
 def _numbered_as(trained: list[str], data: "Dataset") -> "Dataset":
     """Folders put the class 10 before 2, and a table or an array puts it after."""
     given, labels = list(data.classes), {name: label for label, name in enumerate(trained)}
-    if given != trained and sorted(given) == sorted(labels):
+    if given != trained and set(given) <= set(labels):
         relabelled = np.array([labels[name] for name in given], np.int32)[data.val.labels]
         return replace(data, val=replace(data.val, labels=relabelled))
     if len(trained) != len(given):
-        raise InputError(f"the run has {len(trained)} classes, but this data has {len(given)}")
+        unknown = next(name for name in given if name not in labels)
+        raise InputError(
+            f"the run has {len(trained)} classes, but this data has {len(given)}, and {unknown!r} is none "
+            "of the run's"
+        )
     for label, (ours, theirs) in enumerate(zip(trained, given, strict=True)):
         # Map files and TFRecords number their classes and have no names to compare.
         if ours != theirs and not (ours.isdigit() or theirs.isdigit()):

@@ -94,9 +94,11 @@ def _refuse(error: HvdtrainError) -> int:
 
 def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -> int:
     slots = launch.read_slots(flags) if flags.hosts or flags.hostfile else Counter(localhost=flags.np)
+    if flags.np and (open_ended := [name for name, count in slots.items() if not count]):
+        slots.update(dict.fromkeys(open_ended, max(1, -(-(flags.np - slots.total()) // len(open_ended)))))
     if flags.np and flags.np > slots.total():
         raise InputError(f"-np is {flags.np}, and the hosts have {slots.total()} slots")
-    slots = Counter(list(slots.elements())[: flags.np])
+    slots = Counter(list(slots.elements())[: flags.np]) if flags.np else slots
     if flags.events is None:  # The working folder gets no file that the script would not leave.
         folder = chosen.get("output_dir")
         flags.events = (

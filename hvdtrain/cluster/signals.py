@@ -11,7 +11,11 @@ from typing import Any
 # A launcher may pass on a signal that the terminal also delivered. That is one Ctrl-C, not two.
 _ECHO_SECONDS = 1.0
 
+#: An evaluation goes on for so long after a signal. Slurm's warning comes three minutes before the end.
+PATIENCE_SECONDS = 20.0
+
 _received = False
+_received_at = 0.0
 _first_ctrl_c: float | None = None
 
 
@@ -26,9 +30,13 @@ def received() -> bool:
     return _received
 
 
+def is_overdue() -> bool:
+    return _received and time.monotonic() - _received_at > PATIENCE_SECONDS
+
+
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    global _received, _first_ctrl_c
-    _received = True
+    global _received, _received_at, _first_ctrl_c
+    _received, _received_at = True, _received_at if _received else time.monotonic()
     if number != signal.SIGINT:
         return
     if _first_ctrl_c is None:

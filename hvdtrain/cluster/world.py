@@ -40,6 +40,8 @@ class World:
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self.is_chief = self.rank == 0
+        #: True on rank 0 while the others wait for its `on_chief`.
+        self.is_alone = False
         self.host = socket.gethostname()
         self._hooks: list[Callable[[], object]] = []
         if comm is not None:
@@ -135,11 +137,14 @@ class World:
         result: Any = None
         error = None
         if self.is_chief:
+            self.is_alone = True
             try:
                 with self.long_phase("rank 0's own work"):
                     result = work()
             except HvdtrainError as caught:
                 error = caught
+            finally:
+                self.is_alone = False
         result, packed = self.broadcast((result, _pack(error)))
         if packed:
             raise _agreed(*packed) from error

@@ -29,6 +29,8 @@ COSTLY_SECONDS = 1.0
 #: File times can be this coarse, so a later change to a younger file might leave its stamp as it is.
 SETTLE_SECONDS = 2.0
 
+#: Raise it when a reader would index the same folder otherwise.
+_RULES = 2
 _ARRAYS = ("names", "ends", "spans")
 
 
@@ -39,7 +41,7 @@ def cache_dir() -> Path:
 def load_index(root: str, options: Options) -> tuple[Dataset, dict[str, Stamp]]:
     """Return a folder's index, from the cache if that is fresh, and the stamps of what it rests on."""
     folder = Folder(root, options)
-    about = json.dumps([__version__, root, folder.list_places, options])
+    about = json.dumps([__version__, _RULES, root, folder.list_places, options])
     key = hashlib.sha256(about.encode()).hexdigest()[:24]
     path = cache_dir() / "index" / f"{key}.safetensors"
     if cached := _load(path, root):

@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from hvdtrain.data.tones import Tones, deep_values, to_rgb
 from hvdtrain.errors import InputError
 
 MAX_PIXELS = 64_000_000
@@ -30,11 +31,40 @@ EXTENSIONS = (
     ".tiff",
     ".ppm",
     ".pgm",
+    ".avif",
 )
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+#: Images that cannot be read, and are counted.
+UNREAD = (
+    ".heic",
+    ".heif",
+    ".jxl",
+    ".jp2",
+    ".dcm",
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".arw",
+    ".svg",
+    ".psd",
+    ".tga",
+    ".exr",
+)
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "BMP",
+    "GIF",
+    "WEBP",
+    "TIFF",
+    "PPM",
+    *["AVIF"] * (".avif" in Image.registered_extensions()),
+)
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
-_JPEG_EXIF = 0xE1
+_JPEG_EXIF, _ORIENTATION = 0xE1, 0x0112
+#: An orientation's value follows one of these, within so many bytes of a camera's file.
+TURN_MARKS, TURN_BYTES = (b"\x12\x01\x03\x00\x01\x00\x00\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00"), 2048
+USUAL_TONES = Tones()
 _UPRIGHT_EXIF = (b"\x12\x01\x03\x00\x01\x00\x00\x00\x01\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00\x01")
 
 # Pillow warns of an image's size before MAX_PIXELS can refuse it.
@@ -58,20 +88,23 @@ def check_corrupt_share(corrupt: int, total: int) -> None:
         )
 
 
-def decode(data: bytes) -> np.ndarray:
+def opened(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _check_size(image.width, image.height)
+    return image
+
+
+def decode(data: bytes, tones: Tones = USUAL_TONES) -> np.ndarray:
     """Return upright H x W x 3 uint8 pixels, or raise `CorruptImage`."""
     if not data:
         raise CorruptImage("it is empty")
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        _check_size(image.width, image.height)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):
-            # Pillow's own conversion clips 16-bit grey at 255, which leaves a white image.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        return np.asarray(image.convert("RGB"))
+        image = opened(data)
+        deep = deep_values(image, data)
+        upright = Image.fromarray(to_rgb(image, deep, tones))
+        upright.getexif().update({_ORIENTATION: image.getexif().get(_ORIENTATION, 1)})
+        ImageOps.exif_transpose(upright, in_place=True)
+        return np.asarray(upright)
     except CorruptImage:
         raise
     except UnidentifiedImageError as error:
@@ -82,20 +115,20 @@ def decode(data: bytes) -> np.ndarray:
         raise CorruptImage(str(error) or type(error).__name__) from error
 
 
-def for_tensorflow(data: bytes) -> bytes:
+def for_tensorflow(data: bytes, tones: Tones = USUAL_TONES) -> bytes:
     """Return bytes that TensorFlow's JPEG and PNG decoder turns into the pixels that `decode` gives.
 
     Ordinary files pass after a look at the header, to be decoded outside the GIL. The rest go through Pillow.
     """
     try:
-        size = _plain_jpeg_size(data) if data.startswith(b"\xff\xd8") else _plain_png_size(data)
+        size = _plain_jpeg_size(data, tones.turns) if data.startswith(b"\xff\xd8") else _plain_png_size(data)
     except struct.error:
         size = None
     if size is not None:
         _check_size(*size)
         return data
     buffer = io.BytesIO()
-    Image.fromarray(decode(data)).save(buffer, "PNG", compress_level=0)
+    Image.fromarray(decode(data, tones)).save(buffer, "PNG", compress_level=0)
     return buffer.getvalue()
 
 
@@ -104,8 +137,8 @@ def _check_size(width: int, height: int) -> None:
         raise CorruptImage(f"it has {width} x {height} pixels, more than the limit of {MAX_PIXELS:,}")
 
 
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Return the size of an upright, 8-bit, grey or colour JPEG that has its end."""
+def _plain_jpeg_size(data: bytes, turns: bool) -> tuple[int, int] | None:
+    """Return the size of an 8-bit, grey or colour JPEG that has its end, and will come out upright."""
     # TensorFlow's decoder would print errors of its own for a truncated file, in every epoch.
     if b"\xff\xd9" not in data[-1024:]:
         return None
@@ -117,7 +150,11 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
         if marker in _JPEG_FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", data, position + 4)
             return (width, height) if bits == 8 and channels in (1, 3) else None
-        if marker == _JPEG_EXIF and _may_be_turned(data[position : position + length + 2]):
+        if (
+            marker == _JPEG_EXIF
+            and _may_be_turned(data[position : position + length + 2])
+            and not (turns and _shows_its_turn(data))
+        ):
             return None
         position += length + 2
 
@@ -130,8 +167,18 @@ def _may_be_turned(segment: bytes) -> bool:
     return b"tiff:Orientation" in segment
 
 
+def _shows_its_turn(data: bytes) -> bool:
+    """Whether the first orientation in the file's head, which TensorFlow can find, is the true one."""
+    found = max(data[:TURN_BYTES].partition(mark)[2][:1] for mark in TURN_MARKS)
+    try:
+        return found == bytes([opened(data).getexif().get(_ORIENTATION, 1)])
+    except Exception:  # `decode` will say what is wrong.
+        return False
+
+
 def _plain_png_size(data: bytes) -> tuple[int, int] | None:
     if not data.startswith(_PNG_START) or b"IEND" not in data[-1024:] or b"eXIf" in data:
         return None
-    width, height, bits = struct.unpack_from(">IIB", data, len(_PNG_START))
-    return (width, height) if bits == 8 else None
+    width, height, bits, kind = struct.unpack_from(">IIBB", data, len(_PNG_START))
+    is_opaque = not kind & 4 and data.find(b"tRNS", 0, data.find(b"IDAT")) < 0
+    return (width, height) if bits == 8 and is_opaque else None

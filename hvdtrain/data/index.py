@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.images import CorruptImage, decode
+from hvdtrain.data.images import USUAL_TONES, CorruptImage, decode, opened
 from hvdtrain.data.stores import Files, Pixels
+from hvdtrain.data.tones import Tones, choose
 
 #: How many image files of each split lend their contents to the fingerprint.
 SAMPLED_FILES = 64
@@ -23,6 +27,7 @@ class Examples:
     store: Files | Pixels
     rows: np.ndarray
     labels: np.ndarray
+    tones: Tones = USUAL_TONES
 
     @classmethod
     def of(cls, store: Files | Pixels, labels: np.ndarray) -> Examples:
@@ -38,7 +43,11 @@ class Examples:
     def pixels(self, example: int) -> np.ndarray:
         """Return H x W x 3 uint8, as training sees it, or raise `CorruptImage`."""
         row = int(self.rows[example])
-        return self.store.rgb(row) if isinstance(self.store, Pixels) else decode(self.store.read(row))
+        return (
+            self.store.rgb(row)
+            if isinstance(self.store, Pixels)
+            else decode(self.store.read(row), self.tones)
+        )
 
     def fault(self, example: int) -> str | None:
         """Say why an image is corrupt, if it is."""
@@ -49,7 +58,7 @@ class Examples:
         return None
 
     def select(self, keep: np.ndarray | slice) -> Examples:
-        return Examples(self.store, self.rows[keep], self.labels[keep])
+        return replace(self, rows=self.rows[keep], labels=self.labels[keep])
 
     def at(self, root: str) -> Examples:
         """Return the same examples, read from another copy of the folder."""
@@ -71,6 +80,14 @@ class Examples:
             except CorruptImage:
                 digest.update(b"unreadable")
         return digest.digest()
+
+    def suited_tones(self) -> Tones:
+        def sampled(files: Files) -> Iterator[Any]:
+            for row in self.sample(SAMPLED_FILES):
+                with suppress(Exception):  # A corrupt image is reported when it is trained on.
+                    yield opened(data := files.read(row)), data
+
+        return choose(sampled(self.store)) if isinstance(self.store, Files) else USUAL_TONES
 
     def sample(self, most: int) -> list[int]:
         """Return up to `most` rows of the store, spread evenly over the examples."""
@@ -96,6 +113,15 @@ class Dataset:
         """Identify the data, whatever its folder's path and its files' times."""
         names = "\n".join(self.classes).encode(errors="surrogateescape")
         return hashlib.sha256(names + self.train.digest() + self.val.digest()).hexdigest()[:32]
+
+    @property
+    def tones(self) -> Tones:
+        return self.train.tones
+
+    def toned(self, tones: Tones) -> Dataset:
+        """Whether photos are turned in the pipeline changes no pixel, and so stays as suits these."""
+        tones = tones._replace(turns=tones.turns or self.tones.turns)
+        return replace(self, train=replace(self.train, tones=tones), val=replace(self.val, tones=tones))
 
     def at(self, root: str) -> Dataset:
         return replace(self, train=self.train.at(root), val=self.val.at(root))

@@ -34,6 +34,7 @@ def open_dataset(
     image_column: str | None = None,
     label_column: str | None = None,
     image_size: int = 32,
+    needs_validation: bool = True,
 ) -> Dataset:
     """Return the same data set on every rank, or raise the same `InputError`. Collective."""
     with world.raise_together():
@@ -56,7 +57,7 @@ def open_dataset(
         data = open_path(world, data_dir, Options(config_dir, image_column, label_column, not val_split))
     with world.raise_together():
         narrowed = narrow(data, num_classes, val_split)
-        if not len(narrowed.val):
+        if needs_validation and not len(narrowed.val):
             among = " among those classes" if len(data.val) else ""
             advice = "Add them, or hold some of the training images out with --val-split 0.1."
             notes = data.notes[-_MOST_NOTES:]
@@ -93,6 +94,7 @@ def remarks(data: Dataset) -> list[str]:
     notes = list(data.notes[:_MOST_NOTES])
     if len(data.notes) > _MOST_NOTES:
         notes.append(f"There are {len(data.notes) - _MOST_NOTES:,} more such remarks.")
+    notes += data.tones.describe()
     empty = np.flatnonzero(np.bincount(data.train.labels, minlength=len(data.classes)) == 0)
     if len(empty) and data.format != "synthetic":
         notes.append(
@@ -111,6 +113,7 @@ def _open_files(world: World, root: str, options: Options) -> Dataset:
 
     data, stamps = world.on_chief(index)
     data = data.at(root)
+    data = data.toned(world.on_chief(data.train.suited_tones))
     if world.size == 1:
         return data
     places = world.allgather((world.host, root))

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.data.images import CorruptImage, for_tensorflow
+from hvdtrain.data.images import TURN_BYTES, TURN_MARKS, CorruptImage, for_tensorflow
 from hvdtrain.data.index import Examples
 from hvdtrain.data.sharding import Share, rows_per_step, shares_in_turn, training_shares, validation_shares
 from hvdtrain.data.stores import Files, Pixels
+from hvdtrain.data.tones import Tones
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,27 @@ def prediction_batches(
     return _Batches(examples, lambda image, _: transform(image), shares, rows=batch, pad=False, warns=False)
 
 
-def decode_tensor(content: tf.Tensor) -> tf.Tensor:
+def decode_tensor(content: tf.Tensor, turns: bool = False) -> tf.Tensor:
     # Despite its name, the op reads PNG and GIF too. Its default DCT is a rougher one than Pillow's.
-    return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
+    image = tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
+    return upright(image, content) if turns else image
+
+
+def upright(image: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
+    """Turn an image as the EXIF orientation in its file's head says."""
+    head, turn = tf.strings.substr(content, 0, TURN_BYTES), 1
+    for mark in TURN_MARKS:
+        after = tf.strings.split(head, mark, maxsplit=1)[1:]
+        turn = tf.reduce_max(
+            tf.concat([[turn], tf.cast(tf.io.decode_raw(after, tf.uint8, fixed_length=1), tf.int32)[:, 0]], 0)
+        )
+
+    def turned() -> tf.Tensor:
+        swapped = tf.cond(turn > 4, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
+        flipped = tf.gather([[False, False], [False, True], [True, True], [True, False]], (turn - 1) % 4)
+        return tf.reverse(swapped, tf.boolean_mask([0, 1], flipped))
+
+    return tf.ensure_shape(tf.cond((turn > 1) & (turn < 9), turned, lambda: image), (None, None, 3))
 
 
 class _Batches:
@@ -88,7 +107,7 @@ class _Batches:
         self._reported: set[int] = set()
         threads = tf.config.threading.get_intra_op_parallelism_threads() or os.cpu_count() or 1
         steps = partial(_read_steps, examples, shares, threads)
-        self._dataset = _transform_steps(examples.store, steps, transform, rows, threads)
+        self._dataset = _transform_steps(examples, steps, transform, rows, threads)
 
     def __iter__(self) -> Iterator[Batch]:
         for chosen, counted, slots, images in self._dataset:
@@ -127,30 +146,30 @@ def _read_steps(examples: Examples, shares: Callable[[], Iterator[Share]], threa
                 contents = store.rgb(rows)
             else:
                 parts = (map if threads == 1 else pool.map)(
-                    partial(_read, store), np.array_split(rows, threads)
+                    partial(_read, store, examples.tones), np.array_split(rows, threads)
                 )
                 contents = np.array([data for part in parts for data in part], object)
             yield share.examples, share.counted, share.seeds, contents
 
 
-def _read(files: Files, rows: np.ndarray) -> list[bytes]:
+def _read(files: Files, tones: Tones, rows: np.ndarray) -> list[bytes]:
     contents = []
     for row in rows.tolist():
         try:
-            contents.append(for_tensorflow(files.read(row)))
+            contents.append(for_tensorflow(files.read(row), tones))
         except CorruptImage:
             contents.append(b"")  # Fails in the decoder, so all corrupt images take one route.
     return contents
 
 
 def _transform_steps(
-    store: Files | Pixels,
+    examples: Examples,
     steps: Callable[[], Iterator[tuple]],
     transform: _Transform,
     rows: int,
     threads: int,
 ) -> tf.data.Dataset:
-    parallel = threads if threads > 1 else None
+    store, parallel = examples.store, threads if threads > 1 else None
     if isinstance(store, Pixels):
         shape = (*store.images.shape[1:3], 3)
         stored = tf.TensorSpec((None, *shape), tf.uint8)
@@ -165,7 +184,9 @@ def _transform_steps(
     ) -> tf.data.Dataset:
         images = tf.data.Dataset.from_tensor_slices((tf.range(tf.size(chosen)), seeds, contents))
         if isinstance(store, Files):
-            images = images.map(lambda slot, seed, data: (slot, seed, decode_tensor(data)), parallel)
+            images = images.map(
+                lambda slot, seed, data: (slot, seed, decode_tensor(data, examples.tones.turns)), parallel
+            )
             images = images.ignore_errors()
         batch = images.map(transform_one, parallel).batch(rows)
         return batch.concatenate(stand_in).take(1).map(lambda *made: (chosen, counted, *made))

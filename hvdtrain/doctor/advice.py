@@ -1,10 +1,14 @@
 """Turn the facts into findings with their cures, a launch line, and advice on compression."""
 
+import contextlib
 import os
+import re
 import shlex
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdtrain.cluster.network import Interface, shared_network
 from hvdtrain.cluster.versions import NEWEST_TESTED, release
@@ -152,11 +156,25 @@ def mpirun_flags(hosts: Sequence[Host]) -> dict[str, list[str]]:
     flags = {"--bind-to": ["--bind-to", "none"]} | (
         {variable: ["-x", f"{variable}={names}"]} if for_nccl else {}
     )
-    if network:
+    if network and not any(map(open_mpi_setting, ("btl_tcp_if_include", "btl_tcp_if_exclude"))):
         # One host's name for the right network may be another's name for a wrong one.
         subnets = ",".join(dict.fromkeys(str(interface.address.network) for interface in network))
         flags["btl_tcp_if_include"] = ["--mca", "btl_tcp_if_include", subnets if "," in names else names]
     return flags
+
+
+def open_mpi_setting(name: str) -> str | None:
+    """What the user or the site has set, in the environment or in Open MPI's files."""
+    for variable in (f"OMPI_MCA_{name}", f"PRTE_MCA_{name}"):
+        if variable in os.environ:
+            return os.environ[variable]
+    prefix = Path(shutil.which("mpirun") or "/usr/bin/mpirun").resolve().parents[1]
+    site = "openmpi-mca-params.conf"
+    for path in (Path.home() / ".openmpi/mca-params.conf", prefix / "etc" / site, Path("/etc/openmpi", site)):
+        with contextlib.suppress(OSError):
+            if found := re.findall(rf"^\s*{name}\s*=(.*)", path.read_text(errors="replace"), re.MULTILINE):
+                return found[-1].strip().strip('"')
+    return None
 
 
 def _chosen_network(hosts: Sequence[Host]) -> list[Interface]:

@@ -10,6 +10,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 import hvdtrain
 from hvdtrain.cluster import library, placement
 from hvdtrain.cluster.network import Interface, list_interfaces
@@ -44,6 +46,8 @@ class Host:
     interfaces: list[Interface]
     expects_gpus: bool
     stack: Stack | None
+    #: Without their further hardware threads.
+    cores: int = 1
 
 
 def examine_host(*, with_tensorflow: bool) -> Host:
@@ -64,6 +68,7 @@ def examine_host(*, with_tensorflow: bool) -> Host:
         mpirun=mpirun,
         mpirun_version=_launcher_version(mpirun) if mpirun else None,
         horovodrun=shutil.which("horovodrun"),
+        cores=min(psutil.cpu_count(logical=False) or 1, len(placement.usable_cpus())),
         cpus=os.cpu_count() or 1,
         interfaces=list_interfaces(),
         expects_gpus=placement.scheduler_gave_gpus() or placement.host_has_gpus(),

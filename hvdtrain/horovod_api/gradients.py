@@ -123,7 +123,10 @@ class GradientReducer:
         """
         replica, strategy = sessions.current().replica, None
         if variables:
-            strategy = replica.strategy(variables, self.wire, units=units, **self.async_strategy or {})
+            options = dict(self.async_strategy or {})
+            if options.get("stand_in") and not units:  # Only an optimizer's own steps can stand in.
+                options["stand_in"] = False
+            strategy = replica.strategy(variables, self.wire, units=units, **options)
         place = f"the gradient exchange{f' of {self.name}' if self.name else ''}{note}"
         place += f": {describe(list(variables))}, {self.op.value}, {self.wire.name}"
         watch = drift.Watch.of([source for source in watched if isinstance(source, tf.Variable)])

@@ -38,6 +38,8 @@ class RunningFit:
     in_first_step: bool = False
     #: The model's next `evaluate` is this fit's validation.
     validating: bool = False
+    #: Whether that validation may end early, for the run to save and stop.
+    may_give_up: bool = False
 
 
 @dataclass(frozen=True)

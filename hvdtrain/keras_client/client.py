@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from hvdtrain.errors import Interrupted
 from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.horovod_api import fits
@@ -285,7 +286,7 @@ class FitClient:
         )
 
     def layout(self) -> dict[str, Any]:
-        strategy = self.state and self.state.options.async_strategy
+        strategy = self.state and self.state.strategy
         return self.replica.layout(self._wire(), strategy=strategy and str(strategy))
 
     def snapshot(self) -> Snapshot:
@@ -298,7 +299,7 @@ class FitClient:
         state, optimizer, world = self.state, self.model.optimizer, self._session.world
         if not (state and self._records):
             return {"settings": {}, "world_size": world.size}
-        settings = dict(state.options.async_strategy or {})
+        settings = dict(state.strategy or {})
         settings["strategy"] = settings.pop("name", "allreduce")
         settings["compression"] = self._wire().name if state.options.wire else "auto"
         settings |= {
@@ -336,7 +337,16 @@ class FitClient:
             data = {name.replace("steps", "steps_per_epoch"): value for name, value in given.items()}
             compat.set_validation_epochs(self.model, iterator_for(self.model, self.state, "test", **data))
         self._running.validating, cached = True, {compat.CACHED_VALIDATION: True}
-        return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
+        trained = [each.numpy() for each in self.model.metrics_variables]
+        self._running.may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)
+        try:
+            return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
+        except Interrupted:  # The checkpoint is then that of the epoch's last step.
+            for variable, value in zip(self.model.metrics_variables, trained, strict=True):
+                variable.assign(value)
+            raise
+        finally:
+            self._running.may_give_up = False
 
     def _meet(self, place: str, request: Request = Request.NONE) -> Meeting:
         request |= Request.INTERRUPT if self._session.world.interrupted else Request.NONE

@@ -15,7 +15,6 @@ from hvdtrain.checkpoint import Store, cloud, migrate
 from hvdtrain.errors import EXIT_INTERRUPTED
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import optimizers_of
-from hvdtrain.keras_client import once
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.client import FitClient
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
@@ -174,8 +173,7 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
         if not loop.interrupted:
             client.end()
         if run and started:
-            with once.acting_alone():
-                run.finish(client, interrupted=loop.interrupted)
+            run.finish(client, interrupted=loop.interrupted)
         if run and loop.interrupted:
             log.info(
                 "Interrupted. Saved step %d in %s; run again to resume.", client.steps_taken, run.folder.path
@@ -208,7 +206,7 @@ def _begin(client: FitClient, run: Run) -> bool:
         and stored["epoch"] + bool(run.found.info["position"]["consumed"]) > planned.stop
     ):
         raise run.refusal([f"epochs is now {planned.stop}, and the stored fit has trained for longer"])
-    is_last = not world.on_chief(folder.checkpoints_of(number + 1).exists)
+    is_last = run.options.restart or not world.on_chief(folder.checkpoints_of(number + 1).exists)
     if planned and not (finished or is_last):
         raise run.refusal([f"fit {number} would now train on, and other fits came after it"])
     client.begin(run, finished)

@@ -1,11 +1,15 @@
 """`evaluate` and `predict`, with each batch shared among the ranks."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from hvdtrain.cluster import signals
+from hvdtrain.errors import Interrupted
 from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import reductions, slices
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
@@ -16,6 +20,8 @@ from hvdtrain.parallel.tensorflow import compat
 
 #: So many batches' predictions travel together.
 _JOINED = 64
+#: So often a validation asks whether a signal has waited for too long.
+_BATCHES_PER_MEETING = 16
 
 
 def evaluate(
@@ -87,8 +93,13 @@ def predict(
 def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: Any) -> list[Any]:
     """Return each prediction, or the last logs."""
     results: list[Any] = []
+    running, batches = sessions.current().fit_of(model), itertools.count(1)
     with epochs.reading():
         for call in epochs.calls():
+            if running and running.may_give_up and next(batches) % _BATCHES_PER_MEETING == 0:
+                request = Request.INTERRUPT if signals.is_overdue() else Request.NONE
+                if sessions.current().lockstep.meet("validating", request=request).requests:
+                    raise Interrupted
             sessions.current().world.heartbeat(kind)
             getattr(callbacks, f"on_{kind}_batch_begin")(call.first)
             epochs.announce(call)

@@ -70,7 +70,8 @@ def applies() -> bool:
     """Only the script's main thread takes part, and only outside a change that is under way."""
     if not sessions.is_distributed() or threading.current_thread() is not threading.main_thread():
         return False
-    return sessions.current().pid == os.getpid() and not file_systems().is_acting
+    session = sessions.current()
+    return session.pid == os.getpid() and not (file_systems().is_acting or session.world.is_alone)
 
 
 @contextlib.contextmanager

@@ -95,6 +95,15 @@ class ModelState:
         self.undecided.clear()
 
     @property
+    def strategy(self) -> dict[str, Any] | None:
+        """Unless the user has chosen, stand-ins are as in the run that is being resumed, or else on."""
+        strategy = self.options.async_strategy
+        if not strategy or strategy.get("stand_in", False) is not None:
+            return strategy
+        stored = self.earlier and self.earlier.get("settings", {}).get("stand_in", False)
+        return strategy | {"stand_in": stored is None or stored}
+
+    @property
     def is_running_ahead(self) -> bool:
         """Whether the ranks may be at different steps, so that no other meeting can be held."""
         return self.mid_epoch and bool(self.options.async_strategy)
@@ -102,6 +111,8 @@ class ModelState:
     def begin_fit(self, model: keras.Model, earlier: dict[str, Any] | None) -> None:
         self.unchecked, self.steps, self.exhausted, self.earlier = True, 0, False, earlier
         self.asking, self.heard_clock = Request.NONE, 0.0
+        for exchange in self._configured:
+            exchange.reducer = replace(exchange.reducer, async_strategy=self.strategy)
         if self.undecided and (wire := tuning.earlier_wire(earlier, keyword)):
             self.decide(wire)
 
@@ -122,7 +133,7 @@ class ModelState:
                 if wire is None and sessions.is_distributed():
                     self.undecided.add(exchange)
                 chosen = reducer.wire if wire in (None, FP32) else wire
-                exchange.reducer = replace(reducer, wire=chosen, async_strategy=self.options.async_strategy)
+                exchange.reducer = replace(reducer, wire=chosen, async_strategy=self.strategy)
 
     def decide(self, wire: WireFormat) -> None:
         for exchange in self.undecided:

@@ -26,7 +26,7 @@ from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.share import Rows, Share
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer import tuning
-from hvdtrain.trainer.settings import keyword
+from hvdtrain.trainer.settings import FEW_ROWS, keyword
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 _FREE_CHECK_SECONDS, _CHECK_SHARE = 2.0, 0.005
 #: With so many rows on each rank, those who have chosen speed get each rank's own batch statistics.
 _ENOUGH_ROWS = 16
-#: With fewer, more ranks gain next to nothing.
-_FEW_ROWS = 8
 #: The input bounds a step if the wait for it takes this share of so many steps' time, and so many seconds.
 _INPUT_SHARE, _INPUT_STEPS, _INPUT_SECONDS = 0.3, 20, 2.0
 
@@ -201,7 +199,7 @@ class SharedStepFunction:
             and self._trains
             and not earlier
             and not self._sharded
-            and own < _FEW_ROWS
+            and own < FEW_ROWS
             and world.size > 3
         ):
             cure = "--scale-up" if sessions.current().script else "scale_up=True"

@@ -63,6 +63,7 @@ def compiled(
 
 
 def _explain(model: keras.Model, reason: str) -> None:
-    if sessions.rank() == 0 and model not in sessions.current().uncompiled:
+    if model not in sessions.current().uncompiled:
         sessions.current().uncompiled.add(model)
-        log.info("%s runs without XLA, as %s", model.name, reason)
+        if sessions.rank() == 0:
+            log.info("%s runs without XLA, as %s", model.name, reason)

@@ -4,10 +4,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.cluster import World
+from hvdtrain.cluster import World, signals
 from hvdtrain.data import Dataset, check_corrupt_share
 from hvdtrain.data.pipeline import validation_batches
 from hvdtrain.data.sharding import even_slice
+from hvdtrain.errors import Interrupted
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.recipe_client.models import heads, input_shape
 from hvdtrain.recipe_client.position import Scores
@@ -45,12 +46,17 @@ class Evaluator:
         first, _ = even_slice(self._examples, world.rank, world.size)
         with world.long_phase("preparing to evaluate"):
             self._sums.get_concrete_function()
+        gave_up = False
         for batch in self._batches:
+            if gave_up := signals.is_overdue():
+                break
             world.heartbeat("evaluation")
             added, predicted, chances = (each.numpy() for each in self._sums(*batch))
             rows = np.flatnonzero(batch.weights)
             own.add(first + rows, batch.labels.numpy()[rows], predicted[rows], chances[rows])
             sums, first = sums + added, first + len(predicted)
+        if any(world.allgather(gave_up)):
+            raise Interrupted
         for each in world.gather(own):
             mistakes.merge(each)
         count, loss, right, in_top = np.sum(world.allgather(sums), axis=0).tolist()

@@ -1,16 +1,17 @@
 """What a run is going to do, and whether it may continue the run that it finds."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster import World
 from hvdtrain.data import Dataset, open_dataset
+from hvdtrain.data.tones import Tones
 from hvdtrain.errors import InputError
 from hvdtrain.recipe_client.defaults import global_batch
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipe_client.schedule import batch_scale
-from hvdtrain.trainer.settings import BATCH_SETTINGS, DATA_SETTINGS, DECLARED, Settings, flag
+from hvdtrain.trainer.settings import BATCH_SETTINGS, DATA_SETTINGS, DECLARED, FEW_ROWS, Settings, flag
 
 #: A change to one of these is allowed on resume, and logged.
 _NOTABLE = ("epochs", "accumulate", "precision", "distributed_after")
@@ -53,6 +54,7 @@ class Plan:
                 "train_examples": len(data.train),
                 "val_examples": len(data.val),
                 "classes": list(data.classes),
+                "tones": data.tones._asdict(),
             },
         }
 
@@ -78,6 +80,9 @@ def make_plan(
     batch = global_batch(settings, recipe, world.size)
     if earlier and _keeps_batch(settings, earlier["settings"]):
         batch = earlier["global_batch_size"]
+    settings = _settle_choices(settings, earlier, batch // settings.accumulate, world.size)
+    if earlier:
+        dataset = dataset.toned(stored_tones(earlier))
     task = _task(settings, len(dataset.classes), mirror=dataset.mirror)
     plan = Plan(
         reference=reference, recipe=recipe, settings=settings, dataset=dataset, task=task, global_batch=batch
@@ -109,6 +114,26 @@ def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [f"{label} was {old}, and is now {new}" for label, old, new in rows if old != new]
 
 
+def stored_tones(info: dict[str, Any]) -> Tones:
+    return Tones(**info["data"].get("tones", {"ground": None}))
+
+
+def _settle_choices(settings: Settings, earlier: dict[str, Any] | None, rows: int, ranks: int) -> Settings:
+    """What the user has left open is as in the stored run, or else as suits this one."""
+    suited = {
+        "sync_batch_norm": ranks > 1 and rows // ranks < FEW_ROWS and not settings.xla,
+        "stand_in": settings.strategy == "partial" and settings.suits_low_bits,
+    }
+    chosen = {
+        name: bool(earlier["settings"].get(name)) if earlier else value for name, value in suited.items()
+    }
+    if settings.xla:
+        chosen["sync_batch_norm"] = False
+    return replace(
+        settings, **{name: value for name, value in chosen.items() if getattr(settings, name) is None}
+    )
+
+
 def _task(settings: Settings, num_classes: int, *, mirror: bool) -> Task:
     shape = {name: getattr(settings, name) for name in ("image_size", "depth", "dropout")}
     return Task(num_classes=num_classes, mirror=mirror, **shape)
@@ -133,7 +158,8 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     if earlier["recipe"] != now["recipe"]:
         return [f"the recipe was {earlier['recipe']}, and is now {now['recipe']}"]
     # A setting newer than the checkpoint had its default then.
-    old, new = {**asdict(Settings()), **earlier["settings"]}, now["settings"]
+    old = {**asdict(Settings(sync_batch_norm=False, stand_in=False)), **earlier["settings"]}
+    new = now["settings"]
     names = [name for name, details in DECLARED.items() if details["fixed"] and old[name] != new[name]]
     found = [f"{flag(name)} was {_shown(old[name])}, and is now {_shown(new[name])}" for name in names]
     if new["epochs"] < old["epochs"]:

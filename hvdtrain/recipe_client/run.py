@@ -87,10 +87,10 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
                 for change in changes(earlier, client.describe()):
                     log.info("changed on resume: %s", change)
                 step.load_state(run.restore(client))
-            Loop(client, run).train()
+            (loop := Loop(client, run)).train()
             listener.traced(client.tracer.finish())
-        run.finish(client)
-        return 0 if client.stop_reason() else EXIT_INTERRUPTED
+        run.finish(client, interrupted=loop.owes_an_evaluation)
+        return 0 if client.stop_reason() and not loop.owes_an_evaluation else EXIT_INTERRUPTED
 
 
 def _edits(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from hvdtrain.checkpoint import Checkpoint, RunFolder, Store, cloud
 from hvdtrain.checkpoint.store import SHARED
 from hvdtrain.cluster import World
+from hvdtrain.data.tones import Tones
 from hvdtrain.errors import InputError
+from hvdtrain.recipe_client.plan import stored_tones
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.trainer.settings import Settings
 
@@ -50,6 +52,10 @@ class StoredRun:
     @property
     def classes(self) -> list[str]:
         return list(self.checkpoint.info["data"]["classes"])
+
+    @property
+    def tones(self) -> Tones:
+        return stored_tones(self.checkpoint.info)
 
     def model(self, world: World, recipe: Recipe) -> keras.Model:
         """The float32 model, without auxiliary heads. Collective."""

@@ -26,7 +26,9 @@ def stand_in_for_strategies(undo: ExitStack) -> None:
     """Each becomes the default strategy, of one replica. So the script's batch size stays the global one."""
     names = ("MirroredStrategy", "MultiWorkerMirroredStrategy")
     places = [(tf.distribute, name) for name in names] + [(tf.distribute.experimental, names[1])]
-    undo.enter_context(compat.patched(places, lambda *args, **kwargs: tf.distribute.get_strategy()))
+    for module, name in places:  # Keras asks whether a strategy is an instance of them.
+        stand_in = type(name, (), {"__new__": lambda *args, **kwargs: tf.distribute.get_strategy()})
+        undo.enter_context(compat.replaced(module, name, stand_in))
 
 
 def log_once(undo: ExitStack, world: World) -> None:

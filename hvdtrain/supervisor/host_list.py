@@ -10,7 +10,8 @@ from hvdtrain.errors import InputError
 _MOST_BYTES, _MOST_SLOTS = 2**20, 1024
 #: A name cannot begin with a dash, which ssh would take for a flag.
 _ENTRY = re.compile(
-    r"(\w[\w.-]*)(?:\s*:\s*(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max[-_]slots\s*=\s*\d+)?", re.I | re.A
+    r"((?:\w[\w.-]*@)?\w[\w.-]*)(?:\s*:\s*(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max[-_]slots\s*=\s*(\d+))?",
+    re.I | re.A,
 )
 
 
@@ -19,7 +20,7 @@ def parse_hosts(text: str) -> Counter[str]:
 
 
 def read_hostfile(path: str) -> Counter[str]:
-    """In Open MPI's syntax or MPICH's."""
+    """In Open MPI's syntax or MPICH's. A host that is listed once, with no number, gets 0."""
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             text = file.read(_MOST_BYTES + 1)
@@ -27,8 +28,10 @@ def read_hostfile(path: str) -> Counter[str]:
         raise InputError(f"cannot read --hostfile {path} as UTF-8 text: {error}") from None
     if len(text) > _MOST_BYTES:
         raise InputError(f"--hostfile {path} is over the limit of 1 MiB; is it the right file?")
-    lines = enumerate(text.splitlines(), 1)
-    return _count((f"{path}, line {number}", line.partition("#")[0]) for number, line in lines)
+    lines = [line.partition("#")[0].strip() for line in text.splitlines()]
+    slots = _count((f"{path}, line {number}", line) for number, line in enumerate(lines, 1))
+    slots.subtract(name for name in set(lines) if slots.get(name) == 1)
+    return slots
 
 
 def _count(entries: Iterable[tuple[str, str]]) -> Counter[str]:
@@ -37,7 +40,7 @@ def _count(entries: Iterable[tuple[str, str]]) -> Counter[str]:
         if not entry.strip():
             continue
         found = _ENTRY.fullmatch(entry.strip())
-        if not found or not 0 < (count := float(found[2] or found[3] or 1)) <= _MOST_SLOTS:
+        if not found or not 0 < (count := float(found[2] or found[3] or found[4] or 1)) <= _MOST_SLOTS:
             raise InputError(
                 f"{place}: expected HOST, HOST:N or HOST slots=N, with N from 1 to {_MOST_SLOTS}, "
                 f"got {entry.strip()[:80]!r}"

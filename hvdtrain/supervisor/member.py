@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from ipaddress import IPv4Interface
 from queue import SimpleQueue
 from typing import IO, Any
@@ -23,7 +24,14 @@ _LEAST_LOGIN_SECONDS = 15.0
 class Member:
     """Connects in the background. `settings` go to the agent, and its ranks' `events` into the queue."""
 
-    def __init__(self, name: str, settings: dict[str, Any], timeout: float, events: SimpleQueue) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: dict[str, Any],
+        timeout: float,
+        events: SimpleQueue,
+        ssh_flags: Sequence[str] = (),
+    ) -> None:
         self.name, self._timeout, self._events = name, timeout, events
         #: Both are known once the agent has answered.
         self.facts: Host | None = None
@@ -33,7 +41,7 @@ class Member:
         self._ended, self._last_words, self._problem = False, "", ""
         command = [sys.executable, "-P", "-m", "hvdtrain.supervisor.agent"]
         if name not in ("localhost", socket.gethostname()):
-            command = ["ssh", "-T", "-o", "BatchMode=yes", name, shlex.join(command)]
+            command = ["ssh", "-T", "-o", "BatchMode=yes", *ssh_flags, name, shlex.join(command)]
         pipes: dict[str, Any] = {
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,

@@ -1,8 +1,10 @@
 """One launch: its command line, and its end."""
 
 import contextlib
+import itertools
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from dataclasses import asdict
 import psutil
 
 from hvdtrain.cluster import supervised
-from hvdtrain.doctor.advice import mpirun_flags
+from hvdtrain.doctor.advice import mpirun_flags, open_mpi_setting
 from hvdtrain.doctor.facts import Host
 
 _PASSED_ON = ("PATH", "PYTHONPATH", "PYTHONHASHSEED", "LD_LIBRARY_PATH")
@@ -24,12 +26,26 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
+def ssh_flags(flags: Sequence[str]) -> list[str]:
+    """Those that the user has told Open MPI to give ssh, such as another port."""
+    names = ("plm_rsh_args", "plm_ssh_args")
+    given = [value for name, value in itertools.pairwise(flags) if name in names]
+    return shlex.split(next(filter(None, [*given, *map(open_mpi_setting, names)]), ""))
+
+
+def usual_slots(host: Host) -> int:
+    """For a host that a hostfile lists with no number."""
+    return host.cores if _is_open_mpi([host]) else 1
+
+
 def command_line(
     mpirun: str, slots: Mapping[str, int], hosts: Sequence[Host], flags: Sequence[str]
 ) -> list[str]:
     listed = ",".join(f"{name}:{count}" for name, count in slots.items())
     line = [mpirun, "-np", str(sum(slots.values())), "-H" if _is_open_mpi(hosts) else "-hosts", listed]
     own = mpirun_flags(hosts)
+    if "btl_tcp_if_exclude" in flags:
+        own.pop("btl_tcp_if_include", None)
     # mpirun refuses an option that is given twice, and the user's counts.
     return [*line, *(word for name, words in own.items() if name not in flags for word in words), *flags]
 

@@ -1,7 +1,7 @@
 """The hosts that answer, and when to try the others again."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -24,9 +24,11 @@ class Pool:
         timeout: float,
         cool_down: float,
         lost: Callable[[str, str], None],
+        ssh_flags: Sequence[str] = (),
     ) -> None:
         """`lost` is told the name and the reason when a host fails."""
         self._settings, self._timeout, self._lost = settings | {"patience": 2 * timeout}, timeout, lost
+        self._ssh_flags = ssh_flags
         self.events: SimpleQueue[dict[str, Any]] = SimpleQueue()
         #: In the order in which they came, so that rank 0 stays on its host.
         self._members = {name: self._connect(name) for name in names}
@@ -82,4 +84,4 @@ class Pool:
             member.close()
 
     def _connect(self, name: str) -> Member:
-        return Member(name, self._settings, self._timeout, self.events)
+        return Member(name, self._settings, self._timeout, self.events, self._ssh_flags)

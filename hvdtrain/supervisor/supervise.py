@@ -30,6 +30,7 @@ _LEAVING_SECONDS = 10.0
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    #: 0 for as many as mpirun would give the host.
     slots: Counter[str]
     command: list[str]
     mpirun: str
@@ -69,8 +70,16 @@ class Supervisor:
         job = self._job
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
+        signal.signal(signal.SIGHUP, lambda *_: self._record("hung_up"))  # The login has dropped.
         settings = {"supervisor": self._id, "folder": os.getcwd(), "program": job.command[0]}
-        self._pool = Pool(job.slots, settings, job.host_timeout, job.cool_down, self._on_loss)
+        self._pool = Pool(
+            job.slots,
+            settings,
+            job.host_timeout,
+            job.cool_down,
+            self._on_loss,
+            mpirun.ssh_flags(job.mpi_flags),
+        )
         with closing(self._pool):
             try:
                 status = self._launch_until_done()
@@ -125,8 +134,11 @@ class Supervisor:
 
     def _watch(self, launch: _Launch) -> None:
         job, pool = self._job, self._pool
-        slots = {each.name: job.slots[each.name] for each in launch.members}
         hosts = [each.facts for each in launch.members if each.facts]
+        slots = {
+            each.name: job.slots[each.name] or mpirun.usual_slots(host)
+            for each, host in zip(launch.members, hosts, strict=True)
+        }
         folders = {host.name: each.folder for host, each in zip(hosts, launch.members, strict=True)}
         line = mpirun.command_line(job.mpirun, slots, hosts, job.mpi_flags)
         log.info("launch %d: %s", launch.number, shlex.join(masked_command([*line, *job.command])))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hvdtrain.errors import Diverged
+from hvdtrain.errors import Diverged, Interrupted
 from hvdtrain.trainer.client import Client
 from hvdtrain.trainer.records import Evaluation, Listener
 from hvdtrain.trainer.run import Run
@@ -16,12 +16,16 @@ class Loop:
         self._client, self._run, self._timer = client, run, StepTimer(client)
         self._listener = run.listener if run else Listener()
         #: A signal ends the loop only where the run can be resumed.
-        self.interrupted = False
+        self.interrupted = self.owes_an_evaluation = False
 
     def train(self) -> None:
         """Go on until the client has a reason to stop, or a signal arrives."""
         try:
             self._train()
+        except Interrupted:
+            self.interrupted = self.owes_an_evaluation = True
+            if self._run and not self._run.has_saved(self._client.position):
+                self.save()
         except Diverged:
             if self._run:
                 self._run.note_divergence(self._client.position.step or 1)

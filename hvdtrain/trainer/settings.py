@@ -24,6 +24,8 @@ FTRL_NEEDS_ALLREDUCE = (
     "Ftrl computes the weights anew from one rank's sums, which erases the others' part when the replicas "
     "are averaged: use the strategy allreduce, or another optimizer"
 )
+#: Batch norm learns next to nothing from fewer rows than this.
+FEW_ROWS = 8
 _count = values.integer(1)
 STRATEGY_SETTINGS = {
     "allreduce": (),
@@ -53,8 +55,9 @@ def setting(
     return field(default=default, metadata={**details, "short": short, "bare": bare, "section": section})
 
 
-def switch(help: str, **options: Any) -> Any:
-    return setting(False, values.switch, "", help, **options)
+def switch(help: str, default: bool | None = False, **options: Any) -> Any:
+    """With a `default` of None, the run chooses."""
+    return setting(default, values.switch, "", help, **options)
 
 
 def flag(name: str, value: object = "") -> str:
@@ -98,7 +101,9 @@ class Settings:
         "float32", values.one_of("float32", "mixed_float16", "mixed_bfloat16"), "NAME",
         "float32, mixed_float16 or mixed_bfloat16")
     xla: bool = switch("compile the forward and backward pass with XLA (slower on a CPU)")
-    sync_batch_norm: bool = switch("take batch-norm statistics over the global batch", fixed=True)
+    sync_batch_norm: bool | None = switch(
+        "take batch-norm statistics over the global batch, as by default with under 8 rows a rank", None,
+        fixed=True)
 
     epochs: int = setting(10, _count, "N", "the length of the run", section="length of the run")
     epoch_size: int | None = setting(
@@ -159,8 +164,9 @@ class Settings:
     staleness: int = setting(
         0, values.integer(0, 64), "K",
         "for partial and local: apply each part K steps after it left (2 under local)", fixed=True)
-    stand_in: bool = switch(
-        "for partial: a rank's own steps stand in for its peers' until those arrive", fixed=True)
+    stand_in: bool | None = switch(
+        "for partial: a rank's own steps stand in for its peers' until those arrive, as by default", None,
+        fixed=True)
     average_every: int = setting(100, _count, "STEPS", "for partial: average the replicas this often")
     local_steps: int = setting(
         8, values.integer(1, 1024), "H", "for local: the steps between exchanges of a weight", fixed=True)

@@ -2,10 +2,11 @@ import errno
 import fcntl
 import json
 import shutil
+import threading
 
 import pytest
 
-from hvdtrain.checkpoint import RunFolder, Store, store
+from hvdtrain.checkpoint import RunFolder, Store, lease, store
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.locks import lock
 from tests.checkpoint.test_store import save
@@ -81,3 +82,31 @@ def test_without_locks_a_killed_jobs_folder_opens_with_a_warning(
     assert "file system without locks" in caplog.text
     with lock(tmp_path / "kernels.lock"), lock(tmp_path / "kernels.lock", timeout=0):
         pass
+
+
+def test_a_requeued_job_takes_a_lock_that_outlived_its_node(tmp_path, monkeypatch):
+    def claim(job, requeues):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", requeues)
+        (folder := RunFolder(tmp_path)).lock()
+        return folder
+
+    crashed, requeued = claim("7", "0"), claim("7", "1")
+    with pytest.raises(InputError, match="another job is using"):
+        claim("8", "2")
+    save(Store(requeued.checkpoints, requeued.scratch), 1)
+    for folder in (crashed, requeued):
+        folder.close()
+
+
+def test_a_lock_that_is_granted_on_each_node_evicts_no_live_job(claim, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *args: None)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
+    host = threading.local()
+    monkeypatch.setattr(lease.socket, "gethostname", lambda: getattr(host, "name", "a"))
+    first, host.name = claim(1), "b"
+    with pytest.raises(InputError, match="another job is using"):
+        claim(1, "theirs")
+    save(first, 1)
+    monkeypatch.setattr(lease.Lease, "_beat", lambda self: None)  # Its host has crashed.
+    assert claim(1, "theirs").steps() == [1]

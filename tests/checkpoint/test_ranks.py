@@ -56,7 +56,7 @@ def test_rank_0s_part_is_enough(world, fate):
         path.unlink() if fate == "lost" else path.write_bytes(path.read_bytes()[:-1])
     with logged(world) as heard:
         assert restored(checkpoints) == {"w": 1, "x": 1}
-    assert not world.is_chief or "is missing for rank 2" in str(heard.output)
+    assert not world.is_chief or "the state of rank 2" in str(heard.output)
 
 
 def test_another_layout_gets_the_mean_from_a_shared_folder(world):

@@ -1,4 +1,7 @@
+import errno
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,3 +75,25 @@ def test_moving_aside_leaves_the_users_own_files(tmp_path):
         assert folder.holds_foreign_files()
         assert (folder.move_aside() / "config.json").read_text() == str(number)
     assert (folder.path / "notes.txt").exists()
+
+
+def test_a_network_file_system_s_errors_cost_nothing(tmp_path, monkeypatch):
+    store, fsync, opener, stale = Store(tmp_path), os.fsync, Path.open, set()
+
+    def fail(number):
+        raise OSError(number, os.strerror(number))
+
+    def stale_at_first(path, *args, **kwargs):
+        if path.parent.name == "step-00000003" and path not in stale:
+            stale.add(path)
+            fail(errno.ESTALE)
+        return opener(path, *args, **kwargs)
+
+    monkeypatch.setattr(os, "fsync", lambda fd: fail(errno.EINVAL) if os.path.isdir(fd) else fsync(fd))
+    for step in (1, 2, 3):
+        save(store, step)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rmdir", lambda *args, **kwargs: fail(errno.ENOTEMPTY))
+        store.prune(keep=2)
+    monkeypatch.setattr(Path, "open", stale_at_first)
+    assert (store.steps(), store.last().step, len(stale)) == ([3, 2], 3, 2)

@@ -1,13 +1,18 @@
 """`hvdtrain launch` on this host. `tests/launchers/test_supervisor.py` has it lose other hosts."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
 
 from hvdtrain.cli.launch import parse_job
+from hvdtrain.doctor.facts import examine_host
 from hvdtrain.errors import InputError
+from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.pool import next_cool_down
+from testbed.hosts import wait_until
 from tests.launch import HVDTRAIN, run_to_end
 
 
@@ -74,3 +79,34 @@ def test_the_cool_down_doubles_until_the_host_has_stayed():
         waits.append(next_cool_down(60, waits[-1], stayed))
     assert waits[1:] == [60, 120, 240, 60, 120]
     assert next_cool_down(60, 5 * 3600, 5) == 6 * 3600
+
+
+def test_hosts_and_settings_are_read_as_mpirun_reads_them(tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text("a\nme@b max_slots=8\n")
+    job = parse_job(
+        ["--hostfile", str(tmp_path / "hosts"), "--mpi-args=--mca plm_rsh_args '-p 2222'", "--", "true"]
+    )
+    assert (dict(job.slots), mpirun.ssh_flags(job.mpi_flags)) == ({"a": 0, "me@b": 8}, ["-p", "2222"])
+    monkeypatch.setenv("OMPI_MCA_plm_rsh_args", "-p 23")
+    assert mpirun.ssh_flags([]) == ["-p", "23"]
+
+
+@pytest.mark.extra
+def test_a_bare_host_gets_its_cores_and_a_dropped_login_ends_nothing(tmp_path):
+    (tmp_path / "hosts").write_text("localhost\n")
+    wait = "touch began; while [ ! -e go ]; do sleep 0.1; done; echo lost; echo x >> ended"
+    terminal, login = os.openpty()
+    command = ["setsid", "--ctty", HVDTRAIN, "launch", "--hostfile", "hosts", "--", "sh", "-c", wait]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=login, stdout=login, stderr=login) as job:
+        try:
+            wait_until((tmp_path / "began").exists, "the ranks")
+            os.close(login)
+            os.close(terminal)
+            wait_until(lambda: "hung_up" in (tmp_path / "hvdtrain-launch.jsonl").read_text(), "the hang-up")
+        finally:
+            (tmp_path / "go").touch()
+        assert job.wait(60) == 0
+    is_open_mpi = "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+    assert (tmp_path / "ended").read_text().count("x") == (
+        examine_host(with_tensorflow=False).cores if is_open_mpi else 1
+    )

@@ -169,3 +169,12 @@ def test_the_self_test_fails_on_a_wrong_sum():
 def test_bad_usage_is_reported_once():
     result = run_ranks(2, HVDTRAIN, "doctor", "--stall-timeout", "nan")
     assert (result.returncode, result.stderr.count("--stall-timeout must be")) == (2, 1)
+
+
+@pytest.mark.parametrize("setting", ["btl_tcp_if_include", "btl_tcp_if_exclude"])
+def test_the_user_s_or_the_site_s_choice_of_network_counts(monkeypatch, tmp_path, setting):
+    a = host("a", interfaces=interfaces(("eno1", "10.0.0.1/24"), ("docker0", "172.17.0.1/16")))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".openmpi").mkdir()
+    (tmp_path / ".openmpi/mca-params.conf").write_text(f"# ours\n{setting} = ib0\n")
+    assert "btl_tcp" not in launch_lines([a, host("b")], Counter(a=4, b=4), launched=True)[0]

@@ -124,8 +124,11 @@ def test_each_task_of_an_array_minds_itself(slurm, tmp_path):
         assert slurm.field(f"{array}_{task}", "RestartCnt") == task
 
 
-@pytest.mark.parametrize(("launcher", "given"), [("", True), ("mpirun", False)])
-def test_plain_srun_is_tried_and_only_srun_gets_the_cpus(submit, tmp_path, launcher, given):
+@pytest.mark.parametrize(
+    ("launcher", "given", "gpus"),
+    [("", True, "GPUS_PER_TASK"), ("", True, "NTASKS_PER_GPU"), ("mpirun", False, "GPUS_PER_TASK")],
+)
+def test_plain_srun_is_tried_and_only_srun_gets_the_cpus(submit, tmp_path, launcher, given, gpus):
     """These stand in for a site where srun starts MPI by itself."""
     for name in ("srun", "mpirun"):
         (tmp_path / name).write_text(
@@ -134,11 +137,21 @@ def test_plain_srun_is_tried_and_only_srun_gets_the_cpus(submit, tmp_path, launc
         (tmp_path / name).chmod(0o755)
     scripts = shutil.copytree(ROOT / "slurm", tmp_path / "scripts")
     # The test nodes have no GPU to ask for, so this sets what `sbatch --gpus-per-task=1` would.
-    (scripts / "site.sh").write_text(f"PATH={tmp_path}:$PATH SLURM_GPUS_PER_TASK=1")
+    (scripts / "site.sh").write_text(f"PATH={tmp_path}:$PATH SLURM_{gpus}=1")
     job = submit(scripts / "script.sh", "x.py", sbatch=("--cpus-per-task=2",), LAUNCHER=launcher)
     job.assert_ends("COMPLETED", restarts=0)
     assert f": {launcher or 'srun'} -" in job.log() and "SRUN_CPUS" not in job.log()
     assert ("--cpus-per-task=2 --gpu-bind=none" in job.log()) == given
+
+
+def test_rank_0_may_work_on_after_the_others_have_ended(submit, tmp_path):
+    script = (
+        "import time\nimport hvdtrain.keras as hvd\nhvd.init()\nfirst = hvd.rank() == 0\nhvd.shutdown()\n"
+    )
+    (tmp_path / "late.py").write_text(f"{script}if first:\n    time.sleep(11)\n    print('all done')\n")
+    job = submit("script.sh", tmp_path / "late.py", LAUNCHER="srun --mpi=pmix")
+    job.assert_ends("COMPLETED", restarts=0)
+    assert "all done" in job.log()
 
 
 def test_script_sh_needs_a_script(submit):

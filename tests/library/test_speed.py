@@ -77,10 +77,9 @@ def test_what_is_in_the_way_is_named(world):
     assert Feed(pipeline("cached")).obstacle == "its Cache node"
 
 
-@pytest.mark.parametrize(
-    "middle", [layers.Identity, lambda: layers.Lambda(lambda x: x * 2)], ids=["known", "tried"]
-)
-def test_a_fit_on_folders_gives_plain_numbers(world, middle):
+@pytest.mark.parametrize("known", [True, False])
+def test_a_fit_on_folders_gives_plain_numbers(world, known):
+    middle = layers.Identity if known else lambda: layers.Lambda(lambda x: x * 2)
     write_images(world)
 
     def fit(share):

@@ -34,6 +34,7 @@ model.fit(
 )
 parts = tf.data.Dataset.range(4).interleave(
     lambda part: tf.data.Dataset.from_tensor_slices((x, y)).shard(4, part),
+    cycle_length=4,
     num_parallel_calls=4,
     deterministic=False,
 )

@@ -21,9 +21,18 @@ def read_folder(folder: Folder) -> Dataset:
     """Index a folder of image files, in whichever format it has."""
     for reader in _READERS:
         if (data := reader(folder)) is not None:
-            return replace(data, notes=tuple(folder.notes))
+            return replace(data, notes=(*_unread(folder), *folder.notes))
     raise InputError(
         f"{folder.root} holds no data that hvdtrain reads. Expected class folders (train/cat/1.jpg), "
         "train.csv beside a folder of images, train_map.txt, TFRecord shards (train-00000-of-01024), an .npz "
         "file, IDX files (train-images-idx3-ubyte) or CIFAR-10's batches."
+        + "".join(f" {note}" for note in _unread(folder))
     )
+
+
+def _unread(folder: Folder) -> list[str]:
+    return [
+        f"{len(folder.unread):,} images, such as {folder.path(first)}, are left out, as their format cannot "
+        "be read. Convert them to JPEG or PNG."
+        for first in sorted(folder.unread)[:1]
+    ]

@@ -28,6 +28,7 @@ MAX_VALUES = 1 << 32
 _MAX_LABEL_BYTES = 1 << 30
 _CHUNK = 1 << 20
 _IDX_IMAGES = re.compile(r"(.*)train([-_])images([-_.]idx)[34](-ubyte)(\.gz)?", re.IGNORECASE)
+_PARTS = dict.fromkeys(("x", "image", "img", "data"), "x") | dict.fromkeys(("y", "label", "target"), "y")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGED = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, struct.error, NotImplementedError)
 
@@ -104,7 +105,7 @@ def read(path: str, options: Options) -> Dataset:
         pairs = list(islice((_npz_pairs if is_npz else _idx_pairs)(path, stack), 1 + options.validation))
         for images, labels in pairs:
             _check(images, labels)
-        given = [_labels(labels) for _, labels in pairs]
+        given = [_labels(labels, has_details=not is_npz) for _, labels in pairs]
         stores = [Pixels(_pixels(images)) for images, _ in pairs]
     classes, numbers = class_list.of_labels(folder, set(given[0][0]))
     sets = []
@@ -121,6 +122,7 @@ def read(path: str, options: Options) -> Dataset:
 def _npz_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
     archive = stack.enter_context(zipfile.ZipFile(path))
     members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
+    members = {_keras_name(key): name for key, name in members.items()} | members
 
     def opened(key: str) -> _Array:
         if key not in members:
@@ -145,13 +147,22 @@ def _npz_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
             yield opened(f"x_{split}"), opened(f"y_{split}")
 
 
+def _keras_name(key: str) -> str:
+    """Such as x_train for train_images."""
+    words = re.split(r"[\W_]+", key)
+    splits = [word[:5] if word.startswith(("train", "valid")) else word for word in words]
+    split = next((word for word in splits if word in ("train", "val", "valid", "test")), None)
+    part = next((_PARTS[word.removesuffix("s")] for word in words if word.removesuffix("s") in _PARTS), None)
+    return f"{part}_{split}" if split and part and len(words) == 2 else key
+
+
 def _idx_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
     place, match = os.path.dirname(path), _IDX_IMAGES.fullmatch(os.path.basename(path))
     assert match
     present = [name for name in sorted(os.listdir(place)) if os.path.isfile(f"{place}/{name}")]
 
     def find_file(split: str, part: str) -> str | None:
-        pattern = rf"{re.escape(match[1])}({split})[-_]{part}[-_.]idx\d-ubyte(\.gz)?"
+        pattern = rf"{re.escape(match[1])}({split})[-_]{part}[-_.]idx\d-(ubyte|int)(\.gz)?"
         return next(
             (f"{place}/{name}" for name in present if re.fullmatch(pattern, name, re.IGNORECASE)), None
         )
@@ -194,20 +205,23 @@ def _check(images: _Array, labels: _Array) -> None:
 
 
 def _pixels(array: _Array) -> np.ndarray:
-    scale = 1
-    if array.dtype != np.uint8:
-        start = array.file.tell()
-        ranges = np.array([(chunk.min(), chunk.max()) for chunk in array.chunks()], np.float64)
-        array.file.seek(start)
-        if not 0 <= ranges.min() <= ranges.max() <= 255:
-            raise InputError(
-                f"{array.name} has values from {ranges.min():g} to {ranges.max():g}. Give pixels "
-                "from 0 to 255, or from 0 to 1: the recipe normalizes them."
-            )
-        scale = 255 if ranges.max() <= 1 else 1
+    start = array.file.tell()
+    ranges = np.array([(chunk.min(), chunk.max()) for chunk in array.chunks()], np.float64)
+    array.file.seek(start)
+    # Resizing and rounding take some values a little out of their range.
+    scale = 255 if ranges.max() <= (1.5 if array.dtype.kind == "f" else 1) else 1
+    if not -0.01 <= ranges.min() * scale / 255 <= ranges.max() * scale / 255 <= (1.5 if scale > 1 else 1.001):
+        raise InputError(
+            f"{array.name} has values from {ranges.min():g} to {ranges.max():g}. Give pixels "
+            "from 0 to 255, or from 0 to 1: the recipe normalizes them."
+        )
     flat = np.empty(math.prod(array.shape), np.uint8)
     for index, chunk in enumerate(array.chunks()):
-        scaled = chunk if chunk.dtype == np.uint8 else np.rint(chunk.astype(np.float32) * scale)
+        scaled = (
+            chunk * scale
+            if chunk.dtype == np.uint8
+            else np.rint(chunk.astype(np.float32) * scale).clip(0, 255)
+        )
         flat[index * _CHUNK :][: len(chunk)] = scaled
     images = array.shaped(flat)
     if images.ndim == 3:
@@ -215,9 +229,11 @@ def _pixels(array: _Array) -> np.ndarray:
     return images[..., :3] if images.shape[-1] in (1, 3, 4) else np.moveaxis(images, 1, -1)
 
 
-def _labels(array: _Array) -> tuple[list[str], np.ndarray]:
-    """The distinct labels as text, and each image's place among them."""
+def _labels(array: _Array, *, has_details: bool) -> tuple[list[str], np.ndarray]:
+    """The distinct labels as text, and each image's place among them. Details may follow a label."""
     labels = array.shaped(np.concatenate(list(array.chunks()))).reshape(array.shape[0], -1)
+    if has_details and labels.max() > 1:
+        labels = labels[:, :1]
     if labels.shape[1] > 1:
         if labels.dtype.kind not in "buif" or not (
             np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()

@@ -40,6 +40,12 @@ def read(folder: Folder) -> Dataset | None:
             )
         return None
     _check_classes(folder, top, classes)
+    spelling = {class_list.folded(name): name for name in classes}
+    for name in [] if listed else [each for each in classes if spelling[class_list.folded(each)] != each]:
+        raise InputError(
+            f"{folder.path(top)} has the folders {name!r} and {spelling[class_list.folded(name)]!r}. Merge "
+            "them, or list all classes in meta_data.txt if they are two."
+        )
     train = Examples.of(*files.finish())
     # Classes that meta_data.txt sets aside keep their place in the numbering, with no label.
     labels: dict[str, int | None] = dict.fromkeys(listed or classes)

@@ -61,16 +61,19 @@ def of_labels(folder: Folder, labels: Set[str]) -> tuple[tuple[str, ...], dict[s
     """
     numbers = {label: lists.whole_number(label) for label in labels}
     if None in numbers.values():
-        classes = sorted(labels)
-        alike = {label.casefold().rstrip("."): label for label in classes}
-        for label in [each for each in classes if alike[each.casefold().rstrip(".")] != each][:1]:
-            other = alike[label.casefold().rstrip(".")]
-            folder.notes.append(f"The labels {label!r} and {other!r} count as two classes.")
+        _refuse_tags(folder, labels)
+        spelling = {folded(label): label for label in sorted(labels)}
+        classes = sorted(spelling.values())
+        for label in sorted(labels - set(classes))[:1]:
+            folder.notes.append(f"The labels {label!r} and {spelling[folded(label)]!r} count as one class.")
+        for label in [each for each in classes if each.endswith(".") and each[:-1] in labels][:1]:
+            folder.notes.append(f"The labels {label[:-1]!r} and {label!r} count as two classes.")
         if len(names := [each for each in classes if numbers[each] is None]) < len(classes) / 2:
             folder.notes.append(
                 f"Most labels are whole numbers, but {names[0]!r} is not, and is a class too."
             )
-        return tuple(classes), {label: place for place, label in enumerate(classes)}
+        places = {folded(label): place for place, label in enumerate(classes)}
+        return tuple(classes), {label: places[folded(label)] for label in labels}
     distinct = sorted({number or 0 for number in numbers.values()})
     places = {str(number): place for place, number in enumerate(distinct)}
     places |= {label: places[str(number)] for label, number in numbers.items()}
@@ -85,6 +88,23 @@ def of_labels(folder: Folder, labels: Set[str]) -> tuple[tuple[str, ...], dict[s
             f"from {distinct[0]} to {distinct[-1]}: a line for each, with its own name, from label 0."
         )
     return tuple(names), places
+
+
+def folded(label: str) -> str:
+    """Labels that differ only in letter case are one, but for single letters."""
+    return label.casefold() if len(label) > 1 else label
+
+
+def _refuse_tags(folder: Folder, labels: Set[str]) -> None:
+    """Such labels are sets of a few words, and most of them hold another."""
+    tags = {label: frozenset(re.split(r"[\s,;|]+", label)) for label in labels}
+    sets = set(tags.values())
+    wider = sorted(label for label, words in tags.items() if any(words - {word} in sets for word in words))
+    if len(wider) >= len(labels) / 2 and len(frozenset().union(*sets)) < len(labels):
+        raise InputError(
+            f"The labels in {folder.root}, such as {wider[0]!r}, are several tags for an image. The commands "
+            "train one class for each, so multi-label data need a script of your own and `hvdtrain run`."
+        )
 
 
 def _lines(path: str) -> dict[int, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Container
 
-from hvdtrain.data.readers import lists
+from hvdtrain.data.readers import lists, splits
 from hvdtrain.data.readers.folder import Folder
 from hvdtrain.errors import InputError
 
@@ -13,6 +13,7 @@ _IMAGE_TITLE = re.compile(
     r"(image|img|file|photo|picture)s?(id|path|name|file|filename)?|path|name|id|number"
 )
 _LABEL_TITLE = re.compile(r"(label|class|category|target|wnid|synset)(e?s|id|index|idx|name)?")
+_SPLIT_TITLE = re.compile(r"(data)?(split|set|subset|partition)s?(name|type)?|usage|phase|stage|mode|fold")
 _NO_LABELS = ("fold", "split", "size", "width", "height")
 _FILE_NAME = re.compile(r"/|\.[a-z][a-z0-9]{1,4}$", re.IGNORECASE)
 
@@ -36,6 +37,11 @@ class Columns:
         self._above: list[tuple[int, str]] = []
         self._header: list[str] = []
         self._image = self._label = 0
+        #: The columns of a table that has one for each class.
+        self._one_hot: list[int] = []
+        self._split: int | None = None
+        #: What the latest row's column of splits holds, if there is one.
+        self.split: str | None = None
         #: Known from the first entry on.
         self.delimiter: str | None = None
 
@@ -43,12 +49,15 @@ class Columns:
     def is_plain(self) -> bool:
         """Whether each row is known to end in its image and its label."""
         if self._header:
-            return (self._image, self._label) == (len(self._header) - 2, len(self._header) - 1)
+            return not self._one_hot and (self._image, self._label) == (
+                len(self._header) - 2,
+                len(self._header) - 1,
+            )
         return bool(self.delimiter) and not (self.image_column or self.label_column)
 
     @property
     def label_title(self) -> str | None:
-        return self._header[self._label] if self._header else None
+        return self._header[self._label] if self._header and not self._one_hot else None
 
     def read(self, number: int, line: str) -> tuple[str, str] | None:
         """Return a row's image and label, or None for a row above the entries."""
@@ -66,12 +75,25 @@ class Columns:
             cells = self._under_header(number, line)
             if cells == self._header:  # Files were joined.
                 return None
-            image, label = cells[self._image], cells[self._label]
+            image = cells[self._image]
+            label = self._marked(number, cells) if self._one_hot else cells[self._label]
+            self.split = None if self._split is None else cells[self._split]
         if not label:
             raise (Unlabelled if first else InputError)(f"{self._path}, line {number}: the label is missing.")
         if not self._is_image(image):
             raise self._unexpected(number, line)
         return image, label
+
+    def _marked(self, number: int, cells: list[str]) -> str:
+        marks = {self._header[i]: lists.whole_number(cells[i]) for i in self._one_hot}
+        if sorted(marks.values(), key=str) != [0] * (len(marks) - 1) + [1]:
+            problem = (
+                f"the columns {_shown(list(marks))} do not hold one 1 and else 0, as one class for each "
+                "image would. Multi-label data need a script of your own. If one column is the label, give "
+                "--label-column"
+            )
+            raise lists.bad_line(self._path, number, problem)
+        return next(name for name, mark in marks.items() if mark)
 
     def _is_image(self, cell: str) -> bool:
         return bool(cell) and (lists.has_image_extension(cell) or self._exists(cell))
@@ -126,10 +148,22 @@ class Columns:
             named = [i for i in seen if lists.has_image_extension(cells[i])]
             found = named or [i for i in seen if self._is_image(cells[i])] or others
             image = self._only("image", [i for i in found if _IMAGE_TITLE.fullmatch(titles[i])] or found)
+        self._split = next(
+            (
+                i
+                for i, cell in enumerate(cells[: len(titles)])
+                if i not in (image, label) and _names_a_split(titles[i], cell)
+            ),
+            None,
+        )
         if label is None:
-            label = self._only(
-                "label", labels or [i for i in others if i != image and titles[i] not in _NO_LABELS]
-            )
+            rest = labels or [
+                i for i in others if i not in (image, self._split) and titles[i] not in _NO_LABELS
+            ]
+            marks = [lists.whole_number(cells[i]) if i < len(cells) else None for i in rest]
+            if not labels and len(rest) > 1 and set(marks) <= {0, 1} and 1 in marks:
+                self._one_hot, rest = rest, rest[:1]
+            label = self._only("label", rest)
         if image == label:
             raise InputError(f"{self._path}: --image-column and --label-column name the same column.")
         self._image, self._label = image, label
@@ -217,6 +251,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _plain(title: str) -> str:
     return re.sub(r"[\s_.-]", "", title.casefold())
+
+
+def _names_a_split(title: str, cell: str) -> bool:
+    return bool(_SPLIT_TITLE.fullmatch(title) and (splits.is_split(cell) or cell.lower().endswith("test")))
 
 
 def _is_title(plain: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hvdtrain.data.images import is_image_name
+from hvdtrain.data.images import UNREAD, is_image_name
 from hvdtrain.errors import InputError
 
 #: Size, time of last change and inode; None for a path that does not exist.
@@ -55,6 +55,8 @@ class Folder:
         self.root, self.options, config_dir = root, options, options.config_dir
         self.stamps: dict[str, Stamp] = {}
         self.notes: list[str] = []
+        #: The images that are left out for their format.
+        self.unread: set[str] = set()
         #: Where list files are looked for, in order.
         self.list_places = [""]
         if config_dir is not None:
@@ -90,7 +92,10 @@ class Folder:
         if self.stamps[place] in above:  # A link back up the tree.
             return
         prefix = os.path.join(place, "")
-        yield from (prefix + name for name in files if is_image_name(name))
+        found = [prefix + name for name in files if is_image_name(name)]
+        if len(found) < len(files):
+            self.unread.update(prefix + name for name in files if name.lower().endswith(UNREAD))
+        yield from found
         for name in subfolders:
             yield from self.images(prefix + name, (*above, self.stamps[place]))
 

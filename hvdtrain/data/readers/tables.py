@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from hvdtrain.data.index import Dataset, Examples
 from hvdtrain.data.readers import class_list, lists, splits
 from hvdtrain.data.readers.columns import Columns, Unlabelled
 from hvdtrain.data.readers.folder import Folder
+from hvdtrain.data.readers.named_images import IMAGENET, NamedImages
 from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
 
@@ -18,16 +21,22 @@ MAX_BYTES = 256 << 20
 _TRAIN = r"(.*[_-])?train(ing)?([_ -]?(labels?|set|data|annotations))?|labels"
 _VAL = r"(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
 _TEST = r"(.*_)?test([_-].*|labels|[0-9]*)"
+_OTHER = re.compile(rf"({_VAL}|{_TEST}|.*submission.*)\.[ct]sv", re.IGNORECASE)
+_TEST_ROW = re.compile(rf"{splits.TEST.pattern}|.*test", re.IGNORECASE)
+#: A wider table holds pixels.
+_MOST_COLUMNS = 150
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data")
 #: What pandas, R, databases and spreadsheets write.
 _NO_VALUE = re.compile(r"nan|NaN|-?[Ii]nf|NA|<NA>|#?[Nn]/[Aa]|null|NULL|#[A-Z/0]+[!?]")
-_IMAGENET = "ILSVRC2012_val_"
+#: A folder that holds some of the images, and is no class.
+_PART = re.compile(r"(.*(?:part|batch|chunk|shard|images?|volume)[\W_]*)[0-9]+", re.IGNORECASE)
 
 
 class _Row(NamedTuple):
     line: int
     image: str
     label: str
+    split: str | None
 
 
 def read(folder: Folder) -> Dataset | None:
@@ -41,35 +50,105 @@ def read(folder: Folder) -> Dataset | None:
             )
         return None
     top = top or folder.find_folder(_IMAGE_FOLDERS) or ""
-    if (not top and folder.list()[0]) or not (name := _find(folder, _TRAIN, "training")):
+    is_open = bool(top or not folder.list()[0] or _are_parts(folder.list()[0]))
+    name = _find(folder, _TRAIN, "training") if is_open else None
+    # Under a name of its own, a table must show that it lists these images.
+    others = (
+        []
+        if name or not (is_open or folder.options.label_column)
+        else _tables(folder, *folder.list_places, top)
+    )
+    if not (name or others) or not len(images := NamedImages(folder, top)):
         return None
-    if not len(images := _Images(folder, top)):
+    if not (name := name or _listing(folder, others, images)):
         return None
     table = _Table(folder, name, images)
-    rows = list(table.rows())
+    rows, held_out = _by_split(table.path, list(table.rows()))
     first: dict[str, _Row] = {}
     for row in rows:
-        if (earlier := first.setdefault(row.image, row)).label != row.label:
+        if (earlier := first.setdefault(row.image, row)).label.casefold() != row.label.casefold():
             raise lists.bad_line(
                 table.path, row.line, f"{row.image} has another label on line {earlier.line}"
             )
     classes, labels = class_list.of_labels(folder, {row.label for row in rows})
     train = _examples(folder, [row.image for row in rows], [labels[row.label] for row in rows])
-    val = _validation(folder, images, table, labels) if folder.options.validation else None
+    val = None
+    if folder.options.validation:
+        val = _validation(folder, images, table, labels, first) or _labelled(
+            folder, table, held_out, labels, first
+        )
     return Dataset("a table", classes, train, val or train.select(slice(0)))
 
 
-def _validation(folder: Folder, shared: _Images, train: _Table, labels: Mapping[str, int]) -> Examples | None:
+def _are_parts(names: Sequence[str]) -> bool:
+    stems = {match and match[1].lower() for match in map(_PART.fullmatch, names)}
+    return len(stems) == 1 and None not in stems
+
+
+def _tables(folder: Folder, *places: str) -> list[str]:
+    found = (os.path.join(place, name) for place in dict.fromkeys(places) for name in folder.list(place)[1])
+    return [
+        name
+        for name in found
+        if name.lower().endswith((".csv", ".tsv")) and not _OTHER.fullmatch(os.path.basename(name))
+    ]
+
+
+def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | None:
+    """The one whose first rows name images."""
+
+    def names_images(table: str) -> bool:
+        with suppress(InputError):
+            for _, line in islice(lists.read_lines(folder.watch(table)), lists.MAX_HEADER_ROWS + 1):
+                if len(cells := lists.split(line, lists.delimiter_of(line))) < _MOST_COLUMNS and any(
+                    map(images.exists, map(str.strip, cells))
+                ):
+                    return True
+        return False
+
+    if len(found := list(filter(names_images, tables))) > 1:
+        raise InputError(
+            f"{folder.root} has several tables that list its images: {', '.join(found)}. Name the one for "
+            "training train.csv."
+        )
+    return found[0] if found else None
+
+
+def _by_split(path: str, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
+    """The training rows, and the validation rows or else the test rows."""
+    parts: dict[re.Pattern[str], list[_Row]] = {splits.TRAIN: [], splits.VAL: [], _TEST_ROW: []}
+    for row in rows:
+        if not (
+            split := next(
+                (each for each in parts if each.fullmatch("train" if row.split is None else row.split)), None
+            )
+        ):
+            raise lists.bad_line(path, row.line, f"the split is {row.split!r}, and not train, val or test")
+        parts[split].append(row)
+    if not parts[splits.TRAIN]:
+        raise InputError(f"{path} has no row whose split is train.")
+    return parts[splits.TRAIN], parts[splits.VAL] or parts[_TEST_ROW]
+
+
+def _validation(
+    folder: Folder, shared: NamedImages, train: _Table, labels: Mapping[str, int], trained: Mapping[str, _Row]
+) -> Examples | None:
     for pattern, split in ((_VAL, splits.VAL), (_TEST, splits.TEST)):
-        if name := _find(folder, pattern, "validation"):
-            top = splits.find(folder, split, flat=True)
-            table = _Table(folder, name, _Images(folder, top) if top else shared, labels)
+        top, name = splits.find(folder, split, flat=True), _find(folder, pattern, "validation")
+        inside = (
+            [os.path.join(top, each) for each in _matching(folder, ".*", top)] if top and not name else []
+        )
+        if not (name or inside):
+            continue
+        images = NamedImages(folder, top) if top else shared
+        if name := name or _listing(folder, inside, images):
+            table = _Table(folder, name, images, labels)
             if pattern == _VAL:
-                return _labelled(folder, table, labels)
+                return _labelled(folder, table, table.rows(), labels, trained)
             # A competition's test set has no labels, but may have other columns.
             table.columns.label_column = train.columns.label_title or table.columns.label_column
             try:
-                return _labelled(folder, table, labels)
+                return _labelled(folder, table, table.rows(), labels, trained)
             except Unlabelled:
                 folder.notes.append(f"{table.path} has no labels, so it is not used for validation.")
     return None
@@ -78,10 +157,10 @@ def _validation(folder: Folder, shared: _Images, train: _Table, labels: Mapping[
 def read_val_list(folder: Folder, top: str, labels: Mapping[str, int | None]) -> Examples | None:
     """For class folders: the images of `top` with their labels, from a list beside it or inside it."""
     is_test = splits.TEST.fullmatch(top.partition("/")[0])
-    name = _find(folder, _TEST if is_test else _VAL, f"{top}/", top)
-    return (
-        _labelled(folder, _Table(folder, name, _Images(folder, top), labels), labels, True) if name else None
-    )
+    if not (name := _find(folder, _TEST if is_test else _VAL, f"{top}/", top)):
+        return None
+    table = _Table(folder, name, NamedImages(folder, top), labels)
+    return _labelled(folder, table, table.rows(), labels, {}, by_place=True)
 
 
 def _matching(folder: Folder, stem: str, place: str) -> list[str]:
@@ -103,20 +182,40 @@ def _find(folder: Folder, stem: str, purpose: str, *more: str) -> str | None:
 
 
 def _labelled(
-    folder: Folder, table: _Table, labels: Mapping[str, int | None], by_place: bool = False
+    folder: Folder,
+    table: _Table,
+    rows: Iterable[_Row],
+    labels: Mapping[str, int | None],
+    trained: Mapping[str, _Row],
+    by_place: bool = False,
 ) -> Examples:
     """With `by_place`, a number that is no class's name counts the classes. None sets a class aside."""
     order, kept = list(labels), {}
     seen: dict[str, int] = {}
-    for row in table.rows():
+    spelling = {class_list.folded(name): name for name in labels}
+    for row in rows:
+        if row.image in trained:
+            problem = f"{row.image} is a training image too, on line {trained[row.image].line} of its table"
+            raise lists.bad_line(table.path, row.line, problem)
         if seen.setdefault(row.image, row.line) != row.line:
             raise lists.bad_line(table.path, row.line, f"{row.image} is also on line {seen[row.image]}")
         number, first = lists.whole_number(row.label), int(table.numbered)
         # Kaggle's ImageNet list has bounding boxes after the class.
         word, *boxes = row.label.split()
-        names = [row.label, str(number), *[word] * (len(boxes) > 1 and all(map(str.isdigit, boxes)))]
+        names = [
+            row.label,
+            spelling.get(class_list.folded(row.label), ""),
+            str(number),
+            *[word] * (len(boxes) > 1 and all(map(str.isdigit, boxes))),
+        ]
         name = None if first and number is not None else next((n for n in names if n in labels), None)
         if name is None and by_place and number is not None and 0 <= number - first < len(order):
+            if first and not folder.find_list("meta_data.txt"):
+                raise InputError(
+                    f"{table.path} numbers the classes as ImageNet's devkit does, which is not the folders' "
+                    "order. List the classes in that order in meta_data.txt, or label the images with their "
+                    "names."
+                )
             name = order[number - first]
         if name is None:
             span = f"{first} to {len(order) - 1 + first:,}"
@@ -138,7 +237,7 @@ def _examples(folder: Folder, images: list[str], labels: list[int]) -> Examples:
 
 
 class _Table:
-    def __init__(self, folder: Folder, name: str, images: _Images, classes: Container[str] = ()) -> None:
+    def __init__(self, folder: Folder, name: str, images: NamedImages, classes: Container[str] = ()) -> None:
         self.path, self._images, self._classes = folder.watch(name), images, classes
         if (size := os.path.getsize(self.path)) > MAX_BYTES:
             raise InputError(f"{self.path} has {size:,} bytes, more than the limit of {MAX_BYTES >> 20} MiB.")
@@ -161,7 +260,7 @@ class _Table:
                 raise lists.bad_line(
                     self.path, number, f"it has {fields} fields, but those above have {width}"
                 )
-            given = f"{_IMAGENET}{lists.whole_number(entry[0]):08d}.JPEG" if self.numbered else entry[0]
+            given = f"{IMAGENET}{lists.whole_number(entry[0]):08d}.JPEG" if self.numbered else entry[0]
             if len(found := self._images.find(given)) > 1:
                 raise lists.bad_line(self.path, number, f"{given!r} could be {found[0]} or {found[1]}")
             label = entry[1] if entry[1] in self._classes else lists.normalized(entry[1])
@@ -169,7 +268,7 @@ class _Table:
                 raise lists.bad_line(
                     self.path, number, f"the label is {label}, which stands for a missing value"
                 )
-            yield _Row(number, found[0] if found else self._images.missing(given), label)
+            yield _Row(number, found[0] if found else self._images.missing(given), label, self.columns.split)
         if not width:
             raise InputError(
                 f"{self.path} lists no images. Each line should be an image's name and its label."
@@ -180,56 +279,8 @@ class _Table:
         for _, line in lists.read_lines(self.path):
             cells = lists.split(line, lists.delimiter_of(line))
             number = lists.whole_number(cells[-2].strip()) if len(cells) > 1 else None
-            if _IMAGENET in line and (number is None or f"{_IMAGENET}{number:08d}" not in line):
+            if IMAGENET in line and (number is None or f"{IMAGENET}{number:08d}" not in line):
                 return False
-            if _IMAGENET not in line and any(lists.has_image_extension(cell.strip()) for cell in cells):
+            if IMAGENET not in line and any(lists.has_image_extension(cell.strip()) for cell in cells):
                 return False
         return True
-
-
-class _Images:
-    """A folder's images by the names that a table may give: with or without folders and an extension."""
-
-    def __init__(self, folder: Folder, top: str) -> None:
-        self._folder, self._top = folder, top
-        self._paths = set(folder.images(top))
-        self.are_imagenets = any(_IMAGENET in path for path in self._paths)
-        self._by_key: dict[str, list[str]] = {}
-        for path in sorted(self._paths):
-            stem = os.path.splitext(path)[0]
-            for key in {_key(stem), _key(stem[len(top) :].lstrip("/")), _key(os.path.basename(stem))}:
-                self._by_key.setdefault(key, []).append(path)
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def find(self, given: str) -> list[str]:
-        given = given.replace("\\", "/").removeprefix("./")
-        for path in (os.path.join(self._top, given), given):
-            if path in self._paths:
-                return [path]
-        if "/" in given and os.path.isfile(self._folder.path(given)):
-            return [given]
-        stem, extension = os.path.splitext(given) if lists.has_image_extension(given) else (given, "")
-        found = self._by_key.get(_key(stem)) or self._moved(stem)
-        same = [path for path in found if os.path.splitext(path)[0].endswith(f"/{os.path.basename(stem)}")]
-        return [path for path in same or found if path.lower().endswith(extension.lower())]
-
-    def _moved(self, stem: str) -> list[str]:
-        """A path from another machine. A cat/1 that is missing must not become dog/1."""
-        place, name = os.path.split(stem)
-        ending = f"/{os.path.basename(place)}"
-        rows = ((path, os.path.dirname(path)) for path in self._by_key.get(_key(name), ()))
-        return [path for path, parent in rows if parent == self._top or parent.endswith(ending)]
-
-    def exists(self, given: str) -> bool:
-        return bool(self.find(given))
-
-    def missing(self, given: str) -> str:
-        """The path under which an image that is not there gets reported."""
-        return os.path.join(self._top, given.replace("\\", "/"))
-
-
-def _key(stem: str) -> str:
-    """A spreadsheet saves the name 007 as 7."""
-    return lists.normalized(stem).casefold() if (number := lists.whole_number(stem)) is None else str(number)

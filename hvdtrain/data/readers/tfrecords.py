@@ -1,4 +1,4 @@
-"""ImageNet TFRecord shards. One scan finds where each image lies; after that it is read by offset."""
+"""TFRecord shards, ImageNet's or TFDS's. One scan checks them, and finds where each image lies."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import google_crc32c
 import numpy as np
 from tqdm import tqdm
 
@@ -21,11 +22,11 @@ _SHARD = re.compile(
     re.IGNORECASE,
 )
 _HEADER = struct.Struct("<Q4x")
-_CHECKSUM_BYTES = 4
-_IMAGE, _LABEL = b"image/encoded", b"image/class/label"
+_CHECKSUM_BYTES, _MASK = 4, 0xA282EAD8
+_IMAGES, _LABELS = (b"image/encoded", b"image"), (b"image/class/label", b"label")
 _CLASS_NAMES = (b"image/class/synset", b"image/class/text")
 _VARINT, _BYTES = 0, 2
-_LONGEST_TEXT = 1024
+_LONGEST_TEXT, _CHUNK = 1024, 1 << 20
 
 
 def read(folder: Folder) -> Dataset | None:
@@ -39,10 +40,14 @@ def read(folder: Folder) -> Dataset | None:
     # ImageNet's shards keep label 0 for a background class, which has no images.
     known = range(min(1, int(labels.min())), int(labels.max()) + 1)
     train = Examples.of(files, labels - known.start)
-    val_shards = shards.get("validation") or shards.get("val") or shards.get("test") or []
+    val_shards = shards.get(_validation_split(shards), [])
     files, labels = _scan(folder, val_shards * folder.options.validation, {}, known).finish()
     classes = tuple(names.get(label) or str(label) for label in known)
     return Dataset("TFRecords", classes, train, Examples.of(files, labels - known.start))
+
+
+def _validation_split(shards: dict[str, list[str]]) -> str:
+    return next((name for name in ("validation", "val") if name in shards), "test")
 
 
 def _find_shards(folder: Folder) -> dict[str, list[str]]:
@@ -54,8 +59,11 @@ def _find_shards(folder: Folder) -> dict[str, list[str]]:
                 shards.setdefault(match[1].lower(), []).append(os.path.join(place, name))
                 promised[match[1].lower()] = int(match[2] or 0)
     for split, count in promised.items():
-        if len(shards[split]) < count:
-            folder.notes.append(f"{folder.root} has only {len(shards[split]):,} of {count:,} {split} shards.")
+        if len(shards[split]) < count and (split == "train" or split == _validation_split(shards)):
+            raise InputError(
+                f"{folder.root} has only {len(shards[split]):,} of {count:,} {split} shards. Copy the "
+                f"others, or rename these to {split}-N.tfrecord if they are all that you mean to use."
+            )
     return shards
 
 
@@ -93,16 +101,21 @@ def _read_record(file: BinaryIO, start: int, size: int, names: dict[int, str]) -
     body = range(start + _HEADER.size, start + _HEADER.size + length)
     if body.stop + _CHECKSUM_BYTES > size:
         raise ValueError("the file ends inside it")
+    checksum = 0
+    for position in range(body.start, body.stop, _CHUNK):
+        checksum = google_crc32c.extend(checksum, file.read(min(_CHUNK, body.stop - position)))
+    if file.read(_CHECKSUM_BYTES) != struct.pack("<I", ((checksum >> 15 | checksum << 17) + _MASK) % 2**32):
+        raise ValueError("it fails its checksum")
     # An Example holds Features, which holds a (key, Feature) entry per feature.
     features = {}
     for message in _fields(file, body):
         for entry in _fields(file, message):
             key, feature = _key_and_feature(file, entry)
             features[key] = feature
-    if _IMAGE not in features or _LABEL not in features:
-        raise ValueError(f"it lacks {_IMAGE.decode()} or {_LABEL.decode()}")
-    image = _first_value(file, features[_IMAGE])
-    value = _first_value(file, features[_LABEL])
+    images, labels = ([features[key] for key in keys if key in features] for keys in (_IMAGES, _LABELS))
+    if not (images and labels):
+        raise ValueError("it lacks image/encoded or image/class/label, and has no image and label either")
+    image, value = _first_value(file, images[0]), _first_value(file, labels[0])
     file.seek(value.start)
     label = _varint(file) if value else -1
     label -= (label >= 2**63) * 2**64
@@ -123,7 +136,7 @@ def _first_value(file: BinaryIO, feature: range) -> range:
 
 
 def _fields(file: BinaryIO, message: range) -> Iterator[range]:
-    """Yield where the value of each field of a protobuf message lies, so that an image need not be read."""
+    """Yield where the value of each field of a protobuf message lies."""
     position = message.start
     while position < message.stop:
         file.seek(position)

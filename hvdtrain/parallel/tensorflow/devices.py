@@ -95,6 +95,9 @@ def _take_gpu(world: World, tf: Any, gpus: list[Any], threads: int) -> Devices:
             tf.config.experimental.set_memory_growth(gpus[index], True)
         except RuntimeError:
             pinned = len(gpus) == 1
+        except ValueError:  # The script has set a memory limit, which rules out growth.
+            pass
     world.warn(not pinned, "TensorFlow had already started on %s, so the script must choose the GPU.")
-    own = all(world.allgather(name is not None and pinned and not shared))
+    # NCCL refuses a card's MIG slices.
+    own = all(world.allgather(name is not None and "MIG" not in name and pinned and not shared))
     return Devices(name, own, threads, shared_gpu=any(world.allgather(shared)))
