@@ -1,129 +1,144 @@
-"""Examples per second of ordinary Keras scripts: on one host in plain Keras, and on two under `distribute`.
+"""Ordinary Keras scripts: on one host in plain Keras, and on two under `distribute` or Horovod's own tape.
 
-    sudo .venv/bin/python -m benchmarks.scripts [--rate 1gbit] [--rounds 3] [MODEL...]
+    sudo .venv/bin/python -m benchmarks.scripts [--rate 1gbit] [--round-trip MS] [--rounds 3] [MODEL...]
 
-Each host has one core, and the data are in memory. The runs are interleaved, and the table gives medians
-with their range. The last column is the time that the trials of the step's way took.
+Each host has one core. In each round every contender is launched once, and trains all the models in turn.
+The table gives medians with their range. The steps that try a step's way are timed apart.
 """
 
 import argparse
 import json
+import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from benchmarks.harness import launch, spread, two_hosts
+import numpy as np
 
-BATCH, WARMUP = 256, 5
-#: By model, the options of `distribute` to compare.
-VARIANTS = {
-    "cifar-cnn": [{}],
-    "contrastive": [{}],
-    "resnet": [{}, {"sync_batch_norm": False}],
-}
+from benchmarks.harness import launch, spread, table, two_hosts
+from benchmarks.script_models import MODELS, batches, build, write_photos
+from hvdtrain.cluster import launched_rank
+
+WARMUP = 3
+#: By a contender's name, the models that it runs, if not all.
+CONTENDERS = {"plain Keras": None, "hvdtrain": None, "Horovod's tape": ("transformer", "resnet")}
 
 
-def build(name: str) -> object:
+def median_seconds(run: Any, hook: str) -> float:
+    """Of a call's batches."""
     import keras
+
+    ends: list[float] = []
+    timer = keras.callbacks.Callback()
+    setattr(timer, hook, lambda *_, **__: ends.append(time.perf_counter()))
+    run(timer)
+    return float(np.median(np.diff(ends[WARMUP:])))
+
+
+def with_horovod(model: Any, data: Any) -> float:
+    import horovod.tensorflow as hvd
     import tensorflow as tf
 
-    from hvdtrain import Task
-    from hvdtrain.recipes import load_recipe
+    @tf.function
+    def step(x: Any, y: Any) -> None:
+        with tf.GradientTape() as tape:
+            loss = model.loss(y, model(x, training=True))
+        model.optimizer.apply(hvd.DistributedGradientTape(tape).gradient(loss, weights), weights)
 
-    class Contrastive(keras.Sequential):
-        def train_step(self, batch: tuple) -> dict:
-            with tf.GradientTape() as tape:
-                first, second = (self(each, training=True) for each in (batch[0], batch[0][:, :, ::-1]))
-                loss = self.compute_loss(y=tf.range(BATCH), y_pred=tf.matmul(first, second, transpose_b=True))
-            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-            return {"contrast": loss}
-
-    if name == "contrastive":
-        stack = [keras.layers.Conv2D(width, 3, 2, "same", activation="relu") for width in (64, 128, 128)]
-        head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(64)]
-        model = Contrastive([keras.Input((32, 32, 3)), *stack, *head])
-    else:
-        model = load_recipe(name).build(Task(num_classes=10, image_size=32, depth=20, dropout=0.5))
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    return model
+    weights, ends = [each.value for each in model.trainable_weights], []
+    for x, y in data:
+        step(x[hvd.rank() :: hvd.size()], y[hvd.rank() :: hvd.size()])
+        ends.append(time.perf_counter())
+    return float(np.median(np.diff(ends[WARMUP:])))
 
 
-def fit(name: str, options: dict | None, steps: int, output: Path) -> None:
+def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
     """Run on each rank."""
-    import hvdtrain.keras as hvd
+    import hvdtrain.keras as hvd  # Its import turns oneDNN on, for every contender.
 
-    if options is not None:
-        hvd.init()
-    import keras
-    import tensorflow as tf
-
-    model, ends, checking = build(name), [], [0.0]
-    if options is not None:
+    trials = [0.0]
+    if contender == "hvdtrain":
         from hvdtrain.keras_client.ways import choice
 
-        def timed(*args: object, choose: object = choice.choose, **kwargs: object) -> object:
+        def timed(*args: Any, choose: Any = choice.choose, **kwargs: Any) -> Any:
             began, plan = time.perf_counter(), choose(*args, **kwargs)
-            checking.append(time.perf_counter() - began)
+            trials.append(time.perf_counter() - began)
             return plan
 
         choice.choose = timed
-        hvd.distribute(model, **options)
-    batch = tf.random.stateless_normal((BATCH, 32, 32, 3), (0, 0)), tf.range(BATCH) % 10
-    timer = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter() - sum(checking))
-    )
-    model.fit(
-        tf.data.Dataset.from_tensors(batch).repeat(WARMUP + steps),
-        verbose=0,
-        callbacks=[timer],
-        shuffle=False,
-    )
-    if options is None or hvd.rank() == 0:
-        output.write_text(json.dumps([BATCH * steps / (ends[-1] - ends[WARMUP - 1]), sum(checking)]))
+        hvd.init()
+    elif contender == "Horovod's tape":
+        os.environ["HOROVOD_CYCLE_TIME"] = "5"  # as in benchmarks.peers
+        import horovod.tensorflow
+
+        horovod.tensorflow.init()
+    results = {}
+    for name in names:
+        model, data, trials[:] = build(name), batches(name, WARMUP + steps, folder), [0.0]
+        if contender == "Horovod's tape":
+            results[name] = with_horovod(model, data), 0.0
+            continue
+        if contender == "hvdtrain":
+            hvd.distribute(model, **MODELS[name])
+        if name == "dense, evaluating":  # A callback would make each batch wait for its logs.
+            seconds = [_seconds(model.evaluate, data.take(count)) for count in (1, 1, 1 + steps)]
+            results[name] = (seconds[2] - seconds[1]) / steps, 0.0
+        else:
+            fit = lambda timer: model.fit(data, verbose=0, callbacks=[timer], shuffle=False)  # noqa: B023, E731
+            results[name] = median_seconds(fit, "on_train_batch_end"), sum(trials)
+    if not launched_rank():
+        (folder / "result.json").write_text(json.dumps(results))
+
+
+def _seconds(method: Any, data: Any) -> float:
+    began = time.perf_counter()
+    method(data, verbose=0)
+    return time.perf_counter() - began
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=list(VARIANTS))
+    parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--rate", default="1gbit", help="the link's speed, in tc's units")
+    parser.add_argument("--round-trip", type=float, metavar="MS")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.as_rank:
-        fit(flags.models[0], json.loads(flags.as_rank[0]), flags.steps, Path(flags.as_rank[1]))
+        measure(flags.as_rank[0], flags.models, flags.steps, Path(flags.as_rank[1]))
         return
 
-    print("| model | options | plain Keras | two hosts | ratio | trials, s |\n|---|---|---|---|---|---|")
+    measured: dict[tuple[str, str], list] = {}
     with tempfile.TemporaryDirectory() as folder, two_hosts(flags.rate) as hosts:
-        output = Path(folder, "result.json")
-        for name in flags.models:
-            results: dict[str, list] = {json.dumps(options): [] for options in (None, *VARIANTS[name])}
-            for _ in range(flags.rounds):
-                for options, measured in results.items():
-                    command = [
+        if flags.round_trip:
+            hosts.delay(flags.round_trip)
+        write_photos(Path(folder), WARMUP + flags.steps)
+        for _ in range(flags.rounds):
+            for contender, only in CONTENDERS.items():
+                if names := [name for name in flags.models if name in (only or MODELS)]:
+                    own = ["--steps", flags.steps, "--as-rank", contender, folder]
+                    launch(
+                        hosts,
                         "-m",
                         "benchmarks.scripts",
-                        name,
-                        "--steps",
-                        flags.steps,
-                        "--as-rank",
-                        options,
-                        output,
-                    ]
-                    launch(hosts, *command, ranks=1 if options == "null" else 2)
-                    measured.append(json.loads(output.read_text()))
-            plain = [speed for speed, _ in results.pop("null")]
-            for options, measured in results.items():
-                speeds, seconds = zip(*measured, strict=True)
-                ratios = [ours / theirs for ours, theirs in zip(speeds, plain, strict=True)]
-                cells = [
-                    spread(plain, ".0f"),
-                    spread(speeds, ".0f"),
-                    spread(ratios, ".2f"),
-                    spread(seconds, ".1f"),
-                ]
-                print(f"| {name} | {options} | {' | '.join(cells)} |", flush=True)
+                        *names,
+                        *own,
+                        ranks=1 + (contender != "plain Keras"),
+                    )
+                    for name, result in json.loads(Path(folder, "result.json").read_text()).items():
+                        measured.setdefault((name, contender), []).append(result)
+    rows = []
+    for (name, contender), results in sorted(
+        measured.items(), key=lambda each: flags.models.index(each[0][0])
+    ):
+        seconds, trials = zip(*results, strict=True)
+        gains = [plain / own for (plain, _), own in zip(measured[name, "plain Keras"], seconds, strict=True)]
+        milliseconds = spread([1000 * each for each in seconds], ".1f")
+        rows.append((name, contender, milliseconds, spread(gains, ".2f"), f"{statistics.median(trials):.1f}"))
+    print(table(["model", "contender", "ms a batch", "times as fast", "trials, s"], rows))
 
 
 if __name__ == "__main__":

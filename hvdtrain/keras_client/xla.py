@@ -34,11 +34,13 @@ def compiled(
 ) -> Callable[[], Any] | None:
     """The step, or None if it is the script's own, or communicates within its pass."""
     if known.overrides(model, f"{kind}_step"):
-        return _explain(model, f"its {kind}_step is the script's own")
+        _explain(model, f"its {kind}_step is the script's own")
+        return None
     variables: list[Any] = []
 
     def one_pass(batch: Any, own: Rows | None) -> tuple[Any, list[Any]]:
-        inner, gradients = replace(share, key=object(), compiles=True), []
+        inner = replace(share, key=object(), compiles=True)
+        gradients: list[Any] = []
 
         def keep(pairs: Any) -> None:
             gradients[:], variables[:] = zip(*pairs, strict=True)
@@ -50,7 +52,8 @@ def compiled(
     function = tf.function(one_pass, jit_compile=True, autograph=False).get_concrete_function(batch, own)
     ops = compat.ops_in(function.graph)
     if any("PyFunc" in name or name.startswith("Horovod") for name in ops):
-        return _explain(model, "the ranks exchange batch statistics or counts within the pass")
+        _explain(model, "the ranks exchange batch statistics or counts within the pass")
+        return None
 
     def step() -> Any:
         logs, gradients = function(batch, own)

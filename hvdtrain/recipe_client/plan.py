@@ -124,7 +124,7 @@ def _settle_choices(settings: Settings, earlier: dict[str, Any] | None, rows: in
         "sync_batch_norm": ranks > 1 and rows // ranks < FEW_ROWS and not settings.xla,
         "stand_in": settings.strategy == "partial" and settings.suits_low_bits,
     }
-    chosen = {
+    chosen: dict[str, Any] = {
         name: bool(earlier["settings"].get(name)) if earlier else value for name, value in suited.items()
     }
     if settings.xla:

@@ -17,6 +17,7 @@ def root(tmp_path):
     for name, _ in WANTED:
         write(tmp_path / name, "x")
     write(tmp_path / "test/t.png", "x")
+    write(tmp_path / "val/007.png", "x")
     write(tmp_path / "val.csv", "id,label\n007,tabby cat\n")
     return tmp_path
 
@@ -40,7 +41,7 @@ def test_the_usual_savings_give_the_same_data(root, text):
     write(root / "train.csv", text)
     data = opened(root)
     assert (data.classes, listing(data.train, root)) == (("dog", "tabby cat"), WANTED)
-    assert listing(data.val, root) == WANTED[:1]
+    assert listing(data.val, root) == [("val/007.png", 1)]
 
 
 def test_numbers_sort_as_numbers_and_meta_data_names_them(root):
@@ -83,16 +84,17 @@ def test_a_table_in_doubt_is_refused_with_its_cause(root, text, message):
 
 
 @pytest.mark.parametrize(
-    ("labels", "warning"), [("dog Dog cat", "'Dog' and 'dog' count as two"), ("0 1 1?", "but '1?' is not")]
+    ("labels", "warning"), [("dog dog. cat", "'dog' and 'dog.' count as two"), ("0 1 1?", "but '1?' is not")]
 )
 def test_a_label_that_looks_like_a_slip_gets_a_warning(root, caplog, labels, warning):
     rows = [f"{name}\t{label}\n" for (name, _), label in zip(WANTED, labels.split(), strict=True)]
-    write(root / "train.csv", "".join(rows)), write(root / "val.csv", rows[0])
+    write(root / "train.csv", "".join(rows)), write(root / "val.csv", rows[0].removeprefix("train/"))
     assert len(opened(root).classes) == 3 and warning in caplog.text
 
 
 def test_flags_choose_the_columns(root, capsys):
     write(root / "train.csv", "mask,photo,species,breed\né.png,007.png,cat,tabby\n007.png,é.png,dog,pug\n")
+    write(root / "val/é.png", "x")
     (root / "val.csv").write_text((root / "train.csv").read_text())
     assert opened(root, label_column="Breed").classes == ("pug", "tabby")
     data = opened(root, image_column="1", label_column="3")

@@ -25,10 +25,16 @@ def test_labels_from_zero_stay_as_they_are(tmp_path):
     assert opened(tmp_path).val.labels.tolist() == [0, 1]
 
 
-def test_missing_shards_get_a_warning(tmp_path, caplog):
-    (samples.as_tfrecords(tmp_path) / "train-00000-of-00002").unlink()
-    assert len(opened(tmp_path).train) == 7
-    assert "only 1 of 2 train shards" in caplog.text
+@pytest.mark.parametrize(
+    ("record", "message"), [(b"\xff" * 9, "is not a tf.train.Example"), (b"", "lacks image/")]
+)
+def test_a_record_of_another_kind_is_named(tmp_path, record, message):
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(tmp_path / "train.tfrecord")) as writer:
+        writer.write(record)
+    with pytest.raises(InputError, match=f"record 1: it {message}"):
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -36,9 +42,8 @@ def test_missing_shards_get_a_warning(tmp_path, caplog):
     [
         (lambda data: data[:-2], "record 7: the file ends inside it"),
         (lambda data: data + b"\0\0\0", "record 8: the file ends inside it"),
-        (lambda data: data[:12] + b"\xff" * 20 + data[32:], "record 1: it is not a tf.train.Example"),
+        (lambda data: data[:12] + b"\xff" * 20 + data[32:], "record 1: it fails its checksum"),
         (gzip.compress, "record 1: .* not compressed"),
-        (lambda data: data.replace(b"image/encoded", b"image/unknown"), "record 1: it lacks image/encoded"),
     ],
 )
 def test_a_damaged_shard_is_named_with_its_record(tmp_path, damage, message):

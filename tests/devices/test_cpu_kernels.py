@@ -22,6 +22,11 @@ def gradients(model, images):
     return [outputs, *tape.gradient(loss, [images, *model.trainable_weights])]
 
 
+@pytest.fixture(autouse=True)
+def _patched():
+    cpu_kernels.compat.install_patches()
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("mixed_bfloat16", 0.05)])
 def test_outputs_and_gradients_stay(monkeypatch, dtype, tolerance):
     keras.utils.set_random_seed(0)

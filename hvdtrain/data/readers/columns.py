@@ -109,7 +109,11 @@ class Columns:
     def _could_be_entry(self, line: str) -> bool:
         delimiter = lists.delimiter_of(line)
         cells = _cells(line, delimiter)
-        labelled = any(cell in self._classes or lists.whole_number(cell) is not None for cell in cells)
+        # A table with a column for each class has their names in its header.
+        is_header = any(_IMAGE_TITLE.fullmatch(_plain(cell)) for cell in cells if cell not in self._classes)
+        labelled = not is_header and any(
+            cell in self._classes or lists.whole_number(cell) is not None for cell in cells
+        )
         if delimiter != " ":
             return labelled or any(map(self._is_image, cells))
         # A title in words may well hold a year.

@@ -1,7 +1,7 @@
 """The private names of tf.data: a pipeline's nodes, and how to put them on another input."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.data.ops import structured_function
@@ -9,7 +9,7 @@ from tensorflow.python.data.util import structure
 
 from hvdtrain.parallel.tensorflow import compat
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 MAPS, BATCHES = ("Map", "ParallelMap"), ("Batch", "ParallelBatch")
 #: These pass their elements on as they are.
 RELAYS = ("Prefetch", "Options", "AssertCardinality")

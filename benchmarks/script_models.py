@@ -1,0 +1,92 @@
+"""The models and data of `benchmarks.scripts`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+#: By a model's name, the options of `distribute`.
+MODELS: dict[str, dict[str, Any]] = {
+    "photos": {},
+    "transformer": {},
+    "resnet": {},
+    "resnet, each rank's statistics": {"sync_batch_norm": False},
+    "contrastive": {},
+    "dense": {},
+    "dense, evaluating": {},
+}
+_ROWS = {"photos": 32, "transformer": 128, "resnet": 128, "contrastive": 256, "dense": 32}
+
+
+def write_photos(folder: Path, steps: int) -> None:
+    """Links to one photo of 1,024 x 768 pixels."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8))
+    noise.resize((1024, 768), Image.Resampling.BICUBIC).save(folder / "photo.jpg", quality=90)
+    for number in range(steps * _ROWS["photos"]):
+        (folder / f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        os.link(folder / "photo.jpg", folder / f"photos/{number % 2}/{number}.jpg")
+
+
+def batches(name: str, count: int, folder: Path) -> Any:
+    import keras
+    import tensorflow as tf
+
+    rows = _ROWS[kind := name.partition(",")[0]]
+    if kind == "photos":
+        flip = keras.layers.RandomFlip("horizontal", seed=0)
+        data = keras.utils.image_dataset_from_directory(
+            folder / "photos", image_size=(96, 96), seed=0, verbose=False
+        )
+        return data.map(lambda x, y: (flip(x), y))
+    if kind == "transformer":
+        x = y = tf.random.stateless_uniform((rows, 48), (0, 0), 0, 96, tf.int32)
+    else:
+        x = tf.random.stateless_normal((rows, 20) if kind == "dense" else (rows, 32, 32, 3), (0, 0))
+        y = tf.range(rows) % 10
+    return tf.data.Dataset.from_tensors((x, y)).repeat(count)
+
+
+def build(name: str) -> Any:
+    import keras
+    import tensorflow as tf
+    from keras import layers
+
+    from hvdtrain import Task
+    from hvdtrain.recipes import load_recipe
+
+    class Contrastive(keras.Sequential):
+        def train_step(self, batch: tuple) -> dict:
+            with tf.GradientTape() as tape:
+                first, second = (self(each, training=True) for each in (batch[0], batch[0][:, :, ::-1]))
+                pairs = tf.matmul(first, second, transpose_b=True)
+                loss = self.compute_loss(y=tf.range(tf.shape(pairs)[0]), y_pred=pairs)
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"contrast": loss}
+
+    def convolutions(*widths: int) -> list:
+        stack = [layers.Conv2D(width, 3, 2, "same", activation="relu") for width in widths]
+        return [*stack, layers.GlobalAveragePooling2D()]
+
+    kind, metrics = name.partition(",")[0], []
+    if kind == "photos":
+        model = keras.Sequential(
+            [keras.Input((96, 96, 3)), layers.Rescaling(1 / 255), *convolutions(8, 16), layers.Dense(2)]
+        )
+    elif kind == "contrastive":
+        model = Contrastive([keras.Input((32, 32, 3)), *convolutions(64, 128, 128), layers.Dense(64)])
+    elif kind == "dense":
+        model = keras.Sequential([keras.Input((20,)), layers.Dense(64, "relu"), layers.Dense(10)])
+        metrics = ["accuracy", "sparse_top_k_categorical_accuracy", "sparse_categorical_crossentropy"]
+    elif kind == "transformer":  # The example's blocks.
+        x = layers.Embedding(96, 64)(tokens := keras.Input((48,), dtype="int32"))
+        for _ in range(2):
+            normed = layers.LayerNormalization()(x)
+            x += layers.MultiHeadAttention(4, 16)(normed, normed, use_causal_mask=True)
+            x += layers.Dense(64)(layers.Dense(256, "gelu")(layers.LayerNormalization()(x)))
+        model = keras.Model(tokens, layers.Dense(96)(layers.LayerNormalization()(x)))
+    else:
+        model = load_recipe("resnet").build(Task(num_classes=10, image_size=32, depth=20))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=metrics)
+    return model
