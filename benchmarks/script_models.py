@@ -69,7 +69,7 @@ def build(name: str) -> Any:
         stack = [layers.Conv2D(width, 3, 2, "same", activation="relu") for width in widths]
         return [*stack, layers.GlobalAveragePooling2D()]
 
-    kind, metrics = name.partition(",")[0], []
+    kind, metrics = name.partition(",")[0], None
     if kind == "photos":
         model = keras.Sequential(
             [keras.Input((96, 96, 3)), layers.Rescaling(1 / 255), *convolutions(8, 16), layers.Dense(2)]
