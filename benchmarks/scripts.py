@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from benchmarks.harness import launch, spread, table, two_hosts
 from benchmarks.script_models import MODELS, batches, build, write_photos
 from hvdtrain.cluster import launched_rank
 
-WARMUP, _EVALUATED = 3, 1000
+WARMUP = 3
 #: By a contender's name, the models that it runs, if not all.
 CONTENDERS = {"plain Keras": None, "hvdtrain": None, "Horovod's tape": ("transformer", "resnet")}
 
@@ -82,11 +83,10 @@ def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
             continue
         if contender == "hvdtrain":
             hvd.distribute(model, **MODELS[name])
-        if name == "dense, evaluating":  # A callback would make each batch wait for its logs.
-            seconds = [
-                _seconds(model.evaluate, data.repeat().take(count)) for count in (1, 1, 1 + _EVALUATED)
-            ]
-            results[name] = (seconds[2] - seconds[1]) / _EVALUATED, 0.0
+        if name.startswith("dense"):  # A callback would make each batch wait for its logs.
+            method = model.evaluate if "evaluating" in name else partial(model.fit, shuffle=False)
+            seconds = [_seconds(method, data.repeat().take(count)) for count in (3, 3, 3 + 50 * steps)]
+            results[name] = (seconds[2] - seconds[1]) / (50 * steps), 0.0
         else:
             fit = lambda timer: model.fit(data, verbose=0, callbacks=[timer], shuffle=False)  # noqa: B023, E731
             results[name] = median_seconds(fit, "on_train_batch_end"), sum(trials)

@@ -27,6 +27,10 @@ _MISMATCH = (
 )
 
 
+def mismatch(cause: str) -> Exception:
+    return agreed(InputError(_MISMATCH.format(cause)))
+
+
 class BatchAgreement:
     def __init__(self, state: ModelState, kind: str) -> None:
         self._state, self._kind = state, kind
@@ -83,11 +87,7 @@ class BatchAgreement:
         state.asked, state.heard_clock = state.asked | meeting.requests, meeting.clock
         self.checks |= Request.CHECK in meeting.requests
         if not meeting.same and is_narrow:
-            raise agreed(
-                InputError(
-                    _MISMATCH.format("they were equal at first, so one rank has read the data more often")
-                )
-            )
+            raise mismatch("they were equal at first, so one rank has read the data more often")
         if not meeting.same:
             batch = self._take_the_chiefs(batch, inputs if labels is None else labels)
         elif not is_whole and (self.checks or not is_sliced):
@@ -106,7 +106,7 @@ class BatchAgreement:
                 cause = "keras.utils.set_random_seed was given another seed on each rank"
             else:
                 cause = "set_random_seed has one seed, so the ranks' data differ, or a seed of their own does"
-            raise agreed(InputError(_MISMATCH.format(cause)))
+            raise mismatch(cause)
         if session.world.is_chief and not session.has_warned_of_unequal_batches:
             session.has_warned_of_unequal_batches = True
             cause = state.randomness.partition("\n")[0] or "they are made at random"

@@ -150,6 +150,7 @@ def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data
         iterator = compat.epochs_of(model, **data)
     iterator.randomness, iterator.feed = _randomness(given), feed
     is_opaque = isinstance(given, keras.utils.PyDataset | Iterator)
+    is_opaque |= isinstance(given, tf.data.Dataset) and pipelines.runs_python(given)
     iterator.repeats = bool(iterator.data_adapter.num_batches) and not is_opaque
     return iterator
 

@@ -14,8 +14,7 @@ from hvdtrain.keras_client import reductions, slices
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.keras_client.steps import shared_function
-from hvdtrain.keras_client.ways import known
+from hvdtrain.keras_client.steps import may_keep_results, shared_function
 from hvdtrain.parallel.tensorflow import compat
 
 #: So many batches' predictions travel together.
@@ -123,19 +122,9 @@ def _with_few_meetings(
     run: Callable[[bool], Any],
 ) -> Any:
     """Where nothing needs a batch's result, the ranks' results are joined only at the end."""
-    lockstep, hooks = sessions.current().lockstep, [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
-    watched = any(
-        not isinstance(each, keras.callbacks.ProgbarLogger)
-        and getattr(getattr(each, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
-        for each in callbacks.callbacks
-        for hook in hooks
-    )
-    suits = bool(epochs.length and epochs.repeats and model.steps_per_execution == 1 and model.built)
-    suits &= not (watched or state.options.sharded or epochs.randomness)
-    suits = suits and known.has_stock_objective(model, kind) and known.goes_row_by_row(model)
-    if lockstep.meet(f"the first {kind} batch", value=(suits, epochs.length)).same and suits:
+    if may_keep_results(model, state, kind, epochs, callbacks):
         with shared_function(model, state, kind).keeping_results() as unmet:
             result = run(True)
-            if lockstep.meet(f"the last {kind} batch", value=unmet).same:
+            if sessions.current().lockstep.meet(f"the last {kind} batch", value=unmet).same:
                 return result
     return run(False)

@@ -17,7 +17,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import reductions, slices, xla
 from hvdtrain.keras_client.batches import BatchAgreement
-from hvdtrain.keras_client.epochs import take
+from hvdtrain.keras_client.epochs import Epochs, take
 from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.ways import choice, draws, known, layers  # noqa: F401
@@ -46,6 +46,32 @@ def shared_function(model: keras.Model, state: ModelState, kind: str) -> "Shared
     if "shared" not in kept:
         kept["shared"] = SharedStepFunction(model, state, kind)
     return kept["shared"]
+
+
+def may_keep_results(
+    model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: keras.callbacks.CallbackList
+) -> bool:
+    """Whether an epoch needs no meetings, as nothing reads a batch's result. Collective."""
+    hooks = [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
+    hooks += ["on_batch_begin", "on_batch_end"] * (kind == "train")
+    watched = any(
+        getattr(getattr(each, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for each in callbacks.callbacks
+        if not isinstance(each, keras.callbacks.ProgbarLogger) and not _saves_by_epoch(each)
+        for hook in hooks
+    )
+    suits = bool(epochs.length and epochs.repeats and model.steps_per_execution == 1 and model.built)
+    suits &= not (watched or state.options.is_sharded(kind) or epochs.randomness)
+    suits &= not (kind == "train" and (model.stop_training or state.options.async_strategy))
+    suits = suits and known.has_stock_objective(model, kind) and known.goes_row_by_row(model)
+    return (
+        sessions.current().lockstep.meet(f"the first {kind} batch", value=(suits, epochs.length)).same
+        and suits
+    )
+
+
+def _saves_by_epoch(callback: Any) -> bool:
+    return type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
 
 
 class SharedStepFunction:
@@ -111,7 +137,7 @@ class SharedStepFunction:
                 self._prepare(batch)
                 weights = len(model.weights)
             way, batch = self._agreement.settle(batch, self.plan)
-            if self._agreement.unmet is not None and way != SLICED:  # The caller must then start again.
+            if self._agreement.unmet is not None and way != SLICED:  # Then every rank has counted every row.
                 self._agreement.unmet.append(world.rank)
             if (way, self._keeps) not in self._functions:
                 self._functions[way, self._keeps] = self._compile(way)

@@ -1,7 +1,7 @@
 """A recipe as a client of the loop."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -39,7 +39,7 @@ class RecipeClient(Stepper):
             self.identity = {} if ":" not in plan.reference else self._identify()
             self._evaluator = Evaluator(world, self._final, plan.recipe, plan.task, plan.dataset, per_pass)
 
-    def batches(self) -> Iterator[Iterator[Batch]]:
+    def batches(self) -> Generator[Iterator[Batch], None, None]:
         position = self.position
         while not self._is_evaluation_due():
             yield self._batches

@@ -1,6 +1,6 @@
 """What the loop asks of a command or a script."""
 
-from collections.abc import Iterable
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -81,7 +81,7 @@ class Client(Stepping, Protocol):
     #: False where the evaluation changes the state, as a script's callbacks do.
     saves_before_evaluating: bool
 
-    def batches(self) -> Iterable[Any]:
+    def batches(self) -> Generator[Any, None, None]:
         """Something to give `step` for each step until the next evaluation."""
 
     def evaluate(self) -> Evaluated | None:

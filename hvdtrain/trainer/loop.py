@@ -1,5 +1,6 @@
 """The training loop: step, save, evaluate, stop."""
 
+from contextlib import closing
 from typing import Any
 
 from hvdtrain.errors import Diverged, Interrupted
@@ -35,11 +36,12 @@ class Loop:
         client, run = self._client, self._run
         self.evaluate()  # The run may have been killed between a save and its evaluation.
         while not (client.stop_reason() or self.interrupted):
-            for batch in client.batches():
-                self.save_if_due()
-                self.step(batch)
-                if self.interrupted:
-                    break
+            with closing(client.batches()) as batches:
+                for batch in batches:
+                    self.save_if_due()
+                    self.step(batch)
+                    if self.interrupted:
+                        break
             pausing = self.interrupted or client.stop_reason() or not client.position.consumed
             if pausing or not client.saves_before_evaluating:
                 self._report_time()

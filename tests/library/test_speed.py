@@ -11,6 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 import hvdtrain.keras as hvd
+from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session
 from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.own_rows import Feed
@@ -118,6 +119,26 @@ def test_evaluation_and_prediction_batches_wait_for_no_rank(world):
     for each in (model, plain):
         each.evaluate(X, Y, 16, verbose=0, callbacks=[Reader()])
     np.testing.assert_allclose(seen[:3], seen[3:], rtol=1e-5)
+
+
+def test_a_training_step_sends_only_its_gradients_and_unequal_data_are_still_refused(world):
+    model, plain, lockstep = hvd.distribute(dense_model()), dense_model(), session.current().lockstep
+    for each in (model, plain):
+        each.compile(SGD(0.01), "mse", metrics=["mae"])
+
+    def meetings(batch):
+        with mock.patch.object(lockstep, "meet", wraps=lockstep.meet) as meet:
+            ours, theirs = (
+                each.fit(X, Y, batch, verbose=0, shuffle=False).history for each in (model, plain)
+            )
+        np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=1e-4)
+        return meet.call_count
+
+    meetings(23)
+    assert meetings(1) == meetings(23)
+    assert_matches(model, plain)
+    with pytest.raises(InputError, match="differ further on"):
+        model.fit(X, Y + (np.arange(48) == 40)[:, None] * world.rank, 23, verbose=0, shuffle=False)
 
 
 class Batches(keras.utils.PyDataset):

@@ -73,6 +73,11 @@ def may_be_random(dataset: Dataset) -> bool:
     return any(compat.stateful_ops(graph) for node in nodes(dataset) for graph in graphs(node))
 
 
+def runs_python(dataset: Dataset) -> bool:
+    found = (compat.ops_in(graph) for node in nodes(dataset) for graph in graphs(node))
+    return any("PyFunc" in name for names in found for name in names)
+
+
 def is_unordered(dataset: Dataset) -> bool:
     return any(
         str(getattr(node, "_deterministic", "")).lower() == "false" or node.options().deterministic is False
