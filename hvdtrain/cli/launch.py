@@ -98,4 +98,9 @@ def make_job(parser: Parser, flags: argparse.Namespace, slots: Counter[str], com
 def _find(program: str) -> str:
     if not (path := shutil.which(program, path=search_path())):
         raise InputError(f"{program} is not a program on PATH")
-    return os.path.abspath(path)
+    # Open MPI takes its prefix from this path, and finds none in /bin, which links to /usr/bin.
+    return (
+        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        if program == "mpirun"
+        else os.path.abspath(path)
+    )

@@ -83,7 +83,9 @@ def gather_one_each(engine: Engine, row: tf.Tensor) -> tf.Tensor:
         return tf.cast(share.weight if share and not share.weighted else 1, row.dtype)
 
     row = _scale_gradient(row, lambda: tf.math.reciprocal_no_nan(weight()))
-    table = engine.allreduce(tf.scatter_nd([[world.rank]], row[None], [world.size, *row.shape]))
+    table = engine.allreduce(
+        tf.pad(row[None], [[world.rank, world.size - 1 - world.rank], *[[0, 0]] * row.shape.rank])
+    )
     return _scale_gradient(table, weight)
 
 

@@ -14,6 +14,7 @@ from keras import layers, ops
 import hvdtrain.keras as hvd
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session
+from hvdtrain.keras_client.ways import choice
 from tests.library import steps
 from tests.library.models import assert_identical_on_all_ranks, assert_matches
 from tests.library.steps import BATCH, KINDS, Calling, X, Y, compiled, network, with_step
@@ -86,7 +87,7 @@ OBJECTIVES = [
 
 
 @on(extra(TWO))
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 30))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 30))])
 def test_steps_built_from_random_parts(world, seed):
     random = np.random.default_rng(seed)
     chosen, objective = random.choice(LAYERS, 3), OBJECTIVES[seed % len(OBJECTIVES)]
@@ -105,16 +106,10 @@ def test_a_mean_with_large_outputs_is_sliced_and_the_way_is_recorded(world):
         return tf.reduce_mean(tf.square(model(x)))
 
     def build():
-        return with_step(
-            mean,
-            layers.RepeatVector(300),
-            layers.Dense(3),
-            layers.Flatten(),
-            layers.RepeatVector(400),
-            layers.Reshape((-1, 3)),
-        )
+        return with_step(mean, layers.Dense(3), layers.RepeatVector(50), layers.Flatten())
 
-    compare(build, "sliced", 1e-3, options={"output_dir": "run"}, y=np.zeros((20, 1, 3)))
+    with mock.patch.object(choice, "_CHEAP_BYTES", 1000):
+        compare(build, "sliced", options={"output_dir": "run"})
     assert world.on_chief(lambda: json.loads(Path("run/config.json").read_text())["way"]) == "sliced"
 
 
