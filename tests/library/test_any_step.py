@@ -106,10 +106,10 @@ def test_a_mean_with_large_outputs_is_sliced_and_the_way_is_recorded(world):
         return tf.reduce_mean(tf.square(model(x)))
 
     def build():
-        return with_step(mean, layers.Dense(3), layers.RepeatVector(50), layers.Flatten())
+        return with_step(mean, layers.RepeatVector(200))
 
     with mock.patch.object(choice, "_CHEAP_BYTES", 1000):
-        compare(build, "sliced", options={"output_dir": "run"})
+        compare(build, "sliced", options={"output_dir": "run"}, y=np.zeros((20, 1, 3)))
     assert world.on_chief(lambda: json.loads(Path("run/config.json").read_text())["way"]) == "sliced"
 
 
