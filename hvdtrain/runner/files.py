@@ -233,7 +233,9 @@ def _download(original: Callable, *args: Any, **kwargs: Any) -> Any:
 def _run_command(original: Callable, *args: Any, **kwargs: Any) -> Any:
     """Only the script's own commands, such as one that unzips its data. A library's are its own affair."""
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").startswith(("hvdtrain.", "subprocess")):
+    while frame.f_globals.get("__name__", "").startswith(
+        ("hvdtrain.", "subprocess", "tensorflow.python.autograph")
+    ):
         frame = frame.f_back
     if not once.applies() or frame.f_code.co_filename.startswith(once.LIBRARIES):
         return original(*args, **kwargs)

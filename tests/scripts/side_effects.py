@@ -53,7 +53,9 @@ with tempfile.TemporaryDirectory() as folder:
 with tf.summary.create_file_writer("events").as_default():
     tf.summary.write("rows", ROWS, step=0)
 
-with (strategy := tf.distribute.MirroredStrategy()).scope():
+# The real one shuffles in another order than plain Keras does.
+strategy = tf.distribute.MirroredStrategy() if "hvdtrain" in sys.modules else tf.distribute.get_strategy()
+with strategy.scope():
     backbone = keras.Sequential([keras.Input((5,)), keras.layers.Dense(8, "tanh"), keras.layers.Dropout(0.2)])
     model = keras.Sequential([keras.Input((5,)), backbone, keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.02), "mse")
