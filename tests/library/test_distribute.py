@@ -11,14 +11,11 @@ import hvdtrain.keras as hvd
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session
 from tests.library.models import assert_identical_on_all_ranks, assert_matches
-from tests.ranks import Ranks, extra, on
+from tests.ranks import Ranks, extra, on, slow
 
-pytestmark = on(
-    Ranks(2, "mpi"),
-    extra(Ranks(1, "mpi")),
-    extra(Ranks(3, "mpi")),
-    extra(Ranks(2, "horovod", one_thread=True)),
-)
+TWO, THREE = Ranks(2, "mpi"), Ranks(3, "mpi")
+OTHERS = Ranks(1, "mpi"), Ranks(2, "horovod", one_thread=True)
+everywhere, mostly_on_mpi = (on(TWO, extra(THREE), *map(tier, OTHERS)) for tier in (extra, slow))
 
 # Batches of 7, 7, 7 and 1, so that the last leaves some ranks without a row.
 ROWS, BATCH = 22, 7
@@ -109,11 +106,13 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", [name if name == "arrays" else extra(name) for name in INPUTS])
+@mostly_on_mpi
 def test_each_kind_of_input(world, kind):
     compare(classifier, lambda model: INPUTS[kind]()(model))
 
 
 @pytest.mark.extra
+@mostly_on_mpi
 def test_dicts_sparse_inputs_and_several_outputs(world):
     def build():
         inputs = {
@@ -152,6 +151,7 @@ def spread(y_true, y_pred):
 
 
 @pytest.mark.extra
+@everywhere
 def test_metrics_are_exact(world):
     def build():
         metrics = keras.metrics
@@ -169,12 +169,14 @@ def test_metrics_are_exact(world):
 
 @pytest.mark.extra
 @pytest.mark.parametrize("loss", ["dice", "mean_with_sample_weight"])
+@mostly_on_mpi
 def test_losses_that_are_no_mean_of_the_rows(world, loss):
     loss = loss if loss == "dice" else keras.losses.BinaryCrossentropy(reduction=loss)
     compare(lambda: classifier(loss=loss), all_three(arrays(sample_weight=WEIGHTS)))
 
 
 @pytest.mark.extra
+@mostly_on_mpi
 def test_masked_sequences_and_an_unbuilt_model(world):
     def build():
         model = keras.Sequential([layers.Embedding(9, 4, mask_zero=True), layers.Dense(9, "softmax")])
@@ -188,6 +190,7 @@ def test_masked_sequences_and_an_unbuilt_model(world):
 
 
 @pytest.mark.extra
+@everywhere
 def test_synchronized_batch_norm_on_uneven_slices(world):
     data = arrays(x=X[:16], y=Y[:16])
     compare(lambda: classifier(hvd.SyncBatchNormalization()), all_three(data), 1e-3)
@@ -195,6 +198,7 @@ def test_synchronized_batch_norm_on_uneven_slices(world):
 
 @pytest.mark.extra
 @pytest.mark.parametrize("options", [{"steps_per_execution": 3}, {"run_eagerly": True}], ids=str)
+@mostly_on_mpi
 def test_ways_to_run_a_step(world, options):
     def use(model):
         return (
@@ -228,11 +232,13 @@ class Pair(keras.Model):
 
 
 @pytest.mark.extra
+@everywhere
 def test_a_custom_step_with_two_optimizers(world):
     compare(Pair, lambda model: model.fit(X[:15], Y[:15], 8, 2, verbose=0).history)
 
 
 @pytest.mark.extra
+@mostly_on_mpi
 def test_a_second_compile_and_mixed_precision(world):
     def build():
         keras.config.set_dtype_policy("mixed_float16")
@@ -251,6 +257,7 @@ def test_a_second_compile_and_mixed_precision(world):
     compare(build, use, 0.02)
 
 
+@everywhere
 def test_validation_scores_the_saved_model_and_only_rank_0_writes(world):
     model = hvd.distribute(classifier(layers.BatchNormalization(momentum=0.5), layers.Dropout(0.5, seed=0)))
     callbacks = [
@@ -268,6 +275,7 @@ def test_validation_scores_the_saved_model_and_only_rank_0_writes(world):
 
 
 @pytest.mark.extra
+@everywhere
 def test_what_one_rank_does_alone(world):
     class Sample(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
@@ -290,6 +298,7 @@ def test_what_one_rank_does_alone(world):
     assert_allclose(model.evaluate(X, Y, verbose=0), hvd.broadcast_object(alone), rtol=1e-5)
 
 
+@mostly_on_mpi
 def test_another_order_on_each_rank_is_refused(world):
     if world.size > 1:
         data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(ROWS, seed=world.rank).batch(BATCH)
@@ -301,6 +310,7 @@ def test_another_order_on_each_rank_is_refused(world):
 
 @pytest.mark.extra
 @pytest.mark.parametrize("lengths", [(11, 4, 6), (9, 0, 0)], ids=str)
+@mostly_on_mpi
 def test_sharded_data_of_unequal_lengths(world, lengths):
     starts = np.cumsum([0, *lengths])
     shards = [np.arange(starts[rank], starts[rank + 1]) for rank in range(world.size)]
@@ -320,6 +330,7 @@ def test_sharded_data_of_unequal_lengths(world, lengths):
     compare(lambda: classifier(metrics=[keras.metrics.AUC(name="auc")]), use, sharded=True)
 
 
+@mostly_on_mpi
 def test_bad_options(world):
     for options, message in [
         ({"staleness": 2}, 'staleness needs strategy="partial"'),
