@@ -23,7 +23,7 @@ test-floor: .venv-floor/.packages
 	.venv-floor/bin/pytest tests/library/test_like_keras.py -m extra
 
 test-extra: setup
-	$(BIN)/pytest -m "extra and not slow" --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest -m "extra and not slow"
 
 test-cluster: setup
 	$(BIN)/pytest -m "cluster and not slow"

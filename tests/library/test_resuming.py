@@ -92,7 +92,7 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
         Path("file").touch()
     with pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
         fit("unbroken", optimizer=keras.optimizers.Adam())
-    with pytest.raises(InputError, match=r"weights/2 was \(64,\), and is now \(64, 2\)"):
+    with pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
         fit("unbroken", build=dense_model)
     with pytest.raises(InputError, match="cannot write to directory file: it is a file"):
         fit("file")
