@@ -48,6 +48,11 @@ class CallbackState:
             if cut and (size := saved.get(name, {}).get("size")) is not None and _size(logger) > size:
                 os.truncate(logger.filename, size)
 
+    def early_stoppers(self) -> list[Any]:
+        """Those that have ended the fit. Of a script's own callbacks, that cannot be told."""
+        stoppers = (each for each in self._named.values() if isinstance(each, keras.callbacks.EarlyStopping))
+        return [each for each in stoppers if each.stopped_epoch]
+
     def begin(self) -> None:
         self._at_first = {name: _numbers(callback) for name, callback in self._named.items()}
 

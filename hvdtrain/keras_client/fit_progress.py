@@ -62,7 +62,7 @@ class FitProgress:
         fit |= {
             "logs": as_json(self.logs if mid_epoch else None),
             "callbacks": callbacks,
-            "rules": self._rules,
+            "rules": stopping_rules(self.callbacks.early_stoppers()) or self._rules,
         }
         updated = () if model.optimizer is None else compat.updated_variables(model.optimizer)
         one_optimizer = len(updated) == len(model.trainable_variables)
