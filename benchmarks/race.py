@@ -23,7 +23,7 @@ RACERS = {
     "fp32": OURS,
     "q2": f"{OURS} -q 2",
     "rotated": f"{OURS} --compression rotated",
-    "partial": f"{OURS} -q 2 --strategy partial --partitions 8 --staleness 2 --stand-in",
+    "partial": f"{OURS} -q 2 --strategy partial --partitions 8 --staleness 2",
     "local": f"{OURS} -q 2 --strategy local",
     "powersgd": "-m benchmarks.peers.race",
 }

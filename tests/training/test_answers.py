@@ -10,6 +10,7 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
+from hvdtrain.checkpoint import Store
 from tests.commands import TINY, hvdtrain
 from tests.data import samples
 from tests.ranks import extra
@@ -116,8 +117,8 @@ def test_freeze_trains_only_the_last_layer(train):
 def test_someone_else_s_recipe_is_not_run_unasked(run, tmp_path):
     theirs, mark = shutil.copytree(run.folder, tmp_path / "theirs"), tmp_path / "ran"
     (tmp_path / "recipe.py").write_text(f"open({str(mark)!r}, 'w').close()\n{Path(TINY).read_text()}")
-    for path in (theirs / "config.json", *theirs.glob("checkpoints/*/manifest.json")):
-        path.write_text(path.read_text().replace(TINY, str(tmp_path / "recipe.py")))
+    store = Store(theirs / "checkpoints")
+    store.amend(store.last().step, {"recipe_reference": f"{tmp_path}/recipe.py:plain"}, None)
     status, output = hvdtrain("evaluate", theirs)
     assert status == 2 and "--recipe" in output and not mark.exists()
     assert hvdtrain("evaluate", theirs, "--recipe", f"{tmp_path}/recipe.py:plain")[0] == 0 and mark.exists()

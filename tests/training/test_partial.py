@@ -14,7 +14,7 @@ RESUMED = {
     "stale": f"noisy {STALE} --optimizer adam",
     "stale-coded": f"noisy {STALE} -q 4",
     "sync": f"noisy {DIGITS} {PARTIAL}",
-    "stand-in": f"noisy {STALE} --optimizer adam --stand-in",
+    "ako": f"noisy {STALE} --optimizer adam --no-stand-in",
     "local": f"noisy {DIGITS} --strategy local --local-steps 3 --outer-momentum 0.3 --optimizer adam -q 2",
 }
 
@@ -53,7 +53,7 @@ def test_nothing_stands_in_where_nothing_is_late(train):
 def test_stand_ins_keep_the_model_closer_to_that_of_allreduce(train):
     late, stood_in = (
         nine_steps(train, f"{PARTIAL} --staleness 2 {flag}").weights() - nine_steps(train).weights()
-        for flag in ("", "--stand-in")
+        for flag in ("--no-stand-in", "")
     )
     assert np.linalg.norm(stood_in) < np.linalg.norm(late) / 2
 
@@ -121,7 +121,8 @@ def test_local_steps_learn_and_the_model_that_met_the_target_is_the_one_saved(tr
 @pytest.mark.extra
 def test_steps_in_flight_do_not_each_halve_the_loss_scale(train):
     def settled(staleness):
-        run = train(f"loud {DIGITS} {PARTIAL} --staleness {staleness} --precision mixed_float16 --epochs 4")
+        flags = f"--no-stand-in --staleness {staleness} --precision mixed_float16 --epochs 4"
+        run = train(f"loud {DIGITS} {PARTIAL} {flags}")
         return Store(run.folder / "checkpoints").last().info["position"]["loss_scale"]
 
     assert 1 < settled(16) == settled(0) < 2**13
