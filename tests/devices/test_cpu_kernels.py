@@ -124,10 +124,13 @@ for channels in (1, 2, 3, 4, 5, 8, 12):
     for strides in ((2, 2), (1, 2)):
         images = np.random.default_rng(0).normal(size=(5, 8, 8, channels)).astype("float32")
         kernel = tf.Variable(tf.ones((1, 1, channels, 8)))
-        with tf.GradientTape() as tape:
-            outputs = keras.ops.conv(images, kernel, strides, "same")
+        def gradient(images):
+            with tf.GradientTape() as tape:
+                outputs = keras.ops.conv(images, kernel, strides, "same")
+            return tape.gradient(outputs, kernel)[0, 0, :, 0]
+        traced = tf.function(gradient, [tf.TensorSpec((None, 8, 8, channels))], autograph=False)
         expected = images[:, :: strides[0], :: strides[1]].sum((0, 1, 2))
-        np.testing.assert_allclose(tape.gradient(outputs, kernel)[0, 0, :, 0], expected, atol=1e-3)
+        np.testing.assert_allclose([gradient(images), traced(images)], [expected] * 2, atol=1e-3)
 """
 
 
