@@ -114,8 +114,8 @@ def _filter_gradient(
 ) -> tf.Tensor:
     strides, sides = options.get("strides", [1]), tf.get_static_value(filter_sizes)
     if sides is None and filter_sizes.op.type == "ShapeN":  # Beside a batch whose size is unknown.
-        sides = filter_sizes.op.inputs[filter_sizes.value_index].shape.as_list()
-        sides = None if None in sides else sides
+        shape = filter_sizes.op.inputs[filter_sizes.value_index].shape
+        sides = shape.as_list() if shape.is_fully_defined() else None
     is_risky = _on_cpu and max(strides) > 1 and sides is not None and max(sides[:-2]) == 1 and sides[-2] % 16
     if is_risky and compat.uses_onednn() and tf.compat.as_str(options["padding"]) != "EXPLICIT":
         input = input[tuple(slice(None, None, stride) for stride in strides)]
