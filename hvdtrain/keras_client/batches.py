@@ -130,9 +130,7 @@ class BatchAgreement:
         )
         self.total = sum(counts)
         if len(set(filter(None, shapes))) == 1:
-            return way, slices.concatenate(
-                [each for each in world.allgather(batch if own else None) if each is not None]
-            )
+            return way, slices.joined([batch if own else None])[0]
         if way != SLICED and world.is_chief and not self._has_warned:
             self._has_warned = True
             log.warning(

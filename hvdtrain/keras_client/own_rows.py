@@ -97,8 +97,7 @@ class Feed:
 def completed(batch: Any) -> Any:
     """A narrow batch with the other ranks' true rows. Collective."""
     rows = slices.own_rows(int(slices.rows_in(batch)))
-    parts = sessions.current().world.allgather(slices.cut(batch, rows) if rows.length else None)
-    return slices.concatenate([each for each in parts if each is not None])
+    return slices.joined([slices.cut(batch, rows) if rows.length else None])[0]
 
 
 @compat.around((Dataset, "shuffle"))
