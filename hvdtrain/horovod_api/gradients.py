@@ -177,19 +177,17 @@ class GradientReducer:
         return results
 
     def _sum_alone(self, gradient: Any, source: Any, name: str) -> Any:
-        lookups = share.plan.row_lookups if (share := shares.current()) else None
-        if (
-            isinstance(gradient, tf.IndexedSlices)
-            and lookups is not None
-            and variable_id(source) not in lookups
-        ):
-            # Every rank has looked up the same rows, as of positions. One machine has each of them once.
-            if share and share.sharded:  # Its batches may be padded to other lengths.
-                return merged(allreduce(gradient, op=Sum, name=name))
-            return tf.IndexedSlices(
-                allreduce(gradient.values, op=Sum, name=name), gradient.indices, gradient.dense_shape
-            )
-        result = allreduce(gradient, op=Sum, name=name)
+        share, engine = shares.current(), sessions.current().replica.engine
+        if not (share and isinstance(gradient, tf.IndexedSlices)):
+            result = allreduce(gradient, op=Sum, name=name)
+        elif has_own_lookups(source):
+            values, indices = engine.allgather(gradient.values), engine.allgather(gradient.indices)
+            result = tf.IndexedSlices(values, indices, gradient.dense_shape)
+        # Every rank has looked up the same rows, as of positions. One machine has each of them once.
+        elif share.sharded:  # Its batches may be padded to other lengths.
+            return merged(allreduce(gradient, op=Sum, name=name))
+        else:
+            return tf.IndexedSlices(engine.allreduce(gradient.values), gradient.indices, gradient.dense_shape)
         # A GPU adds up repeated rows in no fixed order, which would let the replicas drift.
         if isinstance(result, tf.IndexedSlices) and sessions.current().devices.gpu is not None:
             return merged(result)
@@ -228,6 +226,12 @@ def scaled(gradient: Any, factor: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
     return gradient * tf.cast(factor, gradient.dtype)
+
+
+def has_own_lookups(table: Any) -> bool:
+    """Whether a step on a share looks up other rows of this variable on each rank."""
+    share = shares.current()
+    return bool(share and (share.plan.row_lookups is None or variable_id(table) in share.plan.row_lookups))
 
 
 def is_overwritten(variable: Any) -> bool:

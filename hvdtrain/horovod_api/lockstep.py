@@ -6,7 +6,9 @@ words, and in a traced step it runs beside the forward pass. Only if the hashes 
 
 import enum
 import hashlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -86,9 +88,11 @@ class _Arrival(NamedTuple):
 class Lockstep:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._comm = world.comm.Dup() if world.size > 1 else None
+        self._comm: Any = world.comm.Dup() if world.size > 1 else None
         #: The mismatch in which some rank had ended. No later meeting can be held.
         self._final: HvdtrainError | None = None
+        self._unfinished: list[tuple[Future[Meeting], Callable[[], Meeting]]] = []
+        self._finishing = threading.Lock()
 
     def meet(
         self,
@@ -106,27 +110,54 @@ class Lockstep:
         """
         if self._comm is None:
             return Meeting(True, request, clock=clock)
+        self.finish()
+        if self._final and (attendance or place == END):
+            return Meeting(False, present=[self._world.rank])
+        return self._arrive(_Arrival(place, value, attendance, filler), request, clock)()
+
+    def begin(self, place: str, *, request: Request, value: object, clock: float) -> Future[Meeting]:
+        """Arrive, and go on. `finish` ends this meeting, and so does the next."""
+        self.finish()
+        end = self._arrive(_Arrival(place, value, Attendance.REQUIRED, None), request, clock)
+        self._unfinished.append((meeting := Future[Meeting](), end))
+        return meeting
+
+    def finish(self) -> None:
+        with self._finishing:
+            while self._unfinished:
+                meeting, end = self._unfinished.pop()
+                try:
+                    meeting.set_result(end())
+                except BaseException as error:
+                    meeting.set_exception(error)
+                    raise
+
+    def _arrive(self, arrival: _Arrival, request: Request, clock: float) -> Callable[[], Meeting]:
+        """Return a function that waits for the other ranks."""
         if self._final:
-            if attendance or place == END:
-                return Meeting(False, present=[self._world.rank])
             raise self._final
-        hashes, milliseconds = [_hash(place), _hash(repr(value))], round(1000 * clock) * self._world.is_chief
+        world, hashes = self._world, [_hash(arrival.place), _hash(repr(arrival.value))]
+        milliseconds = round(1000 * clock) * world.is_chief
         own = np.array([*hashes, *(each in request for each in Request), milliseconds], np.uint64)
-        total = np.empty_like(own)
-        while True:
-            self._world.sleep_until(self._comm.Iallreduce(own, total))
-            here, same = (total[:2] == own[:2] * np.uint64(self._world.size)).tolist()
-            if here:
-                asked = (each.value for each, count in zip(Request, total[2:-1], strict=True) if count)
-                return Meeting(True, Request(sum(asked)), same, clock=int(total[-1]) / 1000)
-            arrivals = self._world.allgather(_Arrival(place, value, attendance, filler))
-            # In a tie the lowest rank goes on, as it is usually rank 0 that has something to do alone.
-            if not (loosest := max(arrivals, key=lambda each: each.attendance)).attendance:
-                return self._without_the_joined(arrivals)
-            if place == loosest.place:
-                return Meeting(
-                    False, present=[rank for rank, each in enumerate(arrivals) if each.place == place]
-                )
+        sending = self._comm.Iallreduce(own, total := np.empty_like(own))
+
+        def end(sending: Any = sending) -> Meeting:
+            while True:
+                world.sleep_until(sending)
+                here, same = (total[:2] == own[:2] * np.uint64(world.size)).tolist()
+                if here:
+                    asked = (each.value for each, count in zip(Request, total[2:-1], strict=True) if count)
+                    return Meeting(True, Request(sum(asked)), same, clock=int(total[-1]) / 1000)
+                arrivals = world.allgather(arrival)
+                # In a tie the lowest rank goes on, as it is usually rank 0 that has something to do alone.
+                if not (loosest := max(arrivals, key=lambda each: each.attendance)).attendance:
+                    return self._without_the_joined(arrivals)
+                if arrival.place == loosest.place:
+                    present = [rank for rank, each in enumerate(arrivals) if each.place == arrival.place]
+                    return Meeting(False, present=present)
+                sending = self._comm.Iallreduce(own, total)
+
+        return end
 
     @contextmanager
     def before(self, place: str, shape: Any = None, filler: tuple = ()) -> Iterator[None]:

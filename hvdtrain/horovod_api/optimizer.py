@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.horovod_api import keras_2, local_optimizer, session, tape
+from hvdtrain.horovod_api import keras_2, local_optimizer, session, small_tables, tape
 from hvdtrain.horovod_api.arguments import Average, Min, ReduceOp
 from hvdtrain.horovod_api.collectives import allreduce
 from hvdtrain.horovod_api.compression import Compression, Compressor
@@ -182,14 +182,14 @@ class OptimizerExchange:
         def move_weights(gradients: Sequence[Any]) -> None:
             update(optimizer, gradients, variables)
 
-        def update_with(gradients: Sequence[Any]) -> None:
+        def update_with(gradients: Sequence[Any], squares: dict[str, tf.Tensor] | None = None) -> None:
             self._applying = True
             try:
                 move = move_weights
                 if share and share.compiles and not (rule or self.reducer.async_strategy):
                     _build(optimizer, variables)
                     move = tf.function(move, jit_compile=True, autograph=False)
-                with fused(inner) if shares.current() else nullcontext():
+                with fused(inner, squares or {}) if shares.current() else nullcontext():
                     move(gradients)
             finally:
                 self._applying = False
@@ -198,10 +198,9 @@ class OptimizerExchange:
             if rule:
                 local_optimizer.step(rule, inner, self.reducer, gradients, variables, update_with)
             else:
-                sums = self.reducer(gradients, variables)
-                update_with(
-                    _overflowing_as_halves(sums, variables) if share and inner is not optimizer else sums
-                )
+                sums, squares = small_tables.exchange(optimizer, self.reducer, gradients, variables)
+                is_scaled = share and inner is not optimizer
+                update_with(_overflowing_as_halves(sums, variables) if is_scaled else sums, squares)
 
         def step(gradients: Sequence[Any]) -> None:
             reduced = tape.were_reduced(gradients, variables)

@@ -1,7 +1,11 @@
-"""The meeting before a step, at which the ranks make sure that they hold one batch, and pass on requests."""
+"""A step's meeting, at which the ranks make sure that they hold one batch, and pass on requests."""
 
+import enum
 import logging
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -10,94 +14,172 @@ import tensorflow as tf
 from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session as sessions
-from hvdtrain.horovod_api.lockstep import Request
+from hvdtrain.horovod_api.lockstep import Meeting, Request
 from hvdtrain.keras_client import own_rows, slices
+from hvdtrain.keras_client.epochs import Epochs
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.ways import known
 from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel.share import Rows
 from hvdtrain.parallel.tensorflow import compat
 
 log = logging.getLogger(__name__)
 
-#: Under partial exchange, a meeting would wait behind the parts in flight. So few steps have one.
-_STEPS_PER_MEETING = 20
+#: Under `partial` and `local` the ranks may be at different steps, so only one step in so many has a meeting.
+_STEPS_PER_MEETING = 10
 _MISMATCH = (
     "the ranks have different batches, so they cannot share them: {}. Under distribute every rank passes "
     "all of the data, in the same order. If each is meant to have its own, pass sharded=True to distribute"
 )
+_FURTHER_ON = "their first was the same, so the ranks' data differ further on"
 
 
 def mismatch(cause: str) -> Exception:
     return agreed(InputError(_MISMATCH.format(cause)))
 
 
+class Meetings(enum.Enum):
+    """When the ranks meet for the batches that follow a pass's first."""
+
+    #: Before the step, so that rank 0's batch can take the place of one that differs.
+    BEFORE = enum.auto()
+    #: While the step runs.
+    BESIDE = enum.auto()
+    #: Nothing reads a batch's result, so a rank keeps its metrics and predictions to itself until the last.
+    #: Only a training step, which must wait for the gradients anyway, has a meeting beside it.
+    AT_END = enum.auto()
+
+
+def meetings_for(
+    model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: list[Any], *, records: bool
+) -> Meetings:
+    """The latest that will do. `records` says whether each step's logs go into a run folder. Collective."""
+    session, is_async = sessions.current(), kind == "train" and bool(state.options.async_strategy)
+    contents = None if state.options.is_sharded(kind) or epochs.randomness else epochs.contents
+    is_read = records or is_async or any(_reads_batches(each, kind) for each in callbacks)
+    is_read |= not (model.steps_per_execution == 1 and model.built and known.has_stock_objective(model, kind))
+    is_read |= not all(known.is_keras(type(each)) for each in model.metrics)
+    request = Request.MORE if is_read else Request.NONE
+    meeting = session.lockstep.meet(
+        f"the first {kind} batch", request=request, value=(contents, epochs.length)
+    )
+    if contents is None or not meeting.same:
+        return Meetings.BEFORE
+    return Meetings.BESIDE if meeting.requests else Meetings.AT_END
+
+
+def _reads_batches(callback: Any, kind: str) -> bool:
+    saves_by_epoch = type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
+    if saves_by_epoch or isinstance(callback, keras.callbacks.ProgbarLogger):
+        return False
+    hooks = [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
+    hooks += ["on_batch_begin", "on_batch_end"] * (kind == "train")
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for hook in hooks
+    )
+
+
 class BatchAgreement:
     def __init__(self, state: ModelState, kind: str) -> None:
-        self._state, self._kind = state, kind
+        self._state, self._kind, self._trains = state, kind, kind == "train"
         self._rows = tf.Variable([0, 1, 1], trainable=False) if state.options.is_sharded(kind) else None
         self._has_warned = self._differs = self._has_met = False
-        #: Unless None, only the first batch has a meeting, and the others' fingerprints gather here.
-        self.unmet: list[Any] | None = None
+        self._meetings = Meetings.BEFORE
+        #: The meeting that is under way, and a checksum of the batches that have had none.
+        self._pending: Future[Meeting] | None = None
+        self._unmet = 0
         #: The rows of the latest batch, over all ranks, and whether its step's way is to be checked.
         self.total, self.checks = 0, False
 
-    def put_off_meetings(self, does: bool) -> None:
-        self.unmet, self._has_met = [] if does else None, False
+    @contextmanager
+    def one_pass(self, meetings: Meetings) -> Iterator[None]:
+        self._meetings, self._has_met, self._unmet = meetings, False, 0
+        try:
+            yield
+            sessions.current().world.pause_watchdog()
+            self._hear_pending()
+            if not sessions.current().lockstep.meet(f"the last {self._kind} batch", value=self._unmet).same:
+                raise mismatch(_FURTHER_ON)
+        finally:
+            self._meetings, self._pending = Meetings.BEFORE, None
 
-    def meet(self, batch: Any, plan: Plan | None, wants_check: bool) -> Any:
-        """Return the batch that counts."""
-        state, session, began, trains = (
-            self._state,
-            sessions.current(),
-            time.perf_counter(),
-            self._kind == "train",
-        )
-        world, sharded, is_sliced = session.world, self._rows is not None, bool(plan and plan.way == SLICED)
-        feed, is_narrow = state.feed, bool(state.feed and state.feed.is_narrow)
-        is_whole = not (feed and is_narrow) or feed.is_fresh
+    def meet(self, batch: Any, plan: Plan | None, check: Request | None) -> Any:
+        """Return the batch that counts. Where a `check` is due, that is this rank's wish for one."""
+        state, session, began = self._state, sessions.current(), time.perf_counter()
+        world, feed, is_sliced = session.world, state.feed, bool(plan and plan.way == SLICED)
+        is_narrow = bool(feed and feed.is_narrow)
+        is_whole = feed is None or feed.is_fresh or not is_narrow
         if feed:
             feed.is_fresh = False
-        self.checks, state.steps = plan is None and world.size > 1, state.steps + trains
-        skips = (
-            trains and state.options.async_strategy and is_sliced and state.steps % _STEPS_PER_MEETING != 1
-        )
-        if world.size == 1 or (skips and not (sharded or state.randomness or self._differs)):
+        self.checks, state.steps = plan is None and world.size > 1, state.steps + self._trains
+        is_routine = is_sliced and check is None and not self._differs
+        may_skip = self._is_async and is_routine and self._rows is None and not state.randomness
+        if world.size == 1 or (may_skip and state.steps % _STEPS_PER_MEETING != 1):
             return batch
+        value = None if self._rows is not None else self._fingerprint(batch, is_sliced, is_whole)
+        meetings = self._meetings if is_routine and self._has_met else Meetings.BEFORE
+        if meetings is Meetings.AT_END and not self._trains:
+            self._unmet = hash((self._unmet, value))
+            return batch
+        self._hear_pending()
         request = state.asking | (Request.INTERRUPT if world.interrupted else Request.NONE)
-        request |= Request.CHECK if wants_check and world.is_chief else Request.NONE
-        inputs, labels, weights = _unpacked(batch)
-        # Each rank may augment its own rows of the images in its own way, if it uses no others.
-        exact = [
-            x
-            for x in slices.tensors_in(inputs)
-            if not (trains and is_sliced and _may_be_pixels(x) and labels is not None)
-        ]
-        value = (
-            None
-            if sharded
-            else (int(slices.rows_in(batch)), slices.fingerprint([labels, weights, exact] * is_whole))
-        )
-        if self.unmet is not None and self._has_met and not self._differs:
-            self.unmet.append(value)
+        given: dict[str, Any] = {"request": request | (check or Request.NONE), "value": value}
+        # Horovod's ops cannot stop waiting for a rank that the meeting finds to be elsewhere.
+        if meetings is not Meetings.BEFORE and session.replica.engine.name == "mpi":
+            self._pending = session.lockstep.begin(f"a {self._kind} step", clock=state.clock, **given)
             return batch
         self._has_met = True
-        meeting = session.lockstep.meet(
-            f"a {self._kind} step", request=request, value=value, clock=state.clock
-        )
-        state.asked, state.heard_clock = state.asked | meeting.requests, meeting.clock
-        self.checks |= Request.CHECK in meeting.requests
-        if not meeting.same and is_narrow:
+        if self._hear(session.lockstep.meet(f"a {self._kind} step", clock=state.clock, **given)):
+            batch = batch if is_whole or (is_sliced and not self.checks) else own_rows.completed(batch)
+        elif is_narrow:
             raise mismatch("they were equal at first, so one rank has read the data more often")
-        if not meeting.same:
-            batch = self._take_the_chiefs(batch, inputs if labels is None else labels)
-        elif not is_whole and (self.checks or not is_sliced):
-            batch = own_rows.completed(batch)
-        state.meter.wait_seconds += (time.perf_counter() - began) * trains
+        else:
+            batch = self._take_the_chiefs(batch)
+        state.meter.wait_seconds += (time.perf_counter() - began) * self._trains
         return batch
 
-    def _take_the_chiefs(self, batch: Any, labels: Any) -> Any:
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Surrounds the step. Its first wait for the others ends the meeting, as they may be elsewhere."""
+        if self._pending is None or self._is_async:
+            yield
+            return
+        session = sessions.current()
+        session.world.before_waiting = session.lockstep.finish
+        try:
+            yield
+        finally:
+            session.world.before_waiting = None
+            self._hear_pending()  # This raises the meeting's error in place of the graph's.
+
+    @property
+    def _is_async(self) -> bool:
+        return self._trains and bool(self._state.options.async_strategy)
+
+    def _hear(self, meeting: Meeting) -> bool:
+        self._state.asked, self._state.heard_clock = self._state.asked | meeting.requests, meeting.clock
+        self.checks |= Request.CHECK in meeting.requests
+        return meeting.same
+
+    def _hear_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            sessions.current().lockstep.finish()
+            if not self._hear(pending.result()):
+                raise mismatch(_FURTHER_ON)
+
+    def _fingerprint(self, batch: Any, is_sliced: bool, is_whole: bool) -> tuple[Any, ...]:
+        inputs, labels, weights = _unpacked(batch)
+        # Each rank may augment its own rows of the images in its own way, if it uses no others.
+        augments = self._trains and is_sliced and labels is not None
+        exact = [each for each in slices.tensors_in(inputs) if not (augments and _may_be_pixels(each))]
+        return int(slices.rows_in(batch)), slices.fingerprint([labels, weights, exact] * is_whole)
+
+    def _take_the_chiefs(self, batch: Any) -> Any:
+        inputs, labels, _ = _unpacked(batch)
         session, state, self._differs = sessions.current(), self._state, True
-        own = slices.fingerprint(labels), state.randomness, compat.global_seed()
+        own = slices.fingerprint(inputs if labels is None else labels), state.randomness, compat.global_seed()
         marks, causes, seeds = map(set, zip(*session.world.allgather(own), strict=True))
         if len(marks) > 1 and not (state.options.follows_chief or (len(causes) == 1 and state.randomness)):
             if seeds == {None}:

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,6 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import Logs, optimizers_of
 from hvdtrain.horovod_api.lockstep import Attendance, Meeting, Request
 from hvdtrain.horovod_api.optimizer import innermost
-from hvdtrain.keras_client import reductions
-from hvdtrain.keras_client.batches import mismatch
 from hvdtrain.keras_client.callback_state import as_json
 from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
 from hvdtrain.keras_client.fit_identity import FitIdentity
@@ -27,7 +25,7 @@ from hvdtrain.keras_client.fit_progress import FitProgress
 from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, settle_epoch
-from hvdtrain.keras_client.steps import may_keep_results, shared_function
+from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel import balance
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer.client import Evaluated, Position, Snapshot, StepResult
@@ -148,7 +146,10 @@ class FitClient:
         if self.state:
             self.state.mid_epoch = True
         self._callbacks.on_epoch_begin(progress.epoch)
-        with self._with_few_meetings():
+        with ExitStack() as stack:
+            if is_shared := self.state and sessions.is_distributed():
+                function = shared_function(model, self.state, "train")
+                stack.enter_context(function.one_pass(self._data, self._callbacks, records=bool(self._run)))
             for call in self._data.calls():
                 if call.first >= done:
                     yield call
@@ -160,23 +161,10 @@ class FitClient:
                     self._scores.of(progress.logs, 0)
                 else:
                     break
+        if not is_shared:
             self._session.world.pause_watchdog()
             self._session.lockstep.meet("the end of an epoch's steps")
         self._awaits_validation = True
-
-    @contextmanager
-    def _with_few_meetings(self) -> Iterator[None]:
-        """A run folder needs each step's logs and requests. Without one, only gradients need travel."""
-        model, state = self.model, self.state
-        is_free = state and sessions.is_distributed() and not self._run
-        if not (state and is_free and may_keep_results(model, state, "train", self._data, self._callbacks)):
-            yield
-            return
-        with shared_function(model, state, "train").keeping_results() as unmet:
-            yield
-            if not self._session.lockstep.meet("comparing an epoch's batches", value=unmet).same:
-                raise mismatch("their first was the same, so the ranks' data differ further on")
-        reductions.sum_metrics(model)
 
     def step(self, batch: Call) -> StepResult | None:
         model, state, progress, batches = self.model, self.state, self.progress, batch.batches

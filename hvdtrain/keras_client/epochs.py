@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 #: For this long a resume reads the finished epochs' batches again. After that, each epoch is only opened.
 REPLAY_SECONDS = 20.0
 _CALLS_PER_MEETING = 50
+#: About so many values of each array are compared before a pass.
+_COMPARED = 1 << 22
 
 
 class Call(NamedTuple):
@@ -45,8 +48,8 @@ class Epochs:
         self._group = sessions.size() if self._padded and self._padded.options.scale_up and not is_own else 1
         self.feed: Feed | None = getattr(iterator, "feed", None)
         self.randomness: str = getattr(iterator, "randomness", "")
-        #: Whether the data can be read again, and have as many batches as they say.
-        self.repeats: bool = getattr(iterator, "repeats", False)
+        #: Ranks on which this is the same will read the same batches. None where nothing tells.
+        self.contents: tuple[int, ...] | None = getattr(iterator, "contents", None)
         #: Surrounds the reading of a batch, and swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
         self._pass: weakref.ref | None = None
@@ -149,10 +152,20 @@ def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data
     with same_seed if is_unseeded else nullcontext():
         iterator = compat.epochs_of(model, **data)
     iterator.randomness, iterator.feed = _randomness(given), feed
-    is_opaque = isinstance(given, keras.utils.PyDataset | Iterator)
-    is_opaque |= isinstance(given, tf.data.Dataset) and pipelines.runs_python(given)
-    iterator.repeats = bool(iterator.data_adapter.num_batches) and not is_opaque
+    iterator.contents = _contents(given, data) if iterator.data_adapter.num_batches else None
     return iterator
+
+
+def _contents(given: Any, data: dict[str, Any]) -> tuple[int, ...] | None:
+    if isinstance(given, tf.data.Dataset):
+        is_opaque = pipelines.may_be_random(given) or pipelines.runs_python(given)
+        return None if is_opaque else slices.fingerprint(pipelines.order_of(given)[1], _COMPARED)
+    parts = tf.nest.flatten([given, data.get("y"), data.get("sample_weight")])
+    arrays = [np.asarray(each) if hasattr(each, "to_numpy") else each for each in parts if each is not None]
+    is_plain = all(
+        tf.is_tensor(each) or (isinstance(each, np.ndarray) and each.dtype != object) for each in arrays
+    )
+    return slices.fingerprint(arrays, _COMPARED) if is_plain else None
 
 
 def _randomness(data: Any) -> str:
@@ -176,4 +189,5 @@ def _randomness(data: Any) -> str:
 
 def take(batches: Iterator[Any], most: int) -> list[Any]:
     """Raises StopIteration if there is none."""
-    return [next(batches), *itertools.islice(batches, most - 1)]
+    with pipelines.starting_batch_threads():
+        return [next(batches), *itertools.islice(batches, most - 1)]

@@ -1,7 +1,6 @@
 """`evaluate` and `predict`, with each batch shared among the ranks."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,11 +9,11 @@ from hvdtrain.cluster import signals
 from hvdtrain.errors import Interrupted
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
-from hvdtrain.keras_client import reductions, slices
+from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.keras_client.steps import may_keep_results, shared_function
+from hvdtrain.keras_client.steps import OwnRows, shared_function
 from hvdtrain.parallel.tensorflow import compat
 
 #: So many batches' predictions travel together.
@@ -49,17 +48,9 @@ def evaluate(
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
     model.stop_evaluating = False
     callbacks.on_test_begin()
-
-    def run(keeps: bool) -> Any:
-        model.reset_metrics()
-        results = _steps(model, state, "test", epochs, callbacks)
-        if keeps:
-            reductions.sum_metrics(model)
-        return results[-1] if results else {}
-
-    logs = compat.plain_logs(
-        compat.final_logs(model, _with_few_meetings(model, state, "test", epochs, callbacks, run))
-    )
+    model.reset_metrics()
+    results = _steps(model, state, "test", epochs, callbacks)
+    logs = compat.plain_logs(compat.final_logs(model, results[-1] if results else {}))
     callbacks.on_test_end(logs)
     return logs if return_dict else compat.as_results(model, logs)
 
@@ -78,13 +69,11 @@ def predict(
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
     model.stop_predicting = False
     callbacks.on_predict_begin()
-
-    def run(keeps: bool) -> list[Any]:
-        outputs = _steps(model, state, "predict", epochs, callbacks)
-        chunks = (outputs[start : start + _JOINED] for start in range(0, len(outputs), _JOINED))
-        return [each for chunk in chunks for each in slices.joined(chunk)] if keeps else outputs
-
-    outputs = _with_few_meetings(model, state, "predict", epochs, callbacks, run)
+    outputs = _steps(model, state, "predict", epochs, callbacks)
+    kept = [index for index, each in enumerate(outputs) if isinstance(each, OwnRows)]
+    for chunk in (kept[start : start + _JOINED] for start in range(0, len(kept), _JOINED)):
+        for index, whole in zip(chunk, slices.joined([outputs[i].outputs for i in chunk]), strict=True):
+            outputs[index] = whole
     callbacks.on_predict_end()
     return keras.tree.map_structure(lambda *parts: compat.join_predictions(list(parts)), *outputs)
 
@@ -93,7 +82,7 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
     """Return each prediction, or the last logs."""
     results: list[Any] = []
     running, batches = sessions.current().fit_of(model), itertools.count(1)
-    with epochs.reading():
+    with shared_function(model, state, kind).one_pass(epochs, callbacks), epochs.reading():
         for call in epochs.calls():
             if running and running.may_give_up and next(batches) % _BATCHES_PER_MEETING == 0:
                 request = Request.INTERRUPT if signals.is_overdue() else Request.NONE
@@ -109,22 +98,4 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
             getattr(callbacks, f"on_{kind}_batch_end")(call.last, logs)
             if model.stop_evaluating if kind == "test" else model.stop_predicting:
                 break
-    sessions.current().world.pause_watchdog()
     return results
-
-
-def _with_few_meetings(
-    model: keras.Model,
-    state: ModelState,
-    kind: str,
-    epochs: Epochs,
-    callbacks: Any,
-    run: Callable[[bool], Any],
-) -> Any:
-    """Where nothing needs a batch's result, the ranks' results are joined only at the end."""
-    if may_keep_results(model, state, kind, epochs, callbacks):
-        with shared_function(model, state, kind).keeping_results() as unmet:
-            result = run(True)
-            if sessions.current().lockstep.meet(f"the last {kind} batch", value=unmet).same:
-                return result
-    return run(False)

@@ -82,16 +82,15 @@ def joined(own: list[Any]) -> list[Any]:
     return [concatenate([each for each in parts if each is not None]) for parts in batches]
 
 
-def fingerprint(parts: Any) -> tuple[int, ...]:
-    """Of eager tensors, from a sample of their values."""
+def fingerprint(parts: Any, most: int = _SAMPLED) -> tuple[int, ...]:
+    """Of arrays and eager tensors, from a sample of their values."""
 
-    def sample(tensor: tf.Tensor) -> int:
-        if tensor.dtype == tf.string:
-            return zlib.crc32(b"\0".join(np.ravel(tensor.numpy())))
-        flat = np.asarray(tensor).reshape(-1)
-        return zlib.crc32(flat[:: flat.size // _SAMPLED | 1].tobytes(), flat.size)
+    def sample(array: np.ndarray) -> int:
+        values = (array.reshape(-1) if array.flags.c_contiguous else array.flat)[:: array.size // most | 1]
+        return zlib.crc32(b"\0".join(values) if array.dtype == object else values.tobytes(), array.size)
 
-    return tuple(map(sample, tf.nest.flatten(tensors_in(parts), expand_composites=True)))
+    found = [each for each in tf.nest.flatten(parts) if tf.is_tensor(each) or isinstance(each, np.ndarray)]
+    return tuple(sample(np.asarray(each)) for each in tf.nest.flatten(found, expand_composites=True))
 
 
 def tensors_in(structure: Any) -> list[Any]:

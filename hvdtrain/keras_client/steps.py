@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -16,7 +16,7 @@ from hvdtrain.exchange.formats import FP32
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import reductions, slices, xla
-from hvdtrain.keras_client.batches import BatchAgreement
+from hvdtrain.keras_client.batches import BatchAgreement, Meetings, meetings_for
 from hvdtrain.keras_client.epochs import Epochs, take
 from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
@@ -48,30 +48,10 @@ def shared_function(model: keras.Model, state: ModelState, kind: str) -> "Shared
     return kept["shared"]
 
 
-def may_keep_results(
-    model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: keras.callbacks.CallbackList
-) -> bool:
-    """Whether an epoch needs no meetings, as nothing reads a batch's result. Collective."""
-    hooks = [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
-    hooks += ["on_batch_begin", "on_batch_end"] * (kind == "train")
-    watched = any(
-        getattr(getattr(each, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
-        for each in callbacks.callbacks
-        if not isinstance(each, keras.callbacks.ProgbarLogger) and not _saves_by_epoch(each)
-        for hook in hooks
-    )
-    suits = bool(epochs.length and epochs.repeats and model.steps_per_execution == 1 and model.built)
-    suits &= not (watched or state.options.is_sharded(kind) or epochs.randomness)
-    suits &= not (kind == "train" and (model.stop_training or state.options.async_strategy))
-    suits = suits and known.has_stock_objective(model, kind) and known.goes_row_by_row(model)
-    return (
-        sessions.current().lockstep.meet(f"the first {kind} batch", value=(suits, epochs.length)).same
-        and suits
-    )
+class OwnRows(NamedTuple):
+    """This rank's rows of a prediction, or None if it has none."""
 
-
-def _saves_by_epoch(callback: Any) -> bool:
-    return type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
+    outputs: Any
 
 
 class SharedStepFunction:
@@ -89,7 +69,8 @@ class SharedStepFunction:
         self.plan: Plan | None = None
         self._functions: dict[tuple[str, bool], Callable[[Iterator[Any]], Any]] = {}
         self._sync_batch_norm, self._waited, self._took = True, 0.0, 0.0
-        self._steps, self._checked_at, self._check_seconds, self._began = 0, 0, 0.0, time.monotonic()
+        self._steps, self._checked_at, self._due_at = 0, 0, 1
+        self._check_seconds, self._began = 0.0, time.monotonic()
         #: Of the latest call: how long it waited for its data, and the examples that all ranks had.
         self.input_seconds, self.examples = 0.0, 0
 
@@ -102,15 +83,23 @@ class SharedStepFunction:
         return slices.concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
 
     @contextmanager
-    def keeping_results(self) -> Iterator[list[Any]]:
-        """Steps after the first then wait for no rank. Yields the fingerprints yet to be compared."""
-        self._keeps = True
-        self._agreement.put_off_meetings(True)
+    def one_pass(self, epochs: Epochs, callbacks: Any, *, records: bool = False) -> Iterator[None]:
+        """Surrounds an epoch's calls. Within it the metrics may count only this rank's rows."""
+        meetings = meetings_for(
+            self._model, self._state, self._kind, epochs, callbacks.callbacks, records=records
+        )
+        self._keeps = meetings is Meetings.AT_END
         try:
-            yield self._agreement.unmet  # type: ignore[misc]
+            with self._agreement.one_pass(meetings):
+                yield
+            self._stop_keeping()
         finally:
             self._keeps = False
-            self._agreement.put_off_meetings(False)
+
+    def _stop_keeping(self) -> None:
+        if self._keeps and self._kind != "predict":
+            reductions.sum_metrics(self._model)
+        self._keeps = False
 
     def create_variables(self, batch: Any, *, of_the_step: bool) -> None:
         """Choose the way, which builds the model, and perhaps trace the step. It is not run, unless eager."""
@@ -125,7 +114,7 @@ class SharedStepFunction:
     def _take_step(self, batch: Any) -> Any:
         model, state, world = self._model, self._state, sessions.current().world
         self._steps += 1
-        batch = self._agreement.meet(batch, self.plan, self._wants_check())
+        batch = self._agreement.meet(batch, self.plan, self._check_request())
         preparing = (
             state.unchecked
             or not self._functions
@@ -137,17 +126,18 @@ class SharedStepFunction:
                 self._prepare(batch)
                 weights = len(model.weights)
             way, batch = self._agreement.settle(batch, self.plan)
-            if self._agreement.unmet is not None and way != SLICED:  # Then every rank has counted every row.
-                self._agreement.unmet.append(world.rank)
+            if way != SLICED:  # Then every rank counts every row.
+                self._stop_keeping()
             if (way, self._keeps) not in self._functions:
                 self._functions[way, self._keeps] = self._compile(way)
-            result = self._functions[way, self._keeps](iter([batch]))
+            with self._agreement.stepping():
+                result = self._functions[way, self._keeps](iter([batch]))
             if preparing and len(model.weights) != weights and world.size > 1:
                 state.equalize(model)  # The step has created some, each rank its own.
         self.examples += self._agreement.total
         if self._kind == "predict" and way == SLICED:
             own = result if slices.own_rows(self._agreement.total).length else None
-            return own if self._keeps else slices.joined([own])[0]
+            return OwnRows(own) if self._keeps else slices.joined([own])[0]
         return result
 
     def _watch_input(self, seconds: float) -> None:
@@ -161,10 +151,13 @@ class SharedStepFunction:
             )
             feed.obstacle = ""
 
-    def _wants_check(self) -> bool:
-        if not self.plan or self.plan.settled or self._steps < 2 * self._checked_at:
-            return False
-        return self._check_seconds < _FREE_CHECK_SECONDS + _CHECK_SHARE * (time.monotonic() - self._began)
+    def _check_request(self) -> Request | None:
+        """A check is due whenever the steps have doubled. It is made if rank 0 has the time for it."""
+        if not self.plan or self.plan.settled or self._steps < 2 * self._due_at:
+            return None
+        self._due_at = self._steps
+        budget = _FREE_CHECK_SECONDS + _CHECK_SHARE * (time.monotonic() - self._began)
+        return Request.CHECK if self._check_seconds < budget and not sessions.rank() else Request.NONE
 
     def _prepare(self, batch: Any) -> None:
         model, state = self._model, self._state
@@ -187,7 +180,9 @@ class SharedStepFunction:
     def _choose_way(self, batch: Any) -> None:
         model, state, options, earlier = self._model, self._state, self._state.options, self.plan
         world, began = sessions.current().world, time.monotonic()
-        rows = min(world.allgather(int(slices.rows_in(batch))))
+        ids = (math.prod(each.shape) for each in slices.tensors_in(batch) if _may_be_ids(each))
+        own = int(slices.rows_in(batch)), max(ids, default=0)
+        rows, lookups = map(min, zip(*world.allgather(own), strict=True))
         if rows < 2 and (
             earlier or not (known.has_stock_objective(model, self._kind) and known.goes_row_by_row(model))
         ):
@@ -206,7 +201,7 @@ class SharedStepFunction:
         checked_before, self._checked_at = self._checked_at, self._steps or 1
         if earlier and plan.way == earlier.way and plan.shared.keys() == earlier.shared.keys():
             return
-        self.plan = plan
+        self.plan, plan.lookups = plan, lookups
         leaves = (
             each for each in compat.layers_of(model) if len(compat.layers_of(each)) == 1 and each.autocast
         )
@@ -217,43 +212,27 @@ class SharedStepFunction:
         state.ways[self._kind] = plan.way
         state.adopt_optimizers(model, plan.optimizers)
         for_speed = options.wire is None or options.async_strategy or options.scale_up
-        own = rows if self._sharded else rows // world.size
+        own_rows = rows if self._sharded else rows // world.size
         chosen = options.sync_batch_norm
-        self._sync_batch_norm = not (for_speed and own >= _ENOUGH_ROWS) if chosen is None else chosen
+        self._sync_batch_norm = not (for_speed and own_rows >= _ENOUGH_ROWS) if chosen is None else chosen
         if (
             world.is_chief
             and self._trains
             and not earlier
             and not self._sharded
-            and own < FEW_ROWS
+            and own_rows < FEW_ROWS
             and world.size > 3
         ):
             cure = "--scale-up" if sessions.current().script else "scale_up=True"
             log.info(
-                "each rank has only %d of a batch's %d rows. %s gives each a whole batch", own, rows, cure
+                "each rank has only %d of a batch's %d rows. %s gives each a whole batch",
+                own_rows,
+                rows,
+                cure,
             )
         if world.is_chief:
-            self._explain(plan, checked_before if earlier else None)
-
-    def _explain(self, plan: Plan, passed_at: int | None) -> None:
-        step = f"{self._model.name}'s {self._kind} step"
-        if passed_at is not None:
-            log.warning(
-                "part of %s does not go row by row after all, so it is now %s. From its step %d to step %d "
-                "the numbers may have differed from one machine's",
-                *(step, plan.way, passed_at + 1, self._steps - 1),
-            )
-        elif plan.way == WHOLE and self._model.weights:
-            log.warning(
-                "every rank computes all of %s, with no gain in speed: %s. To share it, give the layers "
-                "tensors with a row for each example, or each rank its own data with sharded=True",
-                *(step, plan.reason or "no layer with weights goes row by row"),
-            )
-        elif plan.way == SLICED and plan.reason:
-            log.warning(
-                "the ranks' batches cannot be joined for %s, so results are averaged: %s",
-                step,
-                plan.reason,
+            choice.explain(
+                model, self._kind, plan, range(checked_before + 1, self._steps) if earlier else None
             )
 
     def _compile(self, way: str) -> Callable[[Iterator[Any]], Any]:
@@ -335,3 +314,7 @@ class SharedStepFunction:
             exchange.sink = None
         model.reset_metrics()
         return state.decide(wire)
+
+
+def _may_be_ids(tensor: Any) -> bool:
+    return isinstance(tensor, tf.Tensor) and tensor.shape.rank <= 2

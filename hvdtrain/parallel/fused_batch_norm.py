@@ -84,31 +84,37 @@ def _over_own_rows(images: tf.Tensor, scale: Any, offset: Any, epsilon: float) -
 def _over_all_ranks(
     engine: Engine, images: tf.Tensor, scale: Any, offset: Any, epsilon: float
 ) -> tuple[Any, ...]:
-    """The kernel normalizes with its own rows' statistics, and a scale and offset that make up for that.
+    """The kernel cannot take the other ranks' statistics, so this has a few passes of its own.
 
-    So it runs twice, first for the statistics. The backward pass is the kernel's own, and a correction.
+    They see a line of an image as one row. Over the few channels of a pixel, a sum or a product that
+    broadcasts takes three times as long.
     """
-    ones, count = tf.ones(images.shape[-1]), _count(images)
-    _, own_mean, own_variance = map(
-        tf.stop_gradient, _over_own_rows(tf.stop_gradient(images), ones, ones, epsilon)
-    )
+    shape, channels, count = tf.shape(images), images.shape[-1], _count(images)
+    width = images.shape[2] or shape[2]
+
+    def widened(values: Any) -> tf.Tensor:
+        return tf.tile(values, [width])
+
+    def total(lines: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.reshape(tf.raw_ops.BiasAddGrad(out_backprop=lines), [-1, channels]), 0)
+
+    def affine(lines: tf.Tensor, gain: Any, shift: Any) -> tf.Tensor:
+        return tf.nn.bias_add(lines * widened(gain), widened(shift))
 
     @tf.custom_gradient
-    def with_statistics(x: tf.Tensor) -> tuple[Any, Any]:
-        def gradient(upstream: tf.Tensor, of_mean: tf.Tensor, of_variance: tf.Tensor) -> tf.Tensor:
-            slope = of_variance * (2 / count)
-            return upstream + _affine(x, slope, of_mean / count - slope * own_mean)
+    def own_moments(lines: tf.Tensor) -> tuple[Any, Any]:
+        mean = total(lines) / count
+        spread = total(tf.math.squared_difference(lines, widened(mean)))
+        return (mean, spread), lambda of_mean, of_spread: affine(
+            lines, 2 * of_spread, of_mean / count - 2 * of_spread * mean
+        )
 
-        return (tf.identity(x), tf.identity(own_mean), tf.identity(own_variance)), gradient
+    @tf.custom_gradient
+    def normalized(lines: tf.Tensor, gain: Any, shift: Any) -> tuple[Any, Any]:
+        return affine(lines, gain, shift), lambda up: (up * widened(gain), total(up * lines), total(up))
 
-    images, tracked_mean, tracked_variance = with_statistics(images)
-    _, mean, variance = combine(engine, count, tracked_mean, tracked_variance * count)
+    lines = tf.reshape(tf.cast(images, tf.float32), [-1, width * channels])
+    _, mean, variance = combine(engine, count, *own_moments(lines))
     gain = scale * tf.math.rsqrt(variance + epsilon)
-    adjusted = gain * tf.sqrt(tracked_variance + epsilon), offset + gain * (tracked_mean - mean)
-    return _over_own_rows(images, *adjusted, epsilon)[0], mean, variance
-
-
-def _affine(images: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    """In one pass, where a product and a sum that broadcast take several times as long."""
-    moments = {"mean": tf.zeros_like(scale), "variance": tf.fill(scale.shape, 0.5), "epsilon": 0.5}
-    return tf.raw_ops.FusedBatchNormV3(x=images, scale=scale, offset=offset, is_training=False, **moments)[0]
+    outputs = tf.reshape(normalized(lines, gain, offset - mean * gain), shape)
+    return tf.ensure_shape(tf.cast(outputs, images.dtype), images.shape), mean, variance

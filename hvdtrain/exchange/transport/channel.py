@@ -43,6 +43,9 @@ class Transport(ABC):
     @abstractmethod
     def wait(self, future: Future) -> Any: ...
 
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self.wait(self.start(coroutine))
+
     @abstractmethod
     def post(self, sends: list[Message], receives: list[Message], tag: int) -> Until: ...
 

@@ -1,6 +1,7 @@
-"""The transport over MPI. One thread drives all requests, and sleeps between polls."""
+"""The transport over MPI. A thread drives the requests, until a caller that waits takes over."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,8 @@ from hvdtrain.exchange.transport.channel import Message, Transport, Until
 # socket buffers keep the link busy meanwhile. Once a caller waits, only latency matters.
 BACKGROUND_PAUSE = 1e-3
 WAITING_PAUSE = 5e-5
+# A caller polls for so long before it first sleeps. That covers a small exchange on a near link.
+_SPIN_SECONDS = 3e-4
 # The codecs are bound by memory bandwidth, which a few threads exhaust.
 MOST_WORKERS = 4
 # MPI 3 counts a message's bytes in a C int.
@@ -43,11 +46,11 @@ class MpiTransport(Transport):
         self._requests: list[MPI.Request] = []
         #: For each request, its task, and the peer if it is a receive.
         self._owners: list[tuple[_Task, int | None]] = []
-        self._changed = threading.Condition()
-        self._waiters = 0
+        #: Held by the thread that is driving.
+        self._driving = threading.Lock()
+        self._waiters: set[int] = set()
         self._error: BaseException | None = None
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="hvdtrain-exchange", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="hvdtrain-exchange", daemon=True)
         self._thread.start()
         world.on_shutdown(self._close)
 
@@ -56,13 +59,26 @@ class MpiTransport(Transport):
         self._schedule(task)
         return task.future
 
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        self._ready.append(task := _Task(coroutine))
+        return self.wait(task.future)
+
     def wait(self, future: Future) -> Any:
+        """Handing the work to another thread and back would cost more than a small exchange does."""
+        if self._world.before_waiting:
+            self._world.before_waiting()
         if not future.done():
-            with self._world.waiting(), self._changed:
-                self._waiters += 1
-                self._wake.set()
-                self._changed.wait_for(lambda: self._error or future.done())
-                self._waiters -= 1
+            self._waiters.add(threading.get_ident())
+            try:
+                with self._world.waiting():
+                    began = time.perf_counter()
+                    while not (self._error or future.done()):
+                        if not self._drive() and time.perf_counter() - began > _SPIN_SECONDS:
+                            time.sleep(WAITING_PAUSE)
+            finally:
+                self._waiters.discard(threading.get_ident())
+                if self._ready or self._requests:
+                    self._wake.set()
         if self._error:
             raise self._error
         return future.result()
@@ -88,43 +104,38 @@ class MpiTransport(Transport):
         return job.result()
 
     def _close(self) -> None:
-        self._closed = True
+        self._error = self._error or RuntimeError("the exchange has been shut down")
         self._wake.set()
         self._thread.join()
         if self._workers:
             self._workers.shutdown()
 
-    def _run(self) -> None:
-        failure: BaseException = RuntimeError("the exchange has been shut down")
-        try:
-            while not self._closed:
-                if self._ready:
+    def _work(self) -> None:
+        while not self._error:
+            if self._waiters or not self._drive():
+                self._wake.wait(BACKGROUND_PAUSE if self._requests and not self._waiters else None)
+                self._wake.clear()
+
+    def _drive(self) -> bool:
+        """Advance a task, and poll. Return whether there may be more to do at once."""
+        with self._driving:
+            try:
+                if advances := bool(self._ready):
                     self._advance(self._ready.popleft())
-                else:
-                    self._sleep()
                 self._poll()
-        except BaseException as error:
-            failure = error
-        with self._changed:
-            self._error = failure
-            self._changed.notify_all()
+            except BaseException as error:
+                self._error = error
+        return advances or bool(self._ready)
 
     def _schedule(self, task: _Task) -> None:
         self._ready.append(task)
         self._wake.set()
 
-    def _sleep(self) -> None:
-        pause = WAITING_PAUSE if self._waiters else BACKGROUND_PAUSE
-        self._wake.wait(pause if self._requests else None)
-        self._wake.clear()
-
     def _advance(self, task: _Task) -> None:
         try:
             event = task.coroutine.send(None)
         except StopIteration as end:
-            with self._changed:
-                task.future.set_result(end.value)
-                self._changed.notify_all()
+            task.future.set_result(end.value)
             return
         if isinstance(event, Future):
             event.add_done_callback(lambda _: self._schedule(task))

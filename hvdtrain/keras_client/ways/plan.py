@@ -29,6 +29,8 @@ class Plan:
     #: The ids of the variables that are looked up row by row, or None for all. Their sparse gradients are
     #: joined. Every rank looks up the same rows of the others, so theirs are added.
     row_lookups: set[str] | None = None
+    #: How many rows a batch may look up in a table, by the size of its parts.
+    lookups: int = 0
     #: Sliced, a script's own step: by a log's place, the metric whose result it is, and the place in that.
     results: dict[int, tuple[int, int]] | None = None
     #: The step does more with its gradients than to give them to an optimizer, so the tape exchanges them.

@@ -15,7 +15,7 @@ from hvdtrain.cluster import World
 from hvdtrain.exchange import arrays
 from hvdtrain.exchange.buckets import Exchange, Handle
 from hvdtrain.exchange.formats import WireFormat
-from hvdtrain.exchange.layout import Bucket, Layout
+from hvdtrain.exchange.layout import FEWEST, Bucket, Layout
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.exchange.transport.channel import Channel
 from hvdtrain.parallel.tensorflow.base_engine import Engine, Operation, Reducer
@@ -65,8 +65,7 @@ class MpiEngine(Engine):
 
     def _run(self, collective: Callable[..., Coroutine], shape: Any, *tensors: tf.Tensor) -> tf.Tensor:
         def run(*given: np.ndarray) -> np.ndarray:
-            started = self._transport.start(collective(*(np.asarray(each, order="C") for each in given)))
-            return self._transport.wait(started)
+            return self._transport.run(collective(*(np.asarray(each, order="C") for each in given)))
 
         result = tf.numpy_function(run, tensors, tensors[0].dtype, name="collective")
         result.set_shape(shape)
@@ -86,6 +85,31 @@ class _Reducer(Reducer):
         self._handles: list[Handle] = []
 
     def sum(self, tensors: list[tf.Tensor], uncompressed: Any) -> tuple[list[tf.Tensor], tf.Tensor]:
+        layout = self._layout
+        is_small = len(layout.buckets) == 1 and layout.size < FEWEST
+        flat, finite = (self._at_once if is_small else self._under_backprop)(tensors, uncompressed)
+        flat.set_shape([layout.size])
+        finite.set_shape([])
+        with tf.device("CPU:0"):
+            ranges = zip(layout.offsets, layout.sizes, strict=True)
+            return [tf.slice(flat, [offset], [size]) for offset, size in ranges], finite
+
+    def _at_once(self, tensors: list[tf.Tensor], uncompressed: Any) -> Any:
+        """One op, which copies. For a small model the ops cost more than the exchange."""
+        (bucket,) = self._layout.buckets
+
+        def exchange(source: np.ndarray, plain: np.ndarray) -> tuple[np.ndarray, bool]:
+            sums, finite = self._exchange.finish(
+                [self._exchange.start(bucket, source, uncompressed=bool(plain))]
+            )
+            return sums.copy(), finite
+
+        inputs = [pack(bucket, tensors), uncompressed]
+        return tf.numpy_function(
+            exchange, list(map(tf.stop_gradient, inputs)), [tf.float32, tf.bool], name="sum"
+        )
+
+    def _under_backprop(self, tensors: list[tf.Tensor], uncompressed: Any) -> Any:
         layout, starts = self._layout, []
         for stage in layout.stages():
             # With a resource among its inputs, a start is ordered only against this exchange's own
@@ -98,12 +122,9 @@ class _Reducer(Reducer):
         with tf.device("CPU:0"):
             with tf.control_dependencies(starts[-1:]):
                 flat, finite = on_host(self._finish, [], [tf.float32, tf.bool], "finish")
-            flat.set_shape([layout.size])
-            finite.set_shape([])
             with tf.control_dependencies([finite]):
                 self._token.assign(0.0, read_value=False)  # a later sum in this graph starts after this
-            ranges = zip(layout.offsets, layout.sizes, strict=True)
-            return [tf.slice(flat, [offset], [size]) for offset, size in ranges], finite
+        return flat, finite
 
     def _start(self, stage: list[Bucket], _: tf.Tensor, uncompressed: tf.Tensor, *sources: tf.Tensor) -> None:
         if stage[0].index == 0:

@@ -1,6 +1,9 @@
 """The private names of tf.data: a pipeline's nodes, and how to put them on another input."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -94,3 +97,20 @@ def order_of(dataset: Dataset) -> tuple[list[tuple[int, int]], list[tf.Tensor]]:
     found = list(nodes(dataset))
     seeds = [(int(node._seed), int(node._seed2)) for node in found if kind(node) == "Shuffle"]
     return seeds, [each for node in found if kind(node) == "TensorSlice" for each in node._tensors]
+
+
+@contextmanager
+def starting_batch_threads() -> Iterator[None]:
+    """The threads that a pipeline starts within the block never push another off its core when they wake.
+
+    Where tf.data's tuning thread does that (seen on 2.22), it misses that its iterator is being deleted, and
+    sleeps on. The end of the epoch then waits for it, for up to a minute.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
