@@ -15,9 +15,12 @@ MODELS: dict[str, dict[str, Any]] = {
     "resnet, each rank's statistics": {"sync_batch_norm": False},
     "contrastive": {},
     "dense": {},
+    "dense, with a batch callback": {},
     "dense, evaluating": {},
+    "dense, evaluating with a batch callback": {},
+    "large": {},
 }
-_ROWS = {"photos": 32, "transformer": 128, "resnet": 128, "contrastive": 256, "dense": 32}
+_ROWS = {"photos": 32, "transformer": 128, "resnet": 128, "contrastive": 256, "dense": 32, "large": 32}
 
 
 def write_photos(folder: Path, steps: int) -> None:
@@ -43,7 +46,9 @@ def batches(name: str, count: int, folder: Path) -> Any:
     if kind == "transformer":
         x = y = tf.random.stateless_uniform((rows, 48), (0, 0), 0, 96, tf.int32)
     else:
-        x = tf.random.stateless_normal((rows, 20) if kind == "dense" else (rows, 32, 32, 3), (0, 0))
+        x = tf.random.stateless_normal(
+            (rows, 20) if kind in ("dense", "large") else (rows, 32, 32, 3), (0, 0)
+        )
         y = tf.range(rows) % 10
     return tf.data.Dataset.from_tensors((x, y)).repeat(count)
 
@@ -79,6 +84,8 @@ def build(name: str) -> Any:
     elif kind == "dense":
         model = keras.Sequential([keras.Input((20,)), layers.Dense(64, "relu"), layers.Dense(10)])
         metrics = ["accuracy", "sparse_top_k_categorical_accuracy", "sparse_categorical_crossentropy"]
+    elif kind == "large":  # 100 MB of weights
+        model = keras.Sequential([keras.Input((20,)), *(layers.Dense(2500, "relu") for _ in range(5))])
     elif kind == "transformer":  # The example's blocks.
         x = layers.Embedding(96, 64)(tokens := keras.Input((48,), dtype="int32"))
         for _ in range(2):

@@ -3,12 +3,14 @@
     sudo .venv/bin/python -m benchmarks.scripts [--rate 1gbit] [--round-trip MS] [--rounds 3] [MODEL...]
 
 Each host has one core. In each round every contender is launched once, and trains all the models in turn.
-The table gives medians with their range. The steps that try a step's way are timed apart.
+The table gives medians with their range. The steps that try a step's way are timed apart. The peak memory is
+rank 0's over a launch, so name one model to see its own.
 """
 
 import argparse
 import json
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -27,14 +29,14 @@ WARMUP = 3
 CONTENDERS = {"plain Keras": None, "hvdtrain": None, "Horovod's tape": ("transformer", "resnet")}
 
 
-def median_seconds(run: Any, hook: str) -> float:
+def median_seconds(fit: Any, data: Any) -> float:
     """Of a call's batches."""
     import keras
 
     ends: list[float] = []
     timer = keras.callbacks.Callback()
-    setattr(timer, hook, lambda *_, **__: ends.append(time.perf_counter()))
-    run(timer)
+    timer.on_train_batch_end = lambda *_, **__: ends.append(time.perf_counter())
+    fit(data, verbose=0, callbacks=[timer])
     return float(np.median(np.diff(ends[WARMUP:])))
 
 
@@ -83,26 +85,41 @@ def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
             continue
         if contender == "hvdtrain":
             hvd.distribute(model, **MODELS[name])
-        if name.startswith("dense"):  # A callback would make each batch wait for its logs.
-            method = model.evaluate if "evaluating" in name else partial(model.fit, shuffle=False)
-            seconds = [_seconds(method, data.repeat().take(count)) for count in (3, 3, 3 + 50 * steps)]
-            results[name] = (seconds[2] - seconds[1]) / (50 * steps), 0.0
+        method = model.evaluate if "evaluating" in name else partial(model.fit, shuffle=False)
+        if name.startswith("dense"):
+            count = 100 * steps
+            seconds = [
+                _seconds(method, batches(name, each, folder), "callback" in name)
+                for each in (3, 3, 3 + count)
+            ]
+            results[name] = (seconds[2] - seconds[1]) / count, 0.0
         else:
-            fit = lambda timer: model.fit(data, verbose=0, callbacks=[timer], shuffle=False)  # noqa: B023, E731
-            results[name] = median_seconds(fit, "on_train_batch_end"), sum(trials)
+            results[name] = median_seconds(method, data), sum(trials)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if not launched_rank():
-        (folder / "result.json").write_text(json.dumps(results))
+        (folder / "result.json").write_text(
+            json.dumps({name: (*each, peak) for name, each in results.items()})
+        )
 
 
-def _seconds(method: Any, data: Any) -> float:
-    began = time.perf_counter()
-    method(data, verbose=0)
-    return time.perf_counter() - began
+def _seconds(method: Any, data: Any, is_watched: bool) -> float:
+    """Of one pass. It leaves out the deletion of the iterator, for which plain Keras may wait for seconds."""
+    import keras
+
+    marks: list[float] = []
+    timer, hooks = (
+        keras.callbacks.Callback(),
+        ["on_epoch_begin", "on_epoch_end", "on_test_begin", "on_test_end"],
+    )
+    for hook in hooks + ["on_train_batch_end", "on_test_batch_end"] * is_watched:
+        setattr(timer, hook, lambda *_, **__: marks.append(time.perf_counter()))
+    method(data, verbose=0, callbacks=[timer])
+    return marks[-1] - marks[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=[name for name in MODELS if name != "large"])
     parser.add_argument("--rate", default="1gbit", help="the link's speed, in tc's units")
     parser.add_argument("--round-trip", type=float, metavar="MS")
     parser.add_argument("--rounds", type=int, default=3)
@@ -136,11 +153,12 @@ def main() -> None:
     for (name, contender), results in sorted(
         measured.items(), key=lambda each: flags.models.index(each[0][0])
     ):
-        seconds, trials = zip(*results, strict=True)
-        gains = [plain / own for (plain, _), own in zip(measured[name, "plain Keras"], seconds, strict=True)]
+        seconds, trials, peaks = zip(*results, strict=True)
+        gains = [plain / own for (plain, *_), own in zip(measured[name, "plain Keras"], seconds, strict=True)]
         milliseconds = spread([1000 * each for each in seconds], ".1f")
-        rows.append((name, contender, milliseconds, spread(gains, ".2f"), f"{statistics.median(trials):.1f}"))
-    print(table(["model", "contender", "ms a batch", "times as fast", "trials, s"], rows))
+        costs = (f"{statistics.median(each):.1f}" for each in (trials, peaks))
+        rows.append((name, contender, milliseconds, spread(gains, ".2f"), *costs))
+    print(table(["model", "contender", "ms a batch", "times as fast", "trials, s", "peak MB"], rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What makes a script faster with each rank leaves its numbers as they are."""
 
 import math
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import session
 from hvdtrain.keras_client import slices
+from hvdtrain.keras_client.epochs import take
 from hvdtrain.keras_client.own_rows import Feed
 from tests.library.models import X, Y, assert_matches, dense_model
 from tests.library.test_resuming import At, Crash, crash
@@ -121,24 +123,90 @@ def test_evaluation_and_prediction_batches_wait_for_no_rank(world):
     np.testing.assert_allclose(seen[:3], seen[3:], rtol=1e-5)
 
 
-def test_a_training_step_sends_only_its_gradients_and_unequal_data_are_still_refused(world):
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_training_step_waits_for_no_meeting_before_it(world, watched):
     model, plain, lockstep = hvd.distribute(dense_model()), dense_model(), session.current().lockstep
+    seen = []
+    reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(logs["mae"]))
     for each in (model, plain):
         each.compile(SGD(0.01), "mse", metrics=["mae"])
 
     def meetings(batch):
+        seen.clear()
         with mock.patch.object(lockstep, "meet", wraps=lockstep.meet) as meet:
             ours, theirs = (
-                each.fit(X, Y, batch, verbose=0, shuffle=False).history for each in (model, plain)
+                each.fit(X, Y, batch, verbose=0, shuffle=False, callbacks=[reader] * watched).history
+                for each in (model, plain)
             )
         np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=1e-4)
+        np.testing.assert_allclose(*np.split(np.array(seen), 2), rtol=1e-4)
         return meet.call_count
 
     meetings(23)
     assert meetings(1) == meetings(23)
     assert_matches(model, plain)
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_data_that_differ_only_after_the_first_batch_are_refused(world, method):
+    model, labels = hvd.distribute(dense_model()), Y + np.float32(np.arange(48) == 40)[:, None] * world.rank
+    model.compile(SGD(0.01), "mse")
+    hidden = tf.data.Dataset.range(48).map(lambda row: (tf.gather(X, row), tf.gather(labels, row))).batch(23)
     with pytest.raises(InputError, match="differ further on"):
-        model.fit(X, Y + (np.arange(48) == 40)[:, None] * world.rank, 23, verbose=0, shuffle=False)
+        getattr(model, method)(hidden, verbose=0)
+    with pytest.raises(InputError, match="the ranks have different batches"):
+        getattr(model, method)(X, labels, 23, verbose=0)
+
+
+def test_one_rank_can_stop_a_fit_that_no_callback_watches(world):
+    """As a script's signal handler would."""
+    model = hvd.distribute(dense_model())
+    model.compile(SGD(0.01), "mse")
+
+    def stop(*_, **__):
+        model.stop_training = world.rank == 1
+
+    model.fit(X, Y, 4, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=stop)])
+    assert int(model.optimizer.iterations) == 2
+
+
+def test_an_evaluation_that_changes_its_way_keeps_the_batches_so_far(world):
+    inputs = np.abs(X) * np.where(np.arange(48) < 8, 1, -1)[:, None].astype("float32")
+
+    def results(share):
+        mixing = layers.Lambda(lambda x: x + tf.reduce_min(tf.minimum(x, 0.0)), output_shape=X.shape[1:])
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input(X.shape[1:]), mixing, layers.Dense(512, "tanh"), layers.Dense(Y.shape[1])]
+        model = share(keras.Sequential(stack))
+        model.compile("sgd", "mse", metrics=["mae"])
+        return np.append(model.evaluate(inputs, Y, 8, verbose=0), model.predict(inputs, 8, verbose=0))
+
+    np.testing.assert_allclose(results(hvd.distribute), results(lambda model: model), atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "rmsprop"])
+def test_a_small_table_travels_as_its_sums_where_the_optimizer_allows(world, optimizer):
+    ids, engine = np.random.default_rng(0).integers(0, 5, (48, 6)), session.current().replica.engine
+
+    def fit(share):
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((6,), dtype="int32"), layers.Embedding(5, 4), layers.Flatten()]
+        model = share(keras.Sequential([*stack, layers.Dense(Y.shape[1])]))
+        model.compile(optimizer, "mse")
+        model.fit(ids, Y, 13, 3, verbose=0, shuffle=False)
+        return model
+
+    with mock.patch.object(engine, "allgather", wraps=engine.allgather) as allgather:
+        assert_matches(fit(hvd.distribute), fit(lambda model: model))
+    assert allgather.called == (optimizer == "rmsprop")
+
+
+def test_a_pipeline_s_threads_do_not_push_the_step_off_its_core(world):
+    earlier, batches = set(os.listdir("/proc/self/task")), iter(tf.data.Dataset.range(9).prefetch(1))
+    take(batches, 1)
+    started = set(os.listdir("/proc/self/task")) - earlier
+    assert {os.sched_getscheduler(int(each)) for each in started} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 class Batches(keras.utils.PyDataset):

@@ -170,10 +170,13 @@ def explain(model: keras.Model, kind: str, plan: Plan, unchecked: range | None) 
     """Say what is wrong with a way. If it replaces another, `unchecked` are the steps since its check."""
     step = f"{model.name}'s {kind} step"
     if unchecked is not None:
+        doubt = f". From its step {unchecked.start} to step {unchecked.stop - 1} "
+        doubt += "the numbers may have differed from one machine's"
         log.warning(
-            "part of %s does not go row by row after all, so it is now %s. From its step %d to step %d "
-            "the numbers may have differed from one machine's",
-            *(step, plan.way, unchecked.start, unchecked.stop - 1),
+            "part of %s does not go row by row after all, so it is now %s%s",
+            step,
+            plan.way,
+            doubt * bool(unchecked),
         )
     elif plan.way == WHOLE and model.weights:
         log.warning(
