@@ -65,7 +65,6 @@ _JPEG_EXIF, _ORIENTATION = 0xE1, 0x0112
 #: An orientation's value follows one of these, within so many bytes of a camera's file.
 TURN_MARKS, TURN_BYTES = (b"\x12\x01\x03\x00\x01\x00\x00\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00"), 2048
 USUAL_TONES = Tones()
-_UPRIGHT_EXIF = (b"\x12\x01\x03\x00\x01\x00\x00\x00\x01\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00\x01")
 
 # Pillow warns of an image's size before MAX_PIXELS can refuse it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -161,9 +160,8 @@ def _plain_jpeg_size(data: bytes, turns: bool) -> tuple[int, int] | None:
 
 def _may_be_turned(segment: bytes) -> bool:
     """Tell whether EXIF or XMP holds an orientation other than upright."""
-    tags = sum(segment.count(upright[:8]) for upright in _UPRIGHT_EXIF)
-    if tags:
-        return tags != sum(segment.count(upright) for upright in _UPRIGHT_EXIF)
+    if tags := sum(map(segment.count, TURN_MARKS)):
+        return tags != sum(segment.count(mark + b"\x01") for mark in TURN_MARKS)
     return b"tiff:Orientation" in segment
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.lockstep import Attendance, Request
+from hvdtrain.parallel import share as shares
 
 T = TypeVar("T")
 #: Where the code that is not the script's lies.
@@ -131,8 +132,8 @@ def _meet(what: str, path: str) -> list[int]:
     """Return the ranks that are making this change on this rank's file system."""
     session, systems = sessions.current(), file_systems()
     world, device = session.world, _folder_of(path).stat().st_dev
-    if any(session.models[fit.model].is_running_ahead for fit in session.fits if fit.model in session.models):
-        # The others may be waiting for this rank's next part, and never come. So nobody waits.
+    if shares.current() or any(each.is_stepping or each.is_running_ahead for each in session.models.values()):
+        # The others may be waiting for this rank's gradients, and never come. So nobody waits.
         labels = systems.labels.get(device) or [world.hosts.index(host) for host in world.hosts]
         return [labels.index(labels[world.rank]) if session.script else world.rank]
     # Under `distribute` the script knows its ranks, and may mean each to have a file of its own.

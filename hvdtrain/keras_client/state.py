@@ -73,6 +73,7 @@ class ModelState:
     #: Whether the ranks' weights may differ, as the script has had its turn since the last step.
     unchecked: bool = True
     mid_epoch: bool = False
+    is_stepping: bool = False
     #: True while this rank's own data have ended, and it steps on a batch that does not count.
     exhausted: bool = False
     steps: int = 0

@@ -78,7 +78,8 @@ class SharedStepFunction:
         began, self._state.asked = time.perf_counter(), Request.NONE
         batches = take(iterator, self._model.steps_per_execution)
         self.input_seconds, self.examples = time.perf_counter() - began, 0
-        results = [self._take_step(slices.as_tensors(batch)) for batch in batches]
+        with compat.replaced(self._state, "is_stepping", True):
+            results = [self._take_step(slices.as_tensors(batch)) for batch in batches]
         self._watch_input(time.perf_counter() - began)
         return slices.concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
 

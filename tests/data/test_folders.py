@@ -220,6 +220,13 @@ def test_val_split_does_not_look_at_an_unlabelled_test_set(root):
         opened(root)
 
 
+def test_the_devkit_s_numbers_need_the_devkit_s_order(flat):
+    (flat / "meta_data.txt").unlink()
+    write(flat / "val_10.txt", "n01,4,2\nn02,6,3\n")
+    with pytest.raises(InputError, match="numbers the classes as ImageNet's devkit does"):
+        opened(flat)
+
+
 def test_a_class_cut_at_a_space_gets_a_warning(root, caplog):
     write(root / "meta_data.txt", "ant\tan insect\nbee\ncat sled\n")
     assert opened(root).classes == ("ant", "bee", "cat")

@@ -90,6 +90,14 @@ def test_an_image_in_two_splits_is_refused(tmp_path, table):
         opened(tmp_path)
 
 
+def test_an_image_in_two_map_files_is_refused(tmp_path):
+    images(tmp_path / "images", range(6))
+    write(tmp_path / "train_map.txt", "".join(f".../images/i{n}.png\t{n % 2}\n" for n in range(5)))
+    write(tmp_path / "val_map.txt", "images/i5.png\t1\nimages\\i2.png\t0\n")
+    with pytest.raises(InputError, match=r"val_map.txt, line 2: images/i2.png is a training image too"):
+        opened(tmp_path)
+
+
 def test_labels_that_differ_in_case_are_one_class_and_such_folders_are_refused(tmp_path):
     images(tmp_path / "table/images", range(6))
     write(tmp_path / "table/train.csv", "id,label\ni0,cat\ni1,Cat\ni2,a\ni3,A\n")

@@ -20,7 +20,7 @@ def _block(request, monkeypatch):
 def train_of(root, text):
     for name, _ in WANTED:
         write(root / name, "x")
-    write(root / "val_map.txt", "a/one.jpg\t0\n")
+    write(root / "val_map.txt", "a/other.jpg\t0\n")
     write(root / "train_map.txt", text)
     return listing(opened(root).train, root)
 
@@ -82,8 +82,8 @@ def test_a_validation_label_beyond_the_training_classes_is_named(tmp_path):
 
 def test_dots_follow_the_map_and_other_paths_follow_the_data(tmp_path):
     (tmp_path / "data").mkdir()
-    for split in ("train", "val"):
-        write(tmp_path / f"maps/{split}_map.txt", f".../a.jpg\t0\nb.jpg\t1\n{tmp_path}/c.jpg\t1\n")
+    write(tmp_path / "maps/val_map.txt", "d.jpg\t0\n")
+    write(tmp_path / "maps/train_map.txt", f".../a.jpg\t0\nb.jpg\t1\n{tmp_path}/c.jpg\t1\n")
     data = opened(tmp_path / "data", config_dir=str(tmp_path / "maps"))
     assert listing(data.train, tmp_path) == [("maps/a.jpg", 0), ("data/b.jpg", 1), ("c.jpg", 1)]
     assert data.classes == ("0", "1")
@@ -98,8 +98,8 @@ def test_zip_members_and_plain_files_mix(tmp_path):
     write(tmp_path / "a.jpg", "plain")
     with zipfile.ZipFile(tmp_path / "é.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("é/b.jpg", "packed")
-    for split in ("train", "val"):
-        write(tmp_path / f"{split}_map.txt", "a.jpg\t0\né.zip@\\é\\b.jpg\t0\na.jpg\t0\n")
+    write(tmp_path / "val_map.txt", "d.jpg\t0\n")
+    write(tmp_path / "train_map.txt", "a.jpg\t0\né.zip@\\é\\b.jpg\t0\na.jpg\t0\n")
     assert [opened(tmp_path).train.store.read(row) for row in range(3)] == [b"plain", b"packed", b"plain"]
 
 
@@ -121,10 +121,8 @@ def test_zip_members_read_as_zipfile_reads_them(tmp_path, monkeypatch, zip64_fro
             info = zipfile.ZipInfo(name)
             info.comment, info.extra = b"note", b"\x99\x99\x02\x00ab"
             archive.writestr(info, data, random.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]))
-    for split in ("train", "val"):
-        write(
-            tmp_path / f"{split}_map.txt", "".join(f"a.zip@/{name}\t0\n" for name in [*members, "gone.jpg"])
-        )
+    write(tmp_path / "val_map.txt", "d.jpg\t0\n")
+    write(tmp_path / "train_map.txt", "".join(f"a.zip@/{name}\t0\n" for name in [*members, "gone.jpg"]))
     store = opened(tmp_path).train.store
     assert [store.read(row) for row in range(60)] == list(members.values())
     with pytest.raises(CorruptImage, match="No such file"):

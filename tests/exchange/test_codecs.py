@@ -182,12 +182,12 @@ def compile_in_processes(count, **env):
     return sum(int(job.communicate(timeout=120)[0]) for job in jobs)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_processes_that_start_together_compile_each_kernel_once(tmp_path):
     assert compile_in_processes(3, NUMBA_CACHE_DIR=str(tmp_path)) == 2
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     nowhere = {

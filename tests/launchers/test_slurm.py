@@ -111,6 +111,7 @@ def test_a_script_is_requeued_too(slurm, submit, tmp_path, launcher):
     assert steps(job.run) == list(range(1, 91)) and config(job.run)["hosts"] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_each_task_of_an_array_minds_itself(slurm, tmp_path):
     # Task 1 has the array's own id, and asks to be requeued once.
     program = "from os import getenv as e; "
@@ -196,7 +197,7 @@ def test_missing_data_stops_the_staging(slurm, submit, tmp_path):
     assert f"could not copy DATA_DIR ({tmp_path}/absent)" in job.log()
 
 
-@pytest.mark.parametrize("launcher", ["", "mpirun"], ids=["srun", "mpirun"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_preempted_job_resumes(slurm, submit, launcher):
     job = submit("resnet.sh", *DIGITS, "--epochs", 8, "--checkpoint-every", 7, LAUNCHER=launcher)
     job.wait_for_checkpoint()

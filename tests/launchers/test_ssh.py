@@ -7,6 +7,7 @@ import pytest
 from testbed.hosts import missing, start_hosts
 from tests.launch import ROOT
 from tests.launchers.runs import DIGITS, SMALL_RESNET, config, steps, succeeded, summary, write_images
+from tests.ranks import slow
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(bool(missing()), reason=str(missing()))]
 
@@ -43,6 +44,7 @@ def test_hosts_need_share_neither_the_run_folder_nor_the_datas_path(hosts):
     assert summary(run)["status"] == "complete"
 
 
+@pytest.mark.slow
 def test_saving_and_evaluating_spare_the_link(hosts):
     command = ("cifar-cnn", "--dataset", "digits", "--image-size", 16, "--batch-size", 8, "--max-steps", 10)
     often = ("--checkpoint-every", 1, "--eval-every", 1, "--output-dir", hosts.local / "run")
@@ -66,7 +68,7 @@ def test_a_transfer_that_outlasts_the_stall_timeout_is_no_stall(hosts):
     succeeded(hosts.run("a", "mpirun", "-np", 2, "-H", "a,b", sys.executable, "-c", LONG_SUM, cwd=ROOT))
 
 
-@pytest.mark.parametrize("launcher", ["horovodrun", "horovodrun with comments", "mpirun"])
+@pytest.mark.parametrize("launcher", [slow("horovodrun"), "horovodrun with comments", "mpirun"])
 def test_hostfiles_place_four_ranks_on_each_host(hosts, launcher):
     # Open MPI's file has comments, which Horovod takes only with our patch.
     hostfile = ROOT / "hostfiles" / ("horovodrun" if launcher == "horovodrun" else "openmpi")

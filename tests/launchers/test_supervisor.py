@@ -16,6 +16,7 @@ from testbed.hosts import missing, send, start_hosts, wait_until
 from tests.commands import TINY, Run
 from tests.launch import ROOT
 from tests.launchers.runs import steps, succeeded
+from tests.ranks import slow
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(bool(missing()), reason=str(missing()))]
 COUNTING = (sys.executable, ROOT / "tests/launchers/counting.py")
@@ -96,7 +97,7 @@ def test_it_outlives_a_killed_host_a_cut_link_and_rank_0s_host(hosts, tmp_path):
     assert not list(job.run.glob("checkpoints/*.damaged"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM)])
 def test_a_signal_saves_first(hosts, tmp_path, number):
     job = Supervised(hosts, tmp_path, "-H", "a,b")
     job.saves_on("ab")

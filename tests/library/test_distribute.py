@@ -190,7 +190,7 @@ def test_masked_sequences_and_an_unbuilt_model(world):
 
 
 @pytest.mark.extra
-@everywhere
+@mostly_on_mpi
 def test_synchronized_batch_norm_on_uneven_slices(world):
     data = arrays(x=X[:16], y=Y[:16])
     compare(lambda: classifier(hvd.SyncBatchNormalization()), all_three(data), 1e-3)
@@ -232,7 +232,7 @@ class Pair(keras.Model):
 
 
 @pytest.mark.extra
-@everywhere
+@mostly_on_mpi
 def test_a_custom_step_with_two_optimizers(world):
     compare(Pair, lambda model: model.fit(X[:15], Y[:15], 8, 2, verbose=0).history)
 

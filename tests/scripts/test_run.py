@@ -65,7 +65,7 @@ def test_no_seed_is_needed_and_a_loop_of_its_own_is_named(tmp_path):
     succeeded(done)
     said = done.stdout + done.stderr
     (share,) = re.findall(r"SHARE OF THE LOSS (\S+)", said)
-    assert float(share) < 0.05
+    assert float(share) < 0.05 and (tmp_path / "calls.txt").exists()
     assert said.count("Rank 0's count") == 1
     assert len(re.findall(r"unseeded.py:\d+ updates weights outside fit", said)) == 1
 

@@ -8,7 +8,19 @@ import tensorflow as tf
 
 x = np.random.default_rng().normal(size=(24, 4)).astype("float32")
 y = x[:, :1] * 2
-model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.Dense(1)])
+
+
+class Logging(keras.layers.Layer):
+    """It writes a file inside the step, and on one rank only."""
+
+    def call(self, x):
+        if tf.executing_eagerly() and os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+            with open("calls.txt", "a") as file:
+                file.write("called\n")
+        return x
+
+
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), Logging(), keras.layers.Dense(1)])
 model.compile(keras.optimizers.SGD(0.05), "mse")
 
 

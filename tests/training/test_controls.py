@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.commands import hvdtrain
-from tests.ranks import extra
+from tests.ranks import extra, slow
 
 OPTIMIZERS = ["sgd", "momentum", "Nesterov", "ADAM", "AdamW", "adadelta", "adagrad", "Ftrl", "RMSProp"]
 
@@ -25,7 +25,9 @@ def full(train):
     return train("noisy --epochs 6 -q 1 --timeline trace.json --profile 2:3 --keep-checkpoints 2")
 
 
-@pytest.mark.parametrize("name", [name if name == "momentum" else extra(name) for name in OPTIMIZERS])
+@pytest.mark.parametrize(
+    "name", [{"momentum": str, "adamw": extra, "rmsprop": extra}.get(name, slow)(name) for name in OPTIMIZERS]
+)
 def test_every_optimizer_lowers_the_loss(train, name):
     losses = with_optimizer(train, name).column("train_loss", "epochs")
     assert losses[-1] < 0.8 * losses[0]
@@ -45,7 +47,7 @@ def test_other_arithmetic_follows_float32(train, flags, like, tolerance):
     assert train(f"plain --epochs 4 {flags}").summary["val_loss"] == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_low_bit_codes_with_an_optimizer_that_follows_them_get_a_warning(train, full):
     run = train("plain --optimizer rmsprop -q 1 --max-steps 1")
     assert "1-bit codes may train worse with rmsprop" in run.output
@@ -90,7 +92,7 @@ def test_one_ranks_overflow_skips_the_step_everywhere(train):
         np.testing.assert_equal(new, old)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_run_that_keeps_skipping_fails(train):
     run = train("diverging --epochs 10", status=1)
     assert "the last 20 steps, up to step 22, all had non-finite gradients" in run.output
@@ -126,7 +128,7 @@ def test_tensorboard_reads_the_scalars(train):
     assert [event.step for event in events.Scalars("val/accuracy")] == [7, 14, 21, 28]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_summary_csv_has_a_row_per_run(train):
     runs = {name: with_optimizer(train, name).folder for name in OPTIMIZERS}
     with (runs["sgd"].parent / "all.csv").open() as file:

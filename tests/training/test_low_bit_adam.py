@@ -21,6 +21,7 @@ def begun(train):
         pytest.param("-q 1 --engine horovod", marks=[pytest.mark.horovod, pytest.mark.extra]),
     ],
 )
+@pytest.mark.slow
 def test_it_keeps_up_with_fp32_where_a_block_mixes_large_and_small_gradients(train, flags):
     coded, fp32 = train(f"uneven {ADAM} {flags}"), train(f"uneven {ADAM}")
     assert coded.summary["val_loss"] == pytest.approx(fp32.summary["val_loss"], rel=0.1)
@@ -34,7 +35,7 @@ def test_resuming_is_exact(train, begun):
     assert resumed.summary["weights_sha256"] == unbroken.summary["weights_sha256"]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_wider_code_does_not_take_unsent_directions_for_gradients(train, begun):
     wider, fp32 = (
         train(f"uneven {ADAM} {flags} --max-steps 21", resume=begun).arrays() for flags in ("-q 4", "")

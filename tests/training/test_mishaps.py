@@ -19,6 +19,7 @@ def copy_of(run, folder):
 
 
 @pytest.mark.parametrize("steps", [3, 14])
+@pytest.mark.slow
 def test_a_lost_config_is_written_again(train, tmp_path, steps):
     copy = copy_of(train(f"noisy --max-steps {steps}"), tmp_path)
     (copy.folder / "config.json").write_text('{"reci')
@@ -36,6 +37,7 @@ def test_a_folder_deleted_mid_run_resumes_with_all_its_rows(images, tmp_path):
     assert run.column("step").tolist() == list(range(1, 22))
 
 
+@pytest.mark.slow
 def test_a_rerun_writes_the_summarys_row_once(images, tmp_path):
     table, run = tmp_path / "tables/all.csv", Run(tmp_path / "run")
     command = (
@@ -57,10 +59,12 @@ def test_a_rerun_writes_the_summarys_row_once(images, tmp_path):
     assert [row["steps"] for row in csv.DictReader(table.read_text().splitlines())] == ["14"]
 
 
+@pytest.mark.slow
 def test_after_restart_the_advice_leaves_it_out(train):
     assert "The same command without --restart resumes" in train("signalling --restart", status=75).output
 
 
+@pytest.mark.slow
 def test_a_profile_that_cannot_be_written_costs_a_warning(train, tmp_path):
     copy = copy_of(train("noisy --max-steps 3"), tmp_path)
     (copy.folder / "tensorboard/plugins").touch()

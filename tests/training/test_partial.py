@@ -43,13 +43,13 @@ def test_one_partition_is_allreduce(train, name):
     assert partial.summary["weights_sha256"] == whole.summary["weights_sha256"]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_nothing_stands_in_where_nothing_is_late(train):
     run = nine_steps(train, f"{SAME['adam']} {PARTIAL} --partitions 1 --stand-in")
     assert run.summary["weights_sha256"] == nine_steps(train, SAME["adam"]).summary["weights_sha256"]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_stand_ins_keep_the_model_closer_to_that_of_allreduce(train):
     late, stood_in = (
         nine_steps(train, f"{PARTIAL} --staleness 2 {flag}").weights() - nine_steps(train).weights()
@@ -80,7 +80,7 @@ def test_stop_rules_hold_under_staleness(train, to_target):
     assert train(f"noisy {STALE} --epochs 100000 --time-limit 1").summary["stop_reason"] == "time_limit"
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_late_totals_leave_the_first_rows_empty_and_count_nothing_as_corrupt(stale, to_target):
     assert list(np.isnan(stale.column("loss"))) == [True] * 3 + [False] * 11
     assert to_target.summary["corrupt_images"] == 0
@@ -94,7 +94,7 @@ def test_a_signal_stops_the_run_once(train):
     assert resumed.summary["weights_sha256"] == train(f"unsignalling {flags}").summary["weights_sha256"]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_bad_pass_leaves_no_trace_in_the_model(train):
     run = train(f"stumbling {DIGITS} {PARTIAL} --staleness 2 --max-steps 9")
     assert "step 3 had a non-finite gradient" in run.output
@@ -118,7 +118,7 @@ def test_local_steps_learn_and_the_model_that_met_the_target_is_the_one_saved(tr
     np.testing.assert_array_equal(run.arrays()["model/0"].ravel(), run.arrays("rank-1")["local/anchor/5"])
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_steps_in_flight_do_not_each_halve_the_loss_scale(train):
     def settled(staleness):
         flags = f"--no-stand-in --staleness {staleness} --precision mixed_float16 --epochs 4"

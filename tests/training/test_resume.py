@@ -55,14 +55,14 @@ def test_stopping_mid_epoch_and_at_its_end_changes_nothing(train, name):
 
 
 @pytest.mark.horovod
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_exchanges_really_differ(train):
     summaries = {name: train(f"noisy {flags}").summary for name, flags in EXCHANGES.items()}
     assert len({summary["weights_sha256"] for summary in summaries.values()}) == len(EXCHANGES)
     assert (summaries["horovod"]["engine"], summaries["horovod"]["compression"]) == ("horovod", "q1")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_warm_start_is_exact_and_ends(train):
     # With no corrupt image, which weighs a little otherwise under codes.
     fp32, warm = (train(f"noisy --dataset digits --max-steps 4 {EXCHANGES[name]}") for name in ("fp32", "q1"))

@@ -56,7 +56,7 @@ def test_resuming_on_more_ranks_keeps_the_global_batch_and_the_example(train, be
     np.testing.assert_allclose(moved.weights(), train(SAME["momentum"], ranks=1).weights(), atol=1e-5)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_new_batch_size_sets_another_global_batch(train, begun):
     run = train("plain --batch-size 11 --max-steps 5", ranks=3, resume=begun)
     assert "the global batch was 20, and is now 33" in run.output

@@ -26,24 +26,35 @@ def read(folder: Folder) -> Dataset | None:
     train_map = folder.find_list("train_map.txt", "train_map.csv")
     if train_map is None:
         return None
-    train = _read_map(folder, train_map, MAX_CLASSES)
+    train, trained = _read_map(folder, train_map, MAX_CLASSES)
     classes = _name_classes(train)
     val_map = folder.find_list("val_map.txt", "val_map.csv", "test_map.txt", "test_map.csv")
     val = (
-        _read_map(folder, val_map, len(classes))
+        _read_map(folder, val_map, len(classes), trained)[0]
         if val_map and folder.options.validation
         else train.select(slice(0))
     )
     return Dataset("map files", classes, train, val)
 
 
-def _read_map(folder: Folder, name: str, num_classes: int) -> Examples:
+def _read_map(
+    folder: Folder, name: str, num_classes: int, trained: np.ndarray | None = None
+) -> tuple[Examples, np.ndarray]:
+    """Also return the sorted hashes of the images' paths, which another map may not have among its own."""
     path = folder.watch(name)
     parser = _Parser(folder, name)
     files = FilesBuilder(folder.root)
     directories: dict[str, ZipDirectory] = {}
+    hashes = []
     for first, block in lists.read_blocks(path):
         numbers, images, texts = parser.parse(first, block)
+        hashes.append(own := np.fromiter(map(hash, images), np.int64, len(images)))
+        if (
+            trained is not None
+            and (leaks := trained.take(trained.searchsorted(own), mode="clip") == own).any()
+        ):
+            row = int(leaks.argmax())
+            raise lists.bad_line(path, numbers[row], f"{images[row]} is a training image too")
         labels = {}
         for text in dict.fromkeys(texts):
             label = lists.whole_number(text)
@@ -64,7 +75,7 @@ def _read_map(folder: Folder, name: str, num_classes: int) -> Examples:
         files.extend(images, map(labels.__getitem__, texts), spans)
     if not len(files):
         raise InputError(f"{path} lists no images. Each line should be an image's path, a tab and a label.")
-    return Examples.of(*files.finish())
+    return Examples.of(*files.finish()), np.sort(np.concatenate(hashes))
 
 
 def _by_archive(images: list[str]) -> dict[str, tuple[list[int], list[str]]]:

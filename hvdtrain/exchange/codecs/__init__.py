@@ -3,9 +3,17 @@
 All cut values into blocks and write one record of 32-bit words for each: two float32 of header,
 then the codes. With W words of codes, code `k * W + i` lies at bit `k * bits` of word `i`, so that
 packing is a shift and an OR on whole vectors. A block with a non-finite value has NaN in its header.
+Words have the host's byte order. By format, the header and what a code decodes to:
+
+- 1 bit: the means of the non-negative and of the negative values. The first for 0, the second for 1.
+- rotated: `scale` and a seed. Plus or minus `scale`, then a Hadamard transform and the seed's sign flips.
+- 2 to 16 bits: `base` and `step`. `base + (code >> 1) * step`, negated if `code & 1`.
+- fp16 and bf16: `scale` (1 for bf16) and 0. The 16-bit float times `scale`.
+
+Decoding rounds the product and the sum separately, with no fused multiply-add, so that unlike CPUs agree.
 
 A new codec needs `encode_NAME` and `decode_NAME` in `kernels.py`, which allocate nothing, and the same
-records in `graph_codecs.py`. Add its `WireFormat` to `FORMATS`, to `training/settings.py` and to the
+records in `graph_codecs.py`. Add its `WireFormat` to `FORMATS`, to `trainer/settings.py` and to the
 library's `Compression`. With a `TOLERANCE` in `tests/exchange/samples.py`, the tests of sums cover it.
 """
 
