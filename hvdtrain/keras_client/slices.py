@@ -90,7 +90,12 @@ def fingerprint(parts: Any, most: int = _SAMPLED) -> tuple[int, ...]:
         return zlib.crc32(b"\0".join(values) if array.dtype == object else values.tobytes(), array.size)
 
     found = [each for each in tf.nest.flatten(parts) if tf.is_tensor(each) or isinstance(each, np.ndarray)]
-    return tuple(sample(np.asarray(each)) for each in tf.nest.flatten(found, expand_composites=True))
+    flat = tf.nest.flatten(found, expand_composites=True)
+    return tuple(
+        sample(np.asarray(each))
+        for each in flat
+        if isinstance(each, np.ndarray) or each.dtype.is_numpy_compatible
+    )
 
 
 def tensors_in(structure: Any) -> list[Any]:

@@ -18,22 +18,19 @@ from hvdtrain.horovod_api.lockstep import Request
 from hvdtrain.keras_client import reductions, slices, xla
 from hvdtrain.keras_client.batches import BatchAgreement, Meetings, meetings_for
 from hvdtrain.keras_client.epochs import Epochs, take
+from hvdtrain.keras_client.planner import Planner
 from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.keras_client.ways import choice, draws, known, layers  # noqa: F401
+from hvdtrain.keras_client.ways import draws, known, layers  # noqa: F401
 from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.share import Rows, Share
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer import tuning
-from hvdtrain.trainer.settings import FEW_ROWS, keyword
+from hvdtrain.trainer.settings import keyword
 
 log = logging.getLogger(__name__)
 
-#: The checks after the first may take so many seconds in all, and then this share of the time.
-_FREE_CHECK_SECONDS, _CHECK_SHARE = 2.0, 0.005
-#: With so many rows on each rank, those who have chosen speed get each rank's own batch statistics.
-_ENOUGH_ROWS = 16
 #: The input bounds a step if the wait for it takes this share of so many steps' time, and so many seconds.
 _INPUT_SHARE, _INPUT_STEPS, _INPUT_SECONDS = 0.3, 20, 2.0
 
@@ -59,20 +56,18 @@ class SharedStepFunction:
 
     def __init__(self, model: keras.Model, state: ModelState, kind: str) -> None:
         self._model, self._state, self._kind, self._trains = model, state, kind, kind == "train"
-        self._step, self._synchronous = (
-            getattr(model, f"{kind}_step"),
-            not (self._trains and state.options.async_strategy),
-        )
+        self._step, self._planner = getattr(model, f"{kind}_step"), Planner(model, state, kind)
         self._agreement, self._sharded = BatchAgreement(state, kind), state.options.is_sharded(kind)
         #: Whether this rank keeps its metrics and predictions to itself, for the caller to join.
         self._keeps = False
-        self.plan: Plan | None = None
         self._functions: dict[tuple[str, bool], Callable[[Iterator[Any]], Any]] = {}
-        self._sync_batch_norm, self._waited, self._took = True, 0.0, 0.0
-        self._steps, self._checked_at, self._due_at = 0, 0, 1
-        self._check_seconds, self._began = 0.0, time.monotonic()
+        self._steps, self._waited, self._took = 0, 0.0, 0.0
         #: Of the latest call: how long it waited for its data, and the examples that all ranks had.
         self.input_seconds, self.examples = 0.0, 0
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._planner.plan
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         began, self._state.asked = time.perf_counter(), Request.NONE
@@ -90,6 +85,8 @@ class SharedStepFunction:
             self._model, self._state, self._kind, epochs, callbacks.callbacks, records=records
         )
         self._keeps = meetings is Meetings.AT_END
+        if self._keeps and self._trains and sessions.rank():  # What a callback has left in them counts once.
+            self._model.reset_metrics()
         try:
             with self._agreement.one_pass(meetings):
                 yield
@@ -115,7 +112,7 @@ class SharedStepFunction:
     def _take_step(self, batch: Any) -> Any:
         model, state, world = self._model, self._state, sessions.current().world
         self._steps += 1
-        batch = self._agreement.meet(batch, self.plan, self._check_request())
+        batch = self._agreement.meet(batch, self.plan, self._planner.check_request(self._steps))
         preparing = (
             state.unchecked
             or not self._functions
@@ -152,14 +149,6 @@ class SharedStepFunction:
             )
             feed.obstacle = ""
 
-    def _check_request(self) -> Request | None:
-        """A check is due whenever the steps have doubled. It is made if rank 0 has the time for it."""
-        if not self.plan or self.plan.settled or self._steps < 2 * self._due_at:
-            return None
-        self._due_at = self._steps
-        budget = _FREE_CHECK_SECONDS + _CHECK_SHARE * (time.monotonic() - self._began)
-        return Request.CHECK if self._check_seconds < budget and not sessions.rank() else Request.NONE
-
     def _prepare(self, batch: Any) -> None:
         model, state = self._model, self._state
         if not sessions.is_distributed():
@@ -168,7 +157,8 @@ class SharedStepFunction:
             self._functions.clear()
         if self.plan is None or self._agreement.checks:
             weights = len(model.variables)
-            self._choose_way(batch)
+            if self._planner.choose(batch, self._steps):
+                self._functions.clear()
             if len(model.variables) != weights:
                 state.equalize(model)
         if self._trains and state.options.balance and not state.slices:
@@ -177,64 +167,6 @@ class SharedStepFunction:
             self.plan.slices = state.slices
         if self._trains and state.undecided:
             self._choose_format(batch)
-
-    def _choose_way(self, batch: Any) -> None:
-        model, state, options, earlier = self._model, self._state, self._state.options, self.plan
-        world, began = sessions.current().world, time.monotonic()
-        ids = (math.prod(each.shape) for each in slices.tensors_in(batch) if _may_be_ids(each))
-        own = int(slices.rows_in(batch)), max(ids, default=0)
-        rows, lookups = map(min, zip(*world.allgather(own), strict=True))
-        if rows < 2 and (
-            earlier or not (known.has_stock_objective(model, self._kind) and known.goes_row_by_row(model))
-        ):
-            if not self._sharded:
-                return  # One row shows nothing. Until a larger batch comes, steps run whole.
-            batch = slices.concatenate([batch, batch])
-        plan = choice.choose(
-            model,
-            self._kind,
-            batch,
-            sharded=self._sharded,
-            avoids_joins=not self._synchronous,
-            earlier=earlier,
-        )
-        self._check_seconds += (time.monotonic() - began) * bool(earlier)
-        checked_before, self._checked_at = self._checked_at, self._steps or 1
-        if earlier and plan.way == earlier.way and plan.shared.keys() == earlier.shared.keys():
-            return
-        self.plan, plan.lookups = plan, lookups
-        leaves = (
-            each for each in compat.layers_of(model) if len(compat.layers_of(each)) == 1 and each.autocast
-        )
-        plan.halves = {
-            compat.variable_id(w) for each in leaves if each.compute_dtype == "float16" for w in each.weights
-        }
-        self._functions.clear()
-        state.ways[self._kind] = plan.way
-        state.adopt_optimizers(model, plan.optimizers)
-        for_speed = options.wire is None or options.async_strategy or options.scale_up
-        own_rows = rows if self._sharded else rows // world.size
-        chosen = options.sync_batch_norm
-        self._sync_batch_norm = not (for_speed and own_rows >= _ENOUGH_ROWS) if chosen is None else chosen
-        if (
-            world.is_chief
-            and self._trains
-            and not earlier
-            and not self._sharded
-            and own_rows < FEW_ROWS
-            and world.size > 3
-        ):
-            cure = "--scale-up" if sessions.current().script else "scale_up=True"
-            log.info(
-                "each rank has only %d of a batch's %d rows. %s gives each a whole batch",
-                own_rows,
-                rows,
-                cure,
-            )
-        if world.is_chief:
-            choice.explain(
-                model, self._kind, plan, range(checked_before + 1, self._steps) if earlier else None
-            )
 
     def _compile(self, way: str) -> Callable[[Iterator[Any]], Any]:
         model, kind, step = self._model, self._kind, partial(self._run, way)
@@ -255,7 +187,9 @@ class SharedStepFunction:
         if not sessions.is_distributed():
             return self._step(batch)
         plan = self.plan if self.plan and self.plan.way == way else self._fallback(way)
-        share = Share(1 / sessions.size(), None, plan, self._synchronous, self._sync_batch_norm)
+        share = Share(
+            1 / sessions.size(), None, plan, self._planner.synchronous, self._planner.sync_batch_norm
+        )
         share.key = way if tf.executing_eagerly() else object()
         if way != SLICED:
             with shares.using(share):
@@ -315,7 +249,3 @@ class SharedStepFunction:
             exchange.sink = None
         model.reset_metrics()
         return state.decide(wire)
-
-
-def _may_be_ids(tensor: Any) -> bool:
-    return isinstance(tensor, tf.Tensor) and tensor.shape.rank <= 2

@@ -23,6 +23,8 @@ def misbehave(batch, logs):
             signal.raise_signal(signal.SIGTERM)
         if case == "hang":
             signal.pause()
+        if case == "astray":
+            hvd.barrier()
 
 
 callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=misbehave)]
@@ -33,5 +35,7 @@ model = dense_model(0, keras.layers.BatchNormalization())
 model.compile(
     hvd.DistributedOptimizer(keras.optimizers.SGD(), compression=hvd.Compression.quantized(8)), "mse"
 )
+if case == "astray":
+    hvd.distribute(model).fit(X, Y, 8, verbose=0, callbacks=callbacks)
 model.fit(X[rows], Y[rows], 4, verbose=0, callbacks=callbacks)
 print(f"took {int(model.optimizer.iterations)} steps")

@@ -176,7 +176,7 @@ def test_a_check_that_passed_by_luck_is_taken_back(world):
     """The first batch's rows are all alike, so subtracting their maximum hides nothing."""
     x = np.concatenate([np.ones((8, 5), "float32"), X[:8]])
     model = hvd.distribute(compiled(network(Calling(lambda _, x: x + ops.stop_gradient(ops.max(x, 0))))))
-    with mock.patch.object(logging.getLogger("hvdtrain.keras_client.ways.choice"), "warning") as warning:
+    with mock.patch.object(logging.getLogger("hvdtrain.keras_client.planner"), "warning") as warning:
         model.fit(x, Y[:16], 8, shuffle=False, verbose=0)
     assert session.current().models[model].ways["train"] == "gathered"
     assert warning.call_count == world.is_chief

@@ -33,6 +33,14 @@ def test_a_rank_that_runs_out_of_data_is_named(tmp_path, engine):
     assert "at the end of the script" in result.stderr and "hvd.shard()" in result.stderr
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.extra
+def test_a_rank_that_goes_astray_is_named_though_the_others_have_begun_their_step(tmp_path, engine):
+    result = launch("astray", engine=engine, cwd=tmp_path)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.count("at a train step") == 1 and "barrier" in result.stderr
+
+
 @pytest.mark.extra
 @pytest.mark.parametrize("ranks", [slow(1), 3])
 def test_a_signal_exits_75_and_another_world_size_resumes(tmp_path, ranks):

@@ -201,6 +201,30 @@ def test_a_small_table_travels_as_its_sums_where_the_optimizer_allows(world, opt
     assert allgather.called == (optimizer == "rmsprop")
 
 
+def test_batch_norm_of_images_of_any_size_takes_the_whole_batch_s_statistics(world):
+    images = np.random.default_rng(0).normal(3, size=(14, 3, 5, 2)).astype("float32")
+
+    def fit(share):
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((None, None, 2)), layers.Conv2D(3, 1), layers.BatchNormalization(momentum=0.5)]
+        model = share(keras.Sequential([*stack, layers.ReLU(), layers.GlobalMaxPooling2D(), layers.Dense(2)]))
+        model.compile(SGD(0.05), "mse")
+        for width in (5, 4, 3):
+            model.fit(images[:, :, :width], Y[:14], 13, verbose=0, shuffle=False)
+        return model
+
+    assert_matches(fit(hvd.distribute), fit(lambda model: model))
+
+
+def test_a_data_set_of_ragged_rows(world):
+    rows = tf.data.Dataset.from_tensor_slices((tf.RaggedTensor.from_tensor(X), Y)).batch(13)
+    data, models = rows.map(lambda x, y: (x.to_tensor(shape=(None, 40)), y)), (dense_model(), dense_model())
+    for model in (hvd.distribute(models[0]), models[1]):
+        model.compile(SGD(0.01), "mse")
+        model.fit(data, verbose=0, shuffle=False)
+    assert_matches(*models)
+
+
 def test_a_pipeline_s_threads_do_not_push_the_step_off_its_core(world):
     earlier, batches = set(os.listdir("/proc/self/task")), iter(tf.data.Dataset.range(9).prefetch(1))
     take(batches, 1)

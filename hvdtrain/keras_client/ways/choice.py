@@ -1,6 +1,5 @@
 """Chooses a step's way: from what is known, or else by trials on a few rows of a batch."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +17,6 @@ from hvdtrain.keras_client.ways.plan import GATHERED, SLICED, WHOLE, Plan
 from hvdtrain.keras_client.ways.trial import LayerCall, Trial
 from hvdtrain.parallel.share import Rows
 from hvdtrain.parallel.tensorflow import compat
-
-log = logging.getLogger(__name__)
 
 _TRIAL_ROWS = 7
 #: Gathering is dear if a step joins more bytes than this, and more than its gradient has.
@@ -164,29 +161,3 @@ def _zeros_replaced(model: keras.Model) -> Iterator[None]:
     finally:
         for weight in zeros:
             weight.assign(tf.zeros_like(weight))
-
-
-def explain(model: keras.Model, kind: str, plan: Plan, unchecked: range | None) -> None:
-    """Say what is wrong with a way. If it replaces another, `unchecked` are the steps since its check."""
-    step = f"{model.name}'s {kind} step"
-    if unchecked is not None:
-        doubt = f". From its step {unchecked.start} to step {unchecked.stop - 1} "
-        doubt += "the numbers may have differed from one machine's"
-        log.warning(
-            "part of %s does not go row by row after all, so it is now %s%s",
-            step,
-            plan.way,
-            doubt * bool(unchecked),
-        )
-    elif plan.way == WHOLE and model.weights:
-        log.warning(
-            "every rank computes all of %s, with no gain in speed: %s. To share it, give the layers "
-            "tensors with a row for each example, or each rank its own data with sharded=True",
-            *(step, plan.reason or "no layer with weights goes row by row"),
-        )
-    elif plan.way == SLICED and plan.reason:
-        log.warning(
-            "the ranks' batches cannot be joined for %s, so results are averaged: %s",
-            step,
-            plan.reason,
-        )
