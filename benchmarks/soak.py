@@ -132,7 +132,8 @@ def column(run: Path, name: str) -> np.ndarray:
 
 def weights(run: Path) -> np.ndarray:
     arrays = Store(run / "checkpoints").last().read("shared")
-    return np.concatenate([array.ravel() for name, array in sorted(arrays.items()) if "model/" in name])
+    names = sorted(name for name in arrays if name.startswith(("model/", "weights/")))
+    return np.concatenate([arrays[name].ravel() for name in names])
 
 
 def finish(job: Job) -> None:
@@ -144,13 +145,19 @@ def finish(job: Job) -> None:
     job.ends(0, HANG_SECONDS)
     run, unbroken = job.folder / "run", job.folder / "unbroken"
     job.hosts.run(HEAD, *job.training(last, "--output-dir", unbroken), timeout=3600, check=True)
-    if not np.array_equal(column(run, "step"), column(unbroken, "step")):
-        job.fail("metrics.csv does not hold each step once")
+    if fault := difference(run, unbroken):
+        job.fail(fault)
+
+
+def difference(run: Path, unbroken: Path) -> str | None:
+    if not np.array_equal(steps := column(run, "step"), column(unbroken, "step")):
+        return "metrics.csv does not hold each step once"
     losses = np.abs(column(run, "loss") - column(unbroken, "loss")).max()
     values = np.abs(weights(run) - weights(unbroken)).max()
-    print(f"{last} steps: losses differ from an unbroken run's by {losses:.1e}, weights by {values:.1e}")
-    if not (losses < 1e-3 and values < 1e-3):  # A NaN is neither.
-        job.fail("that is more than rounding")
+    print(
+        f"{len(steps)} steps: losses differ from an unbroken run's by {losses:.1e}, weights by {values:.1e}"
+    )
+    return None if losses < 1e-3 and values < 1e-3 else "that is more than rounding"  # A NaN is not less.
 
 
 def describe(job: Job, faults: list[Fault]) -> None:
