@@ -79,7 +79,7 @@ class SimulatedTransport(Transport):
         self._network = network
         self.messages = self.bytes_sent = self.bytes_between_hosts = self.rounds = 0
 
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future:
+    def start(self, coroutine: Coroutine[Any, Any, Any], *, background: bool = True) -> Future:
         self._network.ready.append(task := _Task(self, coroutine))
         return task.future
 

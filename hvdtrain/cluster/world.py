@@ -42,8 +42,8 @@ class World:
         self.is_chief = self.rank == 0
         #: True on rank 0 while the others wait for its `on_chief`.
         self.is_alone = False
-        #: The exchange calls this before it waits, as the wait may be in vain.
-        self.before_waiting: Callable[[], object] | None = None
+        #: The exchange calls this while it waits, as the others may never come.
+        self.on_long_wait: Callable[[], object] | None = None
         self.host = socket.gethostname()
         self._hooks: list[Callable[[], object]] = []
         if comm is not None:

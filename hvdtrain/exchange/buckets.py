@@ -56,13 +56,16 @@ class Exchange:
         self._written: set[int] = set()
         self._latest: dict[int, Future] = {}
 
-    def start(self, bucket: Bucket, source: np.ndarray, *, uncompressed: bool = False) -> Handle:
+    def start(
+        self, bucket: Bucket, source: np.ndarray, *, uncompressed: bool = False, background: bool = True
+    ) -> Handle:
         """Begin a bucket's sum. `source` is read in the background, and must not change until it is done."""
         if (earlier := self._latest.get(bucket.index)) and not earlier.done():
             self._transport.wait(earlier)  # It is still using this bucket's buffers and residual.
         output = self._output_for(bucket)
         route = self._routes[bucket.index, self._wire if bucket.coded and not uncompressed else FP32]
-        self._latest[bucket.index] = self._transport.start(route.sum(source, self._memory[bucket.span]))
+        work = route.sum(source, self._memory[bucket.span])
+        self._latest[bucket.index] = self._transport.start(work, background=background)
         return Handle(self._transport, self._latest[bucket.index], bucket, output)
 
     def finish(self, handles: Sequence[Handle]) -> Sum:

@@ -141,16 +141,16 @@ class BatchAgreement:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Surrounds the step. Its first wait for the others ends the meeting, as they may be elsewhere."""
+        """Surrounds the step. A long wait for the others ends the meeting, as they may be elsewhere."""
         if self._pending is None or self._is_async:
             yield
             return
         session = sessions.current()
-        session.world.before_waiting = session.lockstep.finish
+        session.world.on_long_wait = session.lockstep.finish
         try:
             yield
         finally:
-            session.world.before_waiting = None
+            session.world.on_long_wait = None
             self._hear_pending()  # This raises the meeting's error in place of the graph's.
 
     @property

@@ -38,13 +38,11 @@ class Transport(ABC):
         return self._tags
 
     @abstractmethod
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future: ...
+    def start(self, coroutine: Coroutine[Any, Any, Any], *, background: bool = True) -> Future:
+        """Without `background`, nothing need happen until the caller waits."""
 
     @abstractmethod
     def wait(self, future: Future) -> Any: ...
-
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return self.wait(self.start(coroutine))
 
     @abstractmethod
     def post(self, sends: list[Message], receives: list[Message], tag: int) -> Until: ...

@@ -20,6 +20,8 @@ BACKGROUND_PAUSE = 1e-3
 WAITING_PAUSE = 5e-5
 # A caller polls for so long before it first sleeps. That covers a small exchange on a near link.
 _SPIN_SECONDS = 3e-4
+# After so long, it makes sure that the others are coming.
+_LONG_SECONDS = 5e-3
 # The codecs are bound by memory bandwidth, which a few threads exhaust.
 MOST_WORKERS = 4
 # MPI 3 counts a message's bytes in a C int.
@@ -54,27 +56,18 @@ class MpiTransport(Transport):
         self._thread.start()
         world.on_shutdown(self._close)
 
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future:
-        task = _Task(coroutine)
-        self._schedule(task)
+    def start(self, coroutine: Coroutine[Any, Any, Any], *, background: bool = True) -> Future:
+        self._ready.append(task := _Task(coroutine))
+        if background:
+            self._wake.set()
         return task.future
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        self._ready.append(task := _Task(coroutine))
-        return self.wait(task.future)
-
     def wait(self, future: Future) -> Any:
-        """Handing the work to another thread and back would cost more than a small exchange does."""
-        if self._world.before_waiting:
-            self._world.before_waiting()
         if not future.done():
             self._waiters.add(threading.get_ident())
             try:
                 with self._world.waiting():
-                    began = time.perf_counter()
-                    while not (self._error or future.done()):
-                        if not self._drive() and time.perf_counter() - began > _SPIN_SECONDS:
-                            time.sleep(WAITING_PAUSE)
+                    self._drive_until(future)
             finally:
                 self._waiters.discard(threading.get_ident())
                 if self._ready or self._requests:
@@ -115,6 +108,15 @@ class MpiTransport(Transport):
             if self._waiters or not self._drive():
                 self._wake.wait(BACKGROUND_PAUSE if self._requests and not self._waiters else None)
                 self._wake.clear()
+
+    def _drive_until(self, future: Future) -> None:
+        """Handing the work to another thread and back would cost more than a small exchange does."""
+        began = time.perf_counter()
+        while not (self._error or future.done()):
+            if not self._drive() and (waited := time.perf_counter() - began) > _SPIN_SECONDS:
+                if waited > _LONG_SECONDS and self._world.on_long_wait:
+                    self._world.on_long_wait()
+                time.sleep(WAITING_PAUSE)
 
     def _drive(self) -> bool:
         """Advance a task, and poll. Return whether there may be more to do at once."""

@@ -65,7 +65,8 @@ class MpiEngine(Engine):
 
     def _run(self, collective: Callable[..., Coroutine], shape: Any, *tensors: tf.Tensor) -> tf.Tensor:
         def run(*given: np.ndarray) -> np.ndarray:
-            return self._transport.run(collective(*(np.asarray(each, order="C") for each in given)))
+            work = collective(*(np.asarray(each, order="C") for each in given))
+            return self._transport.wait(self._transport.start(work, background=False))
 
         result = tf.numpy_function(run, tensors, tensors[0].dtype, name="collective")
         result.set_shape(shape)
@@ -99,9 +100,8 @@ class _Reducer(Reducer):
         (bucket,) = self._layout.buckets
 
         def exchange(source: np.ndarray, plain: np.ndarray) -> tuple[np.ndarray, bool]:
-            sums, finite = self._exchange.finish(
-                [self._exchange.start(bucket, source, uncompressed=bool(plain))]
-            )
+            handle = self._exchange.start(bucket, source, uncompressed=bool(plain), background=False)
+            sums, finite = self._exchange.finish([handle])
             return sums.copy(), finite
 
         inputs = [pack(bucket, tensors), uncompressed]
