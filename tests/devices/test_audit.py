@@ -80,8 +80,8 @@ def test_a_recipes_step(world, name, wire, flags):
 
 
 @on(extra(MPI), extra(HOROVOD))
-@pytest.mark.parametrize("wire", ["q4", slow("none"), slow("q1")])
-def test_the_step_of_fit(world, wire):
+@pytest.mark.parametrize(("wire", "synchronized"), [("q4", True), ("none", False), slow("q1", True)])
+def test_the_step_of_fit(world, wire, synchronized):
     layers = keras.layers
     model = keras.Sequential(
         [
@@ -93,16 +93,14 @@ def test_the_step_of_fit(world, wire):
         ]
     )
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-    hvd.distribute(
-        model, compression=hvd.Compression.none if wire == "none" else hvd.Compression.quantized(int(wire[1]))
-    )
+    hvd.distribute(model, compression=wire, sync_batch_norm=synchronized)
     data = tf.data.Dataset.from_tensors((tf.ones([8, 8, 8, 3]), tf.zeros([8], tf.int32)))
     model.fit(data, verbose=0, shuffle=False)
     model.train_function = None
     with on_a_gpu(), audit.traced_ops() as ops:
         model.fit(data, verbose=0, shuffle=False)
     check(ops)
-    assert {"FusedBatchNormV3", "FusedBatchNormGradV3"} <= {op.type for op in ops}
+    assert ({"FusedBatchNormV3", "FusedBatchNormGradV3"} <= {op.type for op in ops}) != synchronized
     assert "call" not in vars(model.layers[1])
 
 
