@@ -2,13 +2,10 @@
 
 import errno
 import fcntl
-import logging
 import math
 import time
 from pathlib import Path
 from typing import BinaryIO
-
-log = logging.getLogger(__name__)
 
 #: What Lustre, NFS and Cray's DVS answer where they are mounted without locks.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
@@ -17,7 +14,7 @@ _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 def lock(path: Path, timeout: float = math.inf) -> BinaryIO:
     """Return the file, which is locked until it is closed, or raise BlockingIOError.
 
-    Where the file system has no locks, warn and go on: a marker file would outlive a killed job.
+    Where the file system has no locks, go on: a marker file would outlive a killed job.
     """
     file, give_up = path.open("a+b", buffering=0), time.monotonic() + timeout
     while True:
@@ -26,7 +23,6 @@ def lock(path: Path, timeout: float = math.inf) -> BinaryIO:
             return file
         except OSError as error:
             if error.errno in _UNSUPPORTED:
-                log.warning("%s is on a file system without locks: use it in one job at a time", path.parent)
                 return file
             if not isinstance(error, BlockingIOError) or time.monotonic() > give_up:
                 file.close()

@@ -14,6 +14,8 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
+
 from hvdtrain import locks
 from hvdtrain.cluster.supervised import supervision
 from hvdtrain.errors import HvdtrainError
@@ -45,7 +47,7 @@ class Lease:
             self._path.unlink(missing_ok=True)
         # A requeued job can start while its last attempt is still going down.
         self._file = file = locks.lock(self._path, timeout=2)
-        if self._compare(holder) == 0 and self._is_alive_elsewhere(holder):
+        if self._compare(holder) == 0 and self._is_alive(holder):
             self._unlock()
             raise BlockingIOError
         self.scratch.mkdir(parents=True, exist_ok=True)
@@ -86,16 +88,17 @@ class Lease:
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):
-            (self.scratch / _BEAT).write_text(f"{socket.gethostname()} {time.time()}")
+            (self.scratch / _BEAT).write_text(f"{socket.gethostname()} {os.getpid()} {time.time()}")
 
-    def _is_alive_elsewhere(self, holder: str) -> bool:
-        """Lustre's `localflock` grants a lock that another host holds, so watch for that job's heartbeat."""
+    def _is_alive(self, holder: str) -> bool:
+        """A file system may have no locks, or grant one that another host holds. The heartbeat tells."""
 
         def beat() -> str:
             return (self._checkpoints / f"{_PREFIX}{holder}" / _BEAT).read_text(errors="replace")
 
         with contextlib.suppress(OSError):
-            if (first := beat()).partition(" ")[0] != socket.gethostname():
+            host, pid, *_ = *(first := beat()).split(" "), ""
+            if host != socket.gethostname() or (pid.isdecimal() and psutil.pid_exists(int(pid))):
                 for _ in range(25):
                     time.sleep(BEAT_SECONDS / 10)
                     if beat() != first:

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.checkpoint.files import write_json
@@ -36,6 +34,7 @@ def main(argv: list[str]) -> int:
 
 
 def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
+    from hvdtrain.data.subsets import numbered_as
     from hvdtrain.recipe_client.plan import open_data
     from hvdtrain.reporting import classes
     from hvdtrain.reporting.terminal import as_text
@@ -47,7 +46,7 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
     else:
         dataset = open_data(world, replace(run.settings, **given))
     with world.raise_together():
-        dataset = _numbered_as(run.classes, dataset).toned(run.tones)
+        dataset = numbered_as(run.classes, dataset).toned(run.tones)
     load_tensorflow(world)
     from hvdtrain.recipe_client.evaluation import Evaluator
 
@@ -78,7 +77,7 @@ def _other_data(world: cluster.World, run: "StoredRun", given: dict[str, Any]) -
     from hvdtrain.data import open_dataset
     from hvdtrain.data.subsets import narrow
 
-    data, stored = open_dataset(world, **given, needs_validation=False), run.settings
+    data, stored = open_dataset(world, **given, scoring=True), run.settings
     with world.raise_together():
         if stored.num_classes and stored.num_classes < len(data.classes):
             data = narrow(data, stored.num_classes, None)
@@ -88,22 +87,3 @@ def _other_data(world: cluster.World, run: "StoredRun", given: dict[str, Any]) -
             if own.fingerprint == run.checkpoint.info["data"]["fingerprint"]:
                 return own
     return data if len(data.val) else replace(data, val=data.train)
-
-
-def _numbered_as(trained: list[str], data: "Dataset") -> "Dataset":
-    """Folders put the class 10 before 2, and a table or an array puts it after."""
-    given, labels = list(data.classes), {name: label for label, name in enumerate(trained)}
-    if given != trained and set(given) <= set(labels):
-        relabelled = np.array([labels[name] for name in given], np.int32)[data.val.labels]
-        return replace(data, val=replace(data.val, labels=relabelled))
-    if len(trained) != len(given):
-        unknown = next(name for name in given if name not in labels)
-        raise InputError(
-            f"the run has {len(trained)} classes, but this data has {len(given)}, and {unknown!r} is none "
-            "of the run's"
-        )
-    for label, (ours, theirs) in enumerate(zip(trained, given, strict=True)):
-        # Map files and TFRecords number their classes and have no names to compare.
-        if ours != theirs and not (ours.isdigit() or theirs.isdigit()):
-            raise InputError(f"class {label} is {ours!r} in the run, but {theirs!r} in this data")
-    return data

@@ -34,7 +34,7 @@ def open_dataset(
     image_column: str | None = None,
     label_column: str | None = None,
     image_size: int = 32,
-    needs_validation: bool = True,
+    scoring: bool = False,
 ) -> Dataset:
     """Return the same data set on every rank, or raise the same `InputError`. Collective."""
     with world.raise_together():
@@ -54,10 +54,11 @@ def open_dataset(
             archive = fetch_cifar10(bar=False)
         data = open_path(world, str(archive), Options())
     else:
-        data = open_path(world, data_dir, Options(config_dir, image_column, label_column, not val_split))
+        options = Options(config_dir, image_column, label_column, not val_split, scoring)
+        data = open_path(world, data_dir, options)
     with world.raise_together():
         narrowed = narrow(data, num_classes, val_split)
-        if needs_validation and not len(narrowed.val):
+        if not (scoring or len(narrowed.val)):
             among = " among those classes" if len(data.val) else ""
             advice = "Add them, or hold some of the training images out with --val-split 0.1."
             notes = data.notes[-_MOST_NOTES:]

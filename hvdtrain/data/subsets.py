@@ -1,4 +1,4 @@
-"""`--num-classes` and `--val-split`: the same choice of examples for every format."""
+"""The same for every format: `--num-classes`, `--val-split`, and matching the classes with a run's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hvdtrain.data.index import Dataset
+from hvdtrain.data.readers.class_list import folded
 from hvdtrain.errors import InputError
 
 
@@ -48,3 +49,23 @@ def _hold_out(data: Dataset, share: float) -> Dataset:
             "class keeps at least one for training. Give a larger share, or add a val/ folder."
         )
     return replace(data, train=data.train.select(~held_out), val=data.train.select(held_out))
+
+
+def numbered_as(trained: list[str], data: Dataset) -> Dataset:
+    """Give the validation images a run's labels: by their classes' names, or else by their numbers."""
+    given, exact = data.classes, {name: label for label, name in enumerate(trained)}
+    spellings = {folded(name): label for name, label in exact.items()}
+    labels = np.array([exact.get(name, spellings.get(folded(name), -1)) for name in given], np.int32)
+    if labels.min() < 0:
+        pairs = zip(trained, given, strict=False)
+        # Map files and TFRecords number their classes, and may have no names to compare.
+        if len(given) == len(trained) and all(a == b or a.isdecimal() or b.isdecimal() for a, b in pairs):
+            return data
+        if labels.max() < 0 and "0" in given and set(given) <= set(map(str, range(len(trained)))):
+            labels = np.array(list(map(int, given)), np.int32)
+    if len(unknown := data.val.labels[labels[data.val.labels] < 0]):
+        raise InputError(
+            f"the run has {len(trained)} classes, this data has {len(given)}, and {given[unknown[0]]!r} is "
+            f"none of the run's: {', '.join(trained[:10])}{', ...' * (len(trained) > 10)}"
+        )
+    return replace(data, val=replace(data.val, labels=labels[data.val.labels]))

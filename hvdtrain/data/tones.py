@@ -11,7 +11,9 @@ from PIL import Image
 #: The values that stand for white in cameras' and programs' files.
 _WHOLE_RANGES, _FLOAT_RANGES = (2, 2**8, 2**10, 2**12, 2**14, 2**16), (1, 2**8, 2**10, 2**12, 2**14, 2**16)
 #: This share of the values may lie outside the scale at each end, as hot pixels do.
-_OUTLIERS, _SAMPLED = 1e-3, 20_000
+OUTLIERS, _SAMPLED = 1e-3, 20_000
+#: Lighter ink than this needs a black ground.
+WHITE_INK = 200
 
 
 class Tones(NamedTuple):
@@ -66,7 +68,7 @@ def choose(images: Iterable[tuple[Image.Image, bytes]]) -> Tones:
                 inks += [np.average(grey, weights=alpha)] if alpha.min() < 255 and alpha.any() else []
             turns |= image.format in ("JPEG", "MPO") and image.getexif().get(0x0112, 1) != 1
     scale = _scale_of(np.concatenate(values)) if values else Tones()[:2]
-    return Tones(*scale, ground=0 if inks and np.mean(inks) > 200 else 255, turns=turns)
+    return Tones(*scale, ground=0 if inks and np.mean(inks) > WHITE_INK else 255, turns=turns)
 
 
 def _scale_of(values: np.ndarray) -> tuple[float, float]:
@@ -74,7 +76,7 @@ def _scale_of(values: np.ndarray) -> tuple[float, float]:
     ranges, values = _FLOAT_RANGES if values.dtype.kind == "f" else _WHOLE_RANGES, values[np.isfinite(values)]
     if not len(values := values[values != 0]):  # A dark ground would hide a few bright spots.
         return Tones()[:2]
-    low, high = np.quantile(values.astype(np.float64), [_OUTLIERS, 1 - _OUTLIERS]).tolist()
+    low, high = np.quantile(values.astype(np.float64), [OUTLIERS, 1 - OUTLIERS]).tolist()
     usual = next((each for each in ranges if high <= (each * 1.01 if each == 1 else each - 1)), None)
     if usual and high > usual / 16 and low > -usual / 100:
         return 0, usual

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 #: For this long a resume reads the finished epochs' batches again. After that, each epoch is only opened.
 REPLAY_SECONDS = 20.0
+#: A stream that `steps_per_epoch` cuts has no other way to its place. A requeued job must still get to train.
+STREAM_REPLAY_SECONDS = 1800.0
 _CALLS_PER_MEETING = 50
 #: About so many values of each array are compared before a pass.
 _COMPARED = 1 << 22
@@ -85,7 +87,9 @@ class Epochs:
     def replay(self, epochs: int) -> Any:
         """Run through finished epochs, so that shuffles and streams go on as they would. Return a batch."""
         session, sample, reading = sessions.current(), None, True
-        deadline, numbers = time.monotonic() + REPLAY_SECONDS, itertools.count(1)
+        is_cut = self._iterator.steps_per_epoch not in (None, self._iterator.data_adapter.num_batches)
+        deadline = time.monotonic() + (STREAM_REPLAY_SECONDS if is_cut else REPLAY_SECONDS)
+        numbers = itertools.count(1)
         with session.world.long_phase("reading the finished epochs' data"):
             for _ in range(epochs):
                 for call in self.calls():
@@ -99,7 +103,7 @@ class Epochs:
                     if reading and next(numbers) % _CALLS_PER_MEETING == 0:
                         stop = Request.STOP if time.monotonic() > deadline else Request.NONE
                         reading = not session.lockstep.meet("reading data again", request=stop).requests
-        if not reading and self._iterator.steps_per_epoch and session.world.is_chief:
+        if not reading and is_cut and session.world.is_chief:
             log.warning("the data take too long to read again, so they go on from an earlier place")
         return sample
 

@@ -70,16 +70,20 @@ def test_a_deleted_folder_is_made_again_and_locked(claim, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
-def test_without_locks_a_killed_jobs_folder_opens_with_a_warning(
-    claim, tmp_path, monkeypatch, caplog, number
+def test_without_locks_a_live_job_keeps_its_folder_and_a_killed_one_s_opens(
+    claim, tmp_path, monkeypatch, number
 ):
     def refuse(*_):
         raise OSError(number, "no locks here")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    save(claim(1, "killed"), 1)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
+    first = claim(1, "killed")
+    with pytest.raises(InputError, match="another job is using"):
+        claim(1, "next")
+    save(first, 1)
+    monkeypatch.setattr(lease.Lease, "_beat", lambda self: None)
     assert claim(1, "next").last().step == 1
-    assert "file system without locks" in caplog.text
     with lock(tmp_path / "kernels.lock"), lock(tmp_path / "kernels.lock", timeout=0):
         pass
 

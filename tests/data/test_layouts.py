@@ -2,10 +2,12 @@
 
 import gzip
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from hvdtrain.data.subsets import numbered_as
 from hvdtrain.errors import InputError
 from tests.data.samples import encoded, listing, opened, picture, write, write_idx, write_shard
 
@@ -179,3 +181,79 @@ def test_any_flipped_bit_and_a_missing_shard_are_refused(tmp_path):
     path.rename(tmp_path / "train-00000-of-00008").write_bytes(good)
     with pytest.raises(InputError, match="only 1 of 8 train shards"):
         opened(tmp_path, val_split=0.5)
+
+
+@pytest.mark.parametrize("top", ["", "train/"])
+def test_a_table_that_contradicts_the_folders_is_never_passed_over(tmp_path, table, top):
+    for site, numbers in (("north", range(6)), ("south", range(6, 12))):
+        images(tmp_path / f"{top}{site}", numbers)
+    table(tmp_path / "about.csv", ["file", "label"], [(f"i{n}.png", n // 6) for n in range(12)])
+    assert opened(tmp_path, val_split=0.5).classes == ("north", "south")
+    table(tmp_path / "about.csv", ["file", "label"], [(f"i{n}.png", NAMES[n % 3]) for n in range(12)])
+    with pytest.raises(InputError, match=r"The folders in .* and the labels in .*about.csv sort"):
+        opened(tmp_path, val_split=0.5)
+    table(tmp_path / "about.csv", ["file", "dx", "age"], [(f"i{n}.png", NAMES[n % 3], n) for n in range(12)])
+    assert "about.csv is not used" in opened(tmp_path, val_split=0.5).notes[0]
+    assert counts(opened(tmp_path, val_split=0.5, label_column="dx")) == (NAMES, [2] * 3, [2] * 3)
+
+
+@pytest.mark.parametrize("places", [("train/part_1", "train/part_2"), ("scans", "scans")])
+def test_folders_that_cannot_be_classes_leave_it_to_the_table(tmp_path, table, places):
+    for place, numbers in zip(places, (range(3), range(3, 6)), strict=True):
+        images(tmp_path / place, numbers)
+    table(tmp_path / "train.csv", ["id", "label"], [(f"i{n}", NAMES[n % 3]) for n in range(6)])
+    assert counts(opened(tmp_path, val_split=0.5)) == (NAMES, [1] * 3, [1] * 3)
+
+
+def test_a_column_of_splits_beside_class_folders_is_kept(tmp_path, table):
+    rows = [(f"{NAMES[n % 3]}/i{n}.png", NAMES[n % 3], "train" if n < 6 else "test") for n in range(9)]
+    for name, *_ in rows:
+        write(tmp_path / name, "x")
+    table(tmp_path / "about.csv", ["file", "label", "split"], rows)
+    assert counts(opened(tmp_path)) == (NAMES, [2] * 3, [1] * 3)
+
+
+def held_out_alone(root, layout):
+    """Three images, of a mole, a wart and a wart, with no training set."""
+    names, labels = ["Mole", "Wart", "Wart"], [0, 2, 2]
+    for n, name in enumerate(names):
+        write(root / {"folders": f"test/{name}", "table": "test"}.get(layout, "all") / f"i{n}.png", "x")
+    if layout == "table":
+        write(root / "test.csv", "id,label\n" + "".join(f"i{n},{name}\n" for n, name in enumerate(names)))
+    elif layout == "map":
+        write(root / "val_map.txt", "".join(f"all/i{n}.png\t{label}\n" for n, label in enumerate(labels)))
+    elif layout == "shards":
+        write_shard(root / "validation-00000-of-00001", [(label, b"x", NAMES[label]) for label in labels])
+    elif layout == "npz":
+        np.savez(root := root / "held.npz", x_test=np.full((3, 4, 4), 9, np.uint8), y_test=labels)
+    return root
+
+
+@pytest.mark.parametrize("layout", ["folders", "table", "map", "shards", "npz"])
+def test_a_set_that_is_only_scored_needs_no_training_images(tmp_path, layout):
+    data = opened(root := held_out_alone(tmp_path, layout), scoring=True)
+    assert not len(data.val)
+    assert numbered_as(list(NAMES), replace(data, val=data.train)).val.labels.tolist() == [0, 2, 2]
+    with pytest.raises(InputError):
+        opened(root, val_split=0.5)
+
+
+def test_one_class_is_scored_and_an_unknown_one_is_named(tmp_path):
+    images(tmp_path / "scar", range(2))
+    data = opened(tmp_path, scoring=True)
+    data = replace(data, val=data.train)
+    assert numbered_as(list(NAMES), data).val.labels.tolist() == [1, 1]
+    with pytest.raises(InputError, match="'scar' is none of the run's: cat, dog"):
+        numbered_as(["cat", "dog"], data)
+
+
+def test_an_array_s_hot_pixel_and_transparent_ground_leave_its_picture(tmp_path):
+    grey, labels = np.random.default_rng(0).integers(256, size=(8, 16, 16), dtype=np.uint8), np.arange(8) % 2
+    hot = grey / np.float32(255)
+    hot[-1, 0, 0] = 40
+    for pixels in (hot, np.stack([0 * grey] * 3 + [~grey], -1)):
+        np.savez(tmp_path / "all.npz", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+        np.testing.assert_array_equal(opened(tmp_path).train.pixels(0)[..., 0], grey[0])
+    np.savez(tmp_path / "all.npz", x_train=grey / 100, y_train=labels)
+    with pytest.raises(InputError, match=r"values from 0 to 2.55"):
+        opened(tmp_path)

@@ -107,8 +107,7 @@ def test_subfolders_that_are_no_classes(tmp_path, caplog):
     for name in ("train/x/1.png", "train/y/2.png", "val/x/3.png"):
         write(tmp_path / name, "x")
     write(tmp_path / "train.csv", "file,label\n/old/x/1.png,cat\n2,dog\ny/1.png,dog\n")
-    assert opened(tmp_path).classes == ("x", "y")
-    assert "train.csv is not used" in caplog.text and "rename train/ to images/" in caplog.text
+    assert opened(tmp_path).classes == ("x", "y") and not caplog.text
     (tmp_path / "train").rename(tmp_path / "images")
     write(tmp_path / "val.csv", "3,cat\n")
     wanted = [("images/x/1.png", 0), ("images/y/2.png", 1), ("images/y/1.png", 1)]  # The last is missing.

@@ -180,3 +180,18 @@ def test_the_folder_is_as_full_as_a_command_s_and_holds_no_secret(world):
     assert sorted(Store(Path("run/checkpoints")).steps()) == [4, 16, 20]  # The first is the best.
     losses = [float(row["loss"]) for row in read_rows(Path("run/metrics.csv"))]
     np.testing.assert_allclose(np.reshape(losses, (5, 4)).mean(1), history["loss"], rtol=1e-4)
+
+
+def test_a_stream_goes_on_from_its_place_however_slowly_it_reads(world):
+    def fit(folder, *callbacks):
+        session.current().finished_fits.clear()
+        keras.utils.set_random_seed(0)
+        model = hvd.distribute(keras.Sequential([keras.Input((1,)), layers.Dense(1)]), output_dir=folder)
+        model.compile("sgd", "mse")
+        stream = tf.data.Dataset.counter().map(lambda n: ([tf.cast(n, tf.float32) / 500], [1.0])).batch(2)
+        return model.fit(stream, epochs=2, steps_per_epoch=60, callbacks=list(callbacks), verbose=0).history
+
+    with pytest.raises(Crash):
+        fit("run", At(1, 3, crash))
+    with mock.patch("hvdtrain.keras_client.epochs.REPLAY_SECONDS", 0):
+        assert fit("run") == fit("unbroken")

@@ -21,6 +21,7 @@ from hvdtrain.data.index import Dataset, Examples
 from hvdtrain.data.readers import class_list
 from hvdtrain.data.readers.folder import Folder, Options
 from hvdtrain.data.stores import Pixels
+from hvdtrain.data.tones import OUTLIERS, WHITE_INK
 from hvdtrain.errors import InputError
 
 #: In one array. As uint8, that is 4 GiB.
@@ -102,7 +103,8 @@ def _holds_image_files(root: str) -> bool:
 def read(path: str, options: Options) -> Dataset:
     folder, is_npz = Folder(os.path.dirname(path), options), path.lower().endswith(".npz")
     with ExitStack() as stack, _naming(path):
-        pairs = list(islice((_npz_pairs if is_npz else _idx_pairs)(path, stack), 1 + options.validation))
+        found = _npz_pairs(path, stack, options.scoring) if is_npz else _idx_pairs(path, stack)
+        pairs = list(islice(found, 1 + options.validation))
         for images, labels in pairs:
             _check(images, labels)
         given = [_labels(labels, has_details=not is_npz) for _, labels in pairs]
@@ -119,7 +121,7 @@ def read(path: str, options: Options) -> Dataset:
     return Dataset("npz" if is_npz else "IDX", classes, train, val, mirror, tuple(folder.notes))
 
 
-def _npz_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
+def _npz_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Array, _Array]]:
     archive = stack.enter_context(zipfile.ZipFile(path))
     members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
     members = {_keras_name(key): name for key, name in members.items()} | members
@@ -141,10 +143,10 @@ def _npz_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
             raise InputError(f"{name} holds pickled Python objects, which are refused. Save a plain array.")
         return _Array(name, file, shape, dtype, fortran)
 
-    yield opened("x_train"), opened("y_train")
-    for split in ("val", "valid", "test"):
-        if f"x_{split}" in members and f"y_{split}" in members:
-            yield opened(f"x_{split}"), opened(f"y_{split}")
+    held_out = [each for each in ("val", "valid", "test") if {f"x_{each}", f"y_{each}"} <= members.keys()]
+    is_alone = scoring and held_out and "x_train" not in members
+    for split in held_out[:1] if is_alone else ["train", *held_out]:
+        yield opened(f"x_{split}"), opened(f"y_{split}")
 
 
 def _keras_name(key: str) -> str:
@@ -204,28 +206,37 @@ def _check(images: _Array, labels: _Array) -> None:
         raise InputError(f"{labels.name} has the shape {labels.shape}, but there are {shape[0]:,} images.")
 
 
-def _pixels(array: _Array) -> np.ndarray:
-    start = array.file.tell()
-    ranges = np.array([(chunk.min(), chunk.max()) for chunk in array.chunks()], np.float64)
+def _scale(array: _Array) -> int:
+    """255 for values from 0 to 1, and 1 for those up to 255."""
+    is_float, start = array.dtype.kind == "f", array.file.tell()
+    # Resizing and rounding take some values a little out of their range, and a hot pixel far out.
+    edge = 1.5 if is_float else 1
+    found = [(c.min(), c.max(), np.count_nonzero(c > edge), np.count_nonzero(c)) for c in array.chunks()]
     array.file.seek(start)
-    # Resizing and rounding take some values a little out of their range.
-    scale = 255 if ranges.max() <= (1.5 if array.dtype.kind == "f" else 1) else 1
-    if not -0.01 <= ranges.min() * scale / 255 <= ranges.max() * scale / 255 <= (1.5 if scale > 1 else 1.001):
+    lows, highs, beyond, lit = np.array(found, np.float64).T
+    scale = 255 if beyond.sum() <= OUTLIERS * lit.sum() else 1
+    low, high = lows.min(), highs.max()
+    is_dim = is_float and high < 16  # Rounding would leave a few levels.
+    if not (low * scale >= -2.55 and high <= 255.255) or (scale == 1 and is_dim):
         raise InputError(
-            f"{array.name} has values from {ranges.min():g} to {ranges.max():g}. Give pixels "
+            f"{array.name} has values from {low:g} to {high:g}. Give pixels "
             "from 0 to 255, or from 0 to 1: the recipe normalizes them."
         )
-    flat = np.empty(math.prod(array.shape), np.uint8)
+    return scale
+
+
+def _pixels(array: _Array) -> np.ndarray:
+    scale, flat = _scale(array), np.empty(math.prod(array.shape), np.uint8)
     for index, chunk in enumerate(array.chunks()):
-        scaled = (
-            chunk * scale
-            if chunk.dtype == np.uint8
-            else np.rint(chunk.astype(np.float32) * scale).clip(0, 255)
-        )
-        flat[index * _CHUNK :][: len(chunk)] = scaled
+        if scale > 1 or chunk.dtype != np.uint8:
+            chunk = np.rint(chunk.astype(np.float32) * scale).clip(0, 255)
+        flat[index * _CHUNK :][: len(chunk)] = chunk
     images = array.shaped(flat)
     if images.ndim == 3:
         return images[..., None]
+    if images.shape[-1] == 4 and not np.ptp(images[..., :3], axis=(0, 1, 2)).any():
+        # Ink of one colour on a transparent ground: all of the drawing is in the fourth channel.
+        return images[..., 3:] if images[0, 0, 0, :3].mean() > WHITE_INK else 255 - images[..., 3:]
     return images[..., :3] if images.shape[-1] in (1, 3, 4) else np.moveaxis(images, 1, -1)
 
 

@@ -15,6 +15,8 @@ from hvdtrain.errors import InputError
 def read(folder: Folder) -> Dataset | None:
     top = splits.find(folder, splits.TRAIN) or ""
     val_dir = splits.find(folder, splits.VAL) or splits.find(folder, splits.TEST)
+    if val_dir and not top and folder.options.scoring:
+        top, val_dir = val_dir, None
     if val_dir and all(
         splits.VAL.fullmatch(name) or splits.TEST.fullmatch(name) for name in folder.list()[0]
     ):
@@ -68,7 +70,7 @@ def _unwrapped(folder: Folder, top: str, classes: Container[str]) -> str:
 def _check_classes(folder: Folder, top: str, classes: Sequence[str]) -> None:
     """Refuse folders that cannot be what the user means by classes."""
     here, first = folder.path(top).rstrip("/"), os.path.join(top, classes[0])
-    if len(classes) == 1:
+    if len(classes) == 1 and not folder.options.scoring:
         raise InputError(
             f"{here} has one folder of images, and so one class. Did you mean {folder.path(first)}?"
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Container
+from contextlib import suppress
+from itertools import islice
 
 from hvdtrain.data.readers import lists, splits
 from hvdtrain.data.readers.folder import Folder
@@ -247,6 +249,16 @@ class Columns:
     def _unexpected(self, number: int, line: str, kind: type[InputError] = InputError) -> InputError:
         problem = f"expected the name of an image that is there, and then its label, not {line[:200]!r}"
         return kind(str(lists.bad_line(self._path, number, problem)))
+
+
+def titles_in(path: str) -> tuple[bool, bool]:
+    """Whether a row at the top has a title for images, and whether it has one for labels too."""
+    with suppress(InputError):
+        for _, line in islice(lists.read_lines(path), lists.MAX_HEADER_ROWS):
+            titles = list(map(_plain, _cells(line, lists.delimiter_of(line))))
+            if any(_IMAGE_TITLE.fullmatch(each.removesuffix("s")) for each in titles):
+                return True, any(map(_LABEL_TITLE.fullmatch, titles))
+    return False, False
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -25,6 +25,8 @@ class Options(NamedTuple):
     label_column: str | None = None
     #: False under `--val-split`, when the data's own validation set is not looked at.
     validation: bool = True
+    #: The data are only scored. They may then lack a training set, whose place the held-out one takes.
+    scoring: bool = False
 
 
 def stamp(path: str) -> Stamp:

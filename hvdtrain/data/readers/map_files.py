@@ -24,16 +24,16 @@ from hvdtrain.errors import InputError
 
 def read(folder: Folder) -> Dataset | None:
     train_map = folder.find_list("train_map.txt", "train_map.csv")
+    val_map = folder.find_list("val_map.txt", "val_map.csv", "test_map.txt", "test_map.csv")
+    if train_map is None and folder.options.scoring:
+        train_map, val_map = val_map, None
     if train_map is None:
         return None
     train, trained = _read_map(folder, train_map, MAX_CLASSES)
     classes = _name_classes(train)
-    val_map = folder.find_list("val_map.txt", "val_map.csv", "test_map.txt", "test_map.csv")
-    val = (
-        _read_map(folder, val_map, len(classes), trained)[0]
-        if val_map and folder.options.validation
-        else train.select(slice(0))
-    )
+    val = train.select(slice(0))
+    if val_map and folder.options.validation:
+        val = _read_map(folder, val_map, len(classes), trained)[0]
     return Dataset("map files", classes, train, val)
 
 

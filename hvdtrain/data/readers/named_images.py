@@ -24,6 +24,9 @@ class NamedImages:
     def __len__(self) -> int:
         return len(self._paths)
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._paths
+
     def find(self, given: str) -> list[str]:
         given = given.replace("\\", "/").removeprefix("./")
         for path in (os.path.join(self._top, given), given):

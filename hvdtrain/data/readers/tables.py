@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hvdtrain.data.index import Dataset, Examples
 from hvdtrain.data.readers import class_list, lists, splits
-from hvdtrain.data.readers.columns import Columns, Unlabelled
+from hvdtrain.data.readers.columns import Columns, Unlabelled, titles_in
 from hvdtrain.data.readers.folder import Folder
 from hvdtrain.data.readers.named_images import IMAGENET, NamedImages
 from hvdtrain.data.stores import FilesBuilder
@@ -21,6 +21,7 @@ MAX_BYTES = 256 << 20
 _TRAIN = r"(.*[_-])?train(ing)?([_ -]?(labels?|set|data|annotations))?|labels"
 _VAL = r"(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
 _TEST = r"(.*_)?test([_-].*|labels|[0-9]*)"
+_HELD_OUT = ((_VAL, splits.VAL), (_TEST, splits.TEST))
 _OTHER = re.compile(rf"({_VAL}|{_TEST}|.*submission.*)\.[ct]sv", re.IGNORECASE)
 _TEST_ROW = re.compile(rf"{splits.TEST.pattern}|.*test", re.IGNORECASE)
 #: A wider table holds pixels.
@@ -40,29 +41,12 @@ class _Row(NamedTuple):
 
 
 def read(folder: Folder) -> Dataset | None:
-    top = splits.find(folder, splits.TRAIN, flat=True)
-    if top and len(folder.list(top)[0]) > 1:
-        # Such a table was nearly always made from the class folders.
-        for unused in _matching(folder, _TRAIN, "")[:1]:
-            folder.notes.append(
-                f"{folder.path(unused)} is not used, as the folders in {top}/ are taken for the classes. "
-                f"If they are not, rename {top}/ to images/."
-            )
+    trained = splits.find(folder, splits.TRAIN, flat=True)
+    table, validates = _main_table(folder, trained, _TRAIN), folder.options.validation
+    for pattern, split in _HELD_OUT if folder.options.scoring and not (table or trained) else ():
+        table, validates = table or _main_table(folder, splits.find(folder, split, flat=True), pattern), False
+    if not table:
         return None
-    top = top or folder.find_folder(_IMAGE_FOLDERS) or ""
-    is_open = bool(top or not folder.list()[0] or _are_parts(folder.list()[0]))
-    name = _find(folder, _TRAIN, "training") if is_open else None
-    # Under a name of its own, a table must show that it lists these images.
-    others = (
-        []
-        if name or not (is_open or folder.options.label_column)
-        else _tables(folder, *folder.list_places, top)
-    )
-    if not (name or others) or not len(images := NamedImages(folder, top)):
-        return None
-    if not (name := name or _listing(folder, others, images)):
-        return None
-    table = _Table(folder, name, images)
     rows, held_out = _by_split(table.path, list(table.rows()))
     first: dict[str, _Row] = {}
     for row in rows:
@@ -73,11 +57,53 @@ def read(folder: Folder) -> Dataset | None:
     classes, labels = class_list.of_labels(folder, {row.label for row in rows})
     train = _examples(folder, [row.image for row in rows], [labels[row.label] for row in rows])
     val = None
-    if folder.options.validation:
-        val = _validation(folder, images, table, labels, first) or _labelled(
-            folder, table, held_out, labels, first
-        )
+    if validates:
+        val = _validation(folder, table, labels, first) or _labelled(folder, table, held_out, labels, first)
     return Dataset("a table", classes, train, val or train.select(slice(0)))
+
+
+def _main_table(folder: Folder, split: str | None, pattern: str) -> _Table | None:
+    """The one that labels the images, unless their folders do."""
+    top = split or folder.find_folder(_IMAGE_FOLDERS) or ""
+    inside = folder.list(top)[0]
+    may_be_classes = len(inside) > 1 and top == (split or "") and not _are_parts(inside)
+    if may_be_classes and (top or not folder.options.label_column):
+        return _in_place_of_folders(folder, top, pattern)
+    name = _find(folder, pattern, "training")
+    # Under a name of its own, a table must show that it lists these images.
+    others = [] if name else _tables(folder, *folder.list_places, top)
+    if not (name or others) or not len(images := NamedImages(folder, top)):
+        return None
+    return _Table(folder, name, images) if (name := name or _listing(folder, others, images)) else None
+
+
+def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> _Table | None:
+    """A table beside class folders was mostly made from them. One that says otherwise is not passed over."""
+    named = [os.path.join(at, each) for at in folder.list_places for each in _matching(folder, pattern, at)]
+    for name in dict.fromkeys([*named, *_tables(folder, *folder.list_places, top)]):
+        lists_images, has_labels = titles_in(folder.watch(name))
+        rows: list[_Row] = []
+        if name in named or (lists_images and (has_labels or folder.options.label_column)):
+            with suppress(InputError):
+                table = _Table(folder, name, NamedImages(folder, top))
+                rows = [row for row in table.rows() if row.image in table.images]
+        if not rows:
+            if name in named or lists_images:
+                folder.notes.append(
+                    f"{folder.path(name)} is not used, as the folders are taken for the classes. If one of "
+                    "its columns has them, give --label-column."
+                )
+            continue
+        pairs = {(row.image.removeprefix(f"{top}/").split("/")[0], row.label.casefold()) for row in rows}
+        agrees = all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+        if not (agrees or folder.options.label_column):
+            raise InputError(
+                f"The folders in {folder.path(top)} and the labels in {table.path} sort the images into "
+                "different classes. For the labels, give --label-column. For the folders, move the table."
+            )
+        if not agrees or (rows[0].split and not top):
+            return _Table(folder, name, table.images)
+    return None
 
 
 def _are_parts(names: Sequence[str]) -> bool:
@@ -131,16 +157,16 @@ def _by_split(path: str, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
 
 
 def _validation(
-    folder: Folder, shared: NamedImages, train: _Table, labels: Mapping[str, int], trained: Mapping[str, _Row]
+    folder: Folder, train: _Table, labels: Mapping[str, int], trained: Mapping[str, _Row]
 ) -> Examples | None:
-    for pattern, split in ((_VAL, splits.VAL), (_TEST, splits.TEST)):
+    for pattern, split in _HELD_OUT:
         top, name = splits.find(folder, split, flat=True), _find(folder, pattern, "validation")
         inside = (
             [os.path.join(top, each) for each in _matching(folder, ".*", top)] if top and not name else []
         )
         if not (name or inside):
             continue
-        images = NamedImages(folder, top) if top else shared
+        images = NamedImages(folder, top) if top else train.images
         if name := name or _listing(folder, inside, images):
             table = _Table(folder, name, images, labels)
             if pattern == _VAL:
@@ -238,7 +264,7 @@ def _examples(folder: Folder, images: list[str], labels: list[int]) -> Examples:
 
 class _Table:
     def __init__(self, folder: Folder, name: str, images: NamedImages, classes: Container[str] = ()) -> None:
-        self.path, self._images, self._classes = folder.watch(name), images, classes
+        self.path, self.images, self._classes = folder.watch(name), images, classes
         if (size := os.path.getsize(self.path)) > MAX_BYTES:
             raise InputError(f"{self.path} has {size:,} bytes, more than the limit of {MAX_BYTES >> 20} MiB.")
         #: ImageNet's own lists end in an image's number and a label from 1.
@@ -261,14 +287,14 @@ class _Table:
                     self.path, number, f"it has {fields} fields, but those above have {width}"
                 )
             given = f"{IMAGENET}{lists.whole_number(entry[0]):08d}.JPEG" if self.numbered else entry[0]
-            if len(found := self._images.find(given)) > 1:
+            if len(found := self.images.find(given)) > 1:
                 raise lists.bad_line(self.path, number, f"{given!r} could be {found[0]} or {found[1]}")
             label = entry[1] if entry[1] in self._classes else lists.normalized(entry[1])
             if label not in self._classes and _NO_VALUE.fullmatch(label):
                 raise lists.bad_line(
                     self.path, number, f"the label is {label}, which stands for a missing value"
                 )
-            yield _Row(number, found[0] if found else self._images.missing(given), label, self.columns.split)
+            yield _Row(number, found[0] if found else self.images.missing(given), label, self.columns.split)
         if not width:
             raise InputError(
                 f"{self.path} lists no images. Each line should be an image's name and its label."

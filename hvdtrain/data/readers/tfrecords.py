@@ -31,6 +31,8 @@ _LONGEST_TEXT, _CHUNK = 1024, 1 << 20
 
 def read(folder: Folder) -> Dataset | None:
     shards = _find_shards(folder)
+    if "train" not in shards and shards and folder.options.scoring:
+        shards = {"train": shards[_validation_split(shards)]}
     if "train" not in shards:
         return None
     names: dict[int, str] = {}
