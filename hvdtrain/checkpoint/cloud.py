@@ -1,7 +1,6 @@
 """A run folder in a bucket. The job works in a local copy, which it uploads after each save."""
 
 import functools
-import itertools
 import shutil
 import tempfile
 import uuid
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.checkpoint.files import unused_name
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.errors import HvdtrainError, InputError
 
@@ -41,9 +41,8 @@ class Mirror:
 
             self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         except ImportError:
-            raise InputError(
-                f"{url} needs another package: pip install 'hvdtrain[{_EXTRAS[scheme]}]'"
-            ) from None
+            cure = f"pip install 'hvdtrain[{_EXTRAS[scheme]}]'"
+            raise InputError(f"{url} needs another package: {cure}") from None
         self._temporary, self._writer = tempfile.TemporaryDirectory(prefix="hvdtrain-"), uuid.uuid4().hex
         self.path = Path(self._temporary.name, "run")
         own = {each.name for each in RunFolder(self.path).own_files()}
@@ -70,22 +69,18 @@ class Mirror:
                 raise HvdtrainError(f"a later job has taken over {self.url}, so this one ends")
             now = _listing(self.path)
             changed = [name for name, stamp in now.items() if self._uploaded.get(name) != stamp]
-            for name in sorted(
-                changed, key=lambda name: (name == "summary.json", name.endswith("manifest.json"))
-            ):
+            changed.sort(key=lambda name: (name == "summary.json", name.endswith("manifest.json")))
+            for name in changed:
                 self._put(self.path / name, f"{self._root}/{name}")
-            for name in sorted(
-                self._uploaded.keys() - now.keys(), key=lambda name: not name.endswith(".json")
-            ):
+            gone = self._uploaded.keys() - now.keys()
+            for name in sorted(gone, key=lambda name: not name.endswith(".json")):
                 self._files.rm_file(f"{self._root}/{name}")
             self._uploaded = now
 
     def keep_aside(self, aside: Path) -> str:
         """Store an old run that a restart has moved out of the local copy."""
         with self._reaching():
-            suffix = next(
-                f".old-{n}" for n in itertools.count(1) if not self._files.exists(f"{self._root}.old-{n}")
-            )
+            suffix = unused_name(self._root, self._files.exists).removeprefix(self._root)
             for name in _listing(aside):
                 self._put(aside / name, f"{self._root}{suffix}/{name}")
         return self.url + suffix

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import itertools
 import json
 import os
 import time
@@ -25,6 +26,11 @@ def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) ->
             existing = next(each for each in (path, *path.parents) if os.path.exists(each))
             if existing.is_dir() != (folders or existing != path) or not os.access(existing, os.W_OK):
                 raise InputError(f"cannot write to {flag} {given}")
+
+
+def unused_name(path: Path | str, exists: Callable[[str], bool] = os.path.exists) -> str:
+    """The first free one of `PATH.old-1`, `PATH.old-2` and so on."""
+    return next(name for number in itertools.count(1) if not exists(name := f"{path}.old-{number}"))
 
 
 def sync(path: Path) -> None:

@@ -19,9 +19,8 @@ def upgrade_info(version: int, step: int, score: float | None, info: dict[str, A
 
 def wrote_the_model(info: dict[str, Any], summary: dict[str, Any]) -> bool:
     """Earlier formats kept no checksum of model.keras. A command owned it, and a script once it had ended."""
-    return "frozen" not in info and (
-        "fit" not in info or summary.get("status", "interrupted") != "interrupted"
-    )
+    has_ended = summary.get("status", "interrupted") != "interrupted"
+    return "frozen" not in info and ("fit" not in info or has_ended)
 
 
 def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
@@ -32,11 +31,8 @@ def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
 
 def structure(info: dict[str, Any], now: Mapping[str, str]) -> dict[str, str]:
     """A script's stored structure. Earlier formats lack some of the optimizers, so those are `now`'s."""
-    listed = {
-        name: each
-        for name, each in now.items()
-        if name.startswith("adopted[") or ("[" in name and info["fit"].get("shared_series"))
-    }
+    shared = info["fit"].get("shared_series")
+    listed = {k: v for k, v in now.items() if k.startswith("adopted[") or ("[" in k and shared)}
     return listed | info["structure"]
 
 
@@ -70,10 +66,8 @@ def _layout(text: str) -> dict[str, Any]:
 
 def _of_a_command(score: float | None, info: dict[str, Any]) -> dict[str, Any]:
     position = dict(info["position"])
-    epoch_size, best = (
-        info["settings"]["epoch_size"] or info["data"]["train_examples"],
-        position.pop("best_accuracy"),
-    )
+    epoch_size = info["settings"]["epoch_size"] or info["data"]["train_examples"]
+    best = position.pop("best_accuracy")
     position["examples"] = position["epoch"] * epoch_size + position["consumed"]
     return {**info, "position": position | {"score": score, "best_score": best if best >= 0 else None}}
 

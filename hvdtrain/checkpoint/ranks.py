@@ -18,7 +18,7 @@ from hvdtrain.errors import InputError
 log = logging.getLogger(__name__)
 
 #: A smaller frozen array is not worth a file of its own.
-_LEAST_FROZEN_BYTES = 1 << 16
+_LEAST_BYTES = 1 << 16
 Layout = dict[str, Any]
 _LAYOUT_WORDS = {
     "ranks": "the number of ranks",
@@ -121,9 +121,8 @@ class Checkpoints:
             arrays: dict[str, np.ndarray] = world.on_chief(lambda: checkpoint.read(SHARED))
             if not saved["bytes"]:
                 return arrays
-            if changed := [
-                key for key in _LAYOUT_WORDS if saved["layout"].get(key, layout.get(key)) != layout.get(key)
-            ]:
+            then = layout | saved["layout"]
+            if changed := [key for key in _LAYOUT_WORDS if then.get(key) != layout.get(key)]:
                 reason = f"{_LAYOUT_WORDS[changed[0]]} has changed"
             else:
                 own, lost = self._own_part(checkpoint)
@@ -144,11 +143,8 @@ class Checkpoints:
     def _own_part(self, checkpoint: Checkpoint) -> tuple[dict[str, np.ndarray], list[int]]:
         """Rank 0 sends what a rank does not find on its host. Also return the ranks that neither finds."""
         world = self._world
-        here = (
-            checkpoint
-            if world.is_chief
-            else replace(checkpoint, path=self._store.folder / checkpoint.path.name)
-        )
+        own_folder = self._store.folder / checkpoint.path.name
+        here = checkpoint if world.is_chief else replace(checkpoint, path=own_folder)
         found = world.allgather(here.has(_part(world.rank)))
         lacking = [rank for rank in range(world.size) if not found[rank]]
         if lost := world.on_chief(lambda: [rank for rank in lacking if not here.has(_part(rank))]):
@@ -177,10 +173,8 @@ class Checkpoints:
             world.send(own, 0)
         try:
             if world.is_chief:
-                large = (
-                    name for name in state.frozen if state.replicated[name].nbytes >= _LEAST_FROZEN_BYTES
-                )
-                frozen = self._store.write_frozen({name: state.replicated[name] for name in sorted(large)})
+                large = sorted(name for name in state.frozen if state.replicated[name].nbytes >= _LEAST_BYTES)
+                frozen = self._store.write_frozen({name: state.replicated[name] for name in large})
                 shared = {name: each for name, each in state.replicated.items() if name not in frozen}
                 parts: dict[str, Arrays] = {SHARED: shared, **({_part(0): own} if own else {})}
                 parts |= self._receive({rank: each[1] for rank, each in enumerate(reports) if each[1]})
@@ -191,9 +185,8 @@ class Checkpoints:
                     "averaged": list(state.per_rank),
                     "parts": {_part(rank): each[0] for rank, each in enumerate(reports) if each[0]},
                 }
-                self._store.write(
-                    step, parts.items(), {**info, "per_rank": per_rank, "frozen": frozen}, score
-                )
+                info = info | {"per_rank": per_rank, "frozen": frozen}
+                self._store.write(step, parts.items(), info, score)
         finally:
             self._prune(self._store, self._keep)
         self.seconds = time.monotonic() - began

@@ -1,6 +1,5 @@
 """The run folder: its names, its lock, and moving an old run aside."""
 
-import itertools
 import json
 import logging
 import shutil
@@ -8,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.files import file_checksum, write_json
+from hvdtrain.checkpoint.files import file_checksum, unused_name, write_json
 from hvdtrain.checkpoint.lease import Lease
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.errors import InputError
@@ -49,10 +48,8 @@ class RunFolder:
         return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
 
     def place_for_the_model(self) -> Path:
-        is_foreign = self.model.exists() and _read(self._model_checksum).get("sha256") != file_checksum(
-            self.model
-        )
-        return self.other_model if is_foreign else self.model
+        ours = _read(self._model_checksum).get("sha256")
+        return self.other_model if self.model.exists() and file_checksum(self.model) != ours else self.model
 
     def claim_the_model(self) -> None:
         """Note that hvdtrain wrote `model`, and so may replace it."""
@@ -132,8 +129,7 @@ class RunFolder:
         present = [path for path in self.own_files() if path.exists()]
         if not present:
             return None
-        names = (Path(f"{self.path.resolve()}.old-{number}") for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
+        aside = Path(unused_name(self.path.resolve()))
         try:
             aside.mkdir()
             for path in present:

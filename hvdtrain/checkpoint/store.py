@@ -59,9 +59,9 @@ class Checkpoint:
             return False
 
     def _file(self, part: str) -> Path:
-        return (
-            _file(self.path, part) if part in self.parts else _file(self.path.parent / part, self.path.name)
-        )
+        if part in self.parts:
+            return _file(self.path, part)
+        return _file(self.path.parent / part, self.path.name)
 
 
 class _Damaged(Exception):
@@ -120,27 +120,20 @@ class Store:
     def thin(self, by: int) -> None:
         """Keep only the last checkpoint's history and scalars. A later fit has gone on from its weights."""
         with suppress(_Damaged):
-            for path in self._newest_first()[:1]:
-                old, scratch = _read_manifest(path), self._scratch()
-                if "superseded_by" in old.info:
-                    return
-                scalars = {name: each for name, each in old.read(SHARED).items() if not each.shape}
-                info = {
-                    **old.info,
-                    "superseded_by": by,
-                    "frozen": {},
-                    "per_rank": {**old.info["per_rank"], "bytes": 0},
-                }
-                self.write(old.step + 1, [(SHARED, scalars)], info, None)
-                shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
+            for old in map(_read_manifest, self._newest_first()[:1]):
+                if "superseded_by" not in old.info:
+                    scalars = {name: each for name, each in old.read(SHARED).items() if not each.shape}
+                    per_rank = old.info["per_rank"] | {"bytes": 0}
+                    info = old.info | {"superseded_by": by, "frozen": {}, "per_rank": per_rank}
+                    self.write(old.step + 1, [(SHARED, scalars)], info, None)
+                    _delete(old.path, self._scratch())
 
     def prune_frozen(self) -> None:
         root, used = _root(self.folder), set()
         if not (files := set((root / _FROZEN).glob("*.safetensors"))):
             return
-        with suppress(
-            _Damaged
-        ):  # A damaged checkpoint may yet be restored, so nothing goes while there is one.
+        # A damaged checkpoint may yet be restored, so nothing goes while there is one.
+        with suppress(_Damaged):
             for folder in (root, *root.glob("fit-*")):
                 for path in Store(folder)._newest_first():
                     used |= set(_read_manifest(path).frozen_files().values())
@@ -177,9 +170,7 @@ class Store:
         scratch, paths = self._scratch(), self._newest_first()
         for path in set(paths[keep:]) - set(self._best_first()[: int(keep_best)]):
             with writing(path):
-                # Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint.
-                # NFS keeps a file that is open elsewhere, and so its folder.
-                shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
+                _delete(path, scratch)
 
     def last(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if none was ever finished."""
@@ -212,11 +203,9 @@ class Store:
     def _best_first(self) -> list[Path]:
         scores = {}
         for path in self._newest_first():
-            try:
+            with suppress(_Damaged):
                 if (score := _read_manifest(path).score) is not None:
                     scores[path] = score
-            except _Damaged:
-                continue
         return sorted(scores, key=scores.__getitem__, reverse=True)
 
     def _first_whole(self, paths: list[Path]) -> Checkpoint | None:
@@ -238,6 +227,12 @@ class Store:
         return None
 
 
+def _delete(path: Path, scratch: Path) -> None:
+    """Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint."""
+    # NFS keeps a file that is open elsewhere, and so its folder.
+    shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
+
+
 def _root(folder: Path) -> Path:
     return folder.parent if folder.name.startswith("fit-") else folder
 
@@ -254,10 +249,9 @@ def _write_part(path: Path, arrays: Arrays) -> str:
     """From the arrays' own memory, with no copy of the whole."""
     path.touch()
     mode = path.stat().st_mode
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     try:
-        safetensors.numpy.save_file(
-            {name: np.asarray(array, order="C") for name, array in arrays.items()}, path
-        )
+        safetensors.numpy.save_file(contiguous, path)
     except safetensors.SafetensorError as error:
         path.unlink(missing_ok=True)
         raise OSError(str(error).rpartition("I/O error: ")[2]) from error

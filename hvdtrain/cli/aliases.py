@@ -4,21 +4,11 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from hvdtrain.errors import InputError
 from hvdtrain.recipes import RECIPES
 
-_TRUTH = {
-    "true": True,
-    "t": True,
-    "yes": True,
-    "1": True,
-    "false": False,
-    "f": False,
-    "no": False,
-    "0": False,
-}
+_TRUTH = dict.fromkeys(("true", "t", "yes", "1"), True) | dict.fromkeys(("false", "f", "no", "0"), False)
 _SCALE_UP = "--scale-up"  # stands in until the whole line has been seen
 _SCALE_UP_BATCH = "32"
 
@@ -35,7 +25,7 @@ class _Alias:
     #: From the old flag's value to our arguments. A `ValueError` refuses it.
     rewrite: Callable[[str], list[str]]
     #: A switch is absl's boolean: `--x`, `--x=False`, `--x False` or `--nox`.
-    kind: Literal["value", "switch"] = "value"
+    is_switch: bool = False
 
 
 def _renamed(flag: str) -> _Alias:
@@ -48,7 +38,7 @@ def _switch(*arguments: str) -> _Alias:
             raise ValueError("expected True or False")
         return list(arguments) if _TRUTH[value.lower()] else []
 
-    return _Alias(rewrite, "switch")
+    return _Alias(rewrite, is_switch=True)
 
 
 def _choice(choices: dict[str, list[str]]) -> _Alias:
@@ -188,13 +178,13 @@ def _look_up(word: str) -> tuple[str, _Alias | None, str | None]:
     if re.fullmatch(r"-[nme]\d+", word):
         return word[:2], _ALIASES[word[:2]], word[2:]
     negated = _ALIASES.get(f"--{key[4:]}") if key.startswith("--no") else None
-    if negated and negated.kind == "switch":
+    if negated and negated.is_switch:
         return name, negated, "false"
     return name, None, None
 
 
 def _take_value(name: str, alias: _Alias, pending: list[str]) -> str:
-    if alias.kind == "switch":
+    if alias.is_switch:
         return pending.pop(0) if pending and pending[0].lower() in _TRUTH else "true"
     if not pending or re.match(r"-\D", pending[0]):
         raise InputError(f"{name} needs a value")

@@ -2,21 +2,21 @@
 
 import logging
 import statistics
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hvdtrain import cluster
 from hvdtrain.checkpoint.files import check_writable, write_json
 from hvdtrain.cli.aliases import translate
-from hvdtrain.cli.parser import Parser
+from hvdtrain.cli.parser import Parser, given, options_from
 from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
 from hvdtrain.recipe_client.defaults import resolve
 from hvdtrain.recipe_client.recipe import Recipe
 from hvdtrain.recipes import load_recipe
 from hvdtrain.trainer import values
-from hvdtrain.trainer.settings import DECLARED, STRATEGY_OPTIONS, Settings, setting, switch
+from hvdtrain.trainer.settings import STRATEGY_OPTIONS, Settings, setting, switch
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +46,17 @@ class Options:
 
 
 def main(argv: list[str]) -> int:
-    def parse() -> tuple[tuple[Options, Recipe, Settings], float]:
-        description = "Time a model's training step, on synthetic data unless you name some."
-        parser = Parser(prog="hvdtrain benchmark", usage="%(prog)s [flags]", description=description)
-        own = {each.name: each.metadata for each in fields(Options)}
-        parser.add_settings({**own, **{name: DECLARED[name] for name in _SHARED}}, vars(Options()))
-        chosen = vars(parser.parse_args(translate("benchmark", argv)))
-        options = Options(**{name: chosen.pop(name) for name in own if name in chosen})
-        recipe = load_recipe(options.model)
-        settings = _settings(recipe, chosen)
-        return (options, recipe, settings), settings.stall_timeout
+    return on_all_ranks(lambda: _parse(argv), _benchmark)
 
-    return on_all_ranks(parse, lambda world, job: _benchmark(world, *job), interruptible=False)
+
+def _parse(argv: list[str]) -> tuple[Options, Recipe, Settings]:
+    description = "Time a model's training step, on synthetic data unless you name some."
+    parser = Parser(prog="hvdtrain benchmark", usage="%(prog)s [flags]", description=description)
+    parser.add_options(Options)
+    parser.add_named(*_SHARED)
+    flags = parser.parse_args(translate("benchmark", argv))
+    options = options_from(flags, Options)
+    return options, (recipe := load_recipe(options.model)), _settings(recipe, given(flags, _SHARED))
 
 
 def _settings(recipe: Recipe, chosen: dict[str, Any]) -> Settings:
@@ -103,9 +102,7 @@ def _benchmark(world: cluster.World, options: Options, recipe: Recipe, settings:
     log.info(text.header(about))
 
     def show_row(times: list[float], loss: float) -> None:
-        if world.is_chief and (
-            len(times) in (1, options.num_batches) or len(times) % options.display_every == 0
-        ):
+        if world.is_chief and (len(times) in (1, steps) or len(times) % options.display_every == 0):
             log.info(text.row(times, plan.global_batch / world.size, loss))
 
     steps = options.num_batches

@@ -1,13 +1,10 @@
 """`hvdtrain data`: check a data set, or fetch one."""
 
-from __future__ import annotations
-
 import argparse
 import shlex
 from pathlib import Path
 
-from hvdtrain.cli.parser import Parser
-from hvdtrain.trainer.settings import DECLARED
+from hvdtrain.cli.parser import Parser, given
 
 _CLASSES_SHOWN = 20
 _LIST_FLAGS = ("config_dir", "image_column", "label_column")
@@ -18,7 +15,7 @@ def main(argv: list[str]) -> int:
     actions = parser.add_subparsers(required=True, metavar="check|fetch")
     check = actions.add_parser("check", help="report a folder's format, counts, classes and bad files")
     check.add_argument("data_dir", metavar="DIR", help="what you would give as --data-dir")
-    check.add_settings({name: DECLARED[name] for name in _LIST_FLAGS}, {})
+    check.add_named(*_LIST_FLAGS)
     check.add_argument("--quick", action="store_true", help="build the index, but decode no images")
     check.add_argument("--all-classes", action="store_true", help=f"list more than {_CLASSES_SHOWN} classes")
     check.set_defaults(action=_check)
@@ -43,10 +40,7 @@ def _check(arguments: argparse.Namespace) -> None:
     from hvdtrain.data.readers.folder import Options
     from hvdtrain.reporting.terminal import printable
 
-    options = Options()._replace(
-        **{name: getattr(arguments, name) for name in _LIST_FLAGS if name in arguments}
-    )
-    data = open_path(World(), arguments.data_dir, options)
+    data = open_path(World(), arguments.data_dir, Options(**given(arguments, _LIST_FLAGS)))
     splits = (data.train, data.val)
     print(f"Format:      {data.format}")
     print(f"Training:    {len(data.train):,} images")

@@ -1,7 +1,6 @@
 """`hvdtrain doctor`: check each host and the link between them, and say how to launch."""
 
 import argparse
-import math
 import sys
 import textwrap
 from collections import Counter
@@ -16,6 +15,9 @@ from hvdtrain.doctor.advice import Finding, compression_advice, find_traps, laun
 from hvdtrain.doctor.facts import Host, avoid_bridges, examine_host
 from hvdtrain.errors import EXIT_FAILED
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
+from hvdtrain.trainer.settings import DECLARED
+
+_STALL_SECONDS = 30
 
 
 def main(argv: list[str]) -> int:
@@ -31,22 +33,11 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="also train a small model with each engine and format, and compare it with the CPU's",
     )
-    parser.add_argument(
-        "--stall-timeout",
-        type=float,
-        default=30.0,
-        metavar="SECONDS",
-        help="give up on ranks that do not answer (default: 30)",
-    )
-
-    def parse() -> tuple[argparse.Namespace, float]:
-        flags = parser.parse_args(argv)
-        if not 0 < flags.stall_timeout < math.inf:
-            parser.error("--stall-timeout must be a positive number of seconds")
-        return flags, flags.stall_timeout
+    parser.add_settings({"stall_timeout": DECLARED["stall_timeout"]}, {"stall_timeout": _STALL_SECONDS})
+    parser.set_defaults(stall_timeout=_STALL_SECONDS)
 
     avoid_bridges()
-    return on_all_ranks(parse, _doctor, interruptible=False, same_versions=False)
+    return on_all_ranks(lambda: (parser.parse_args(argv),), _doctor, same_versions=False)
 
 
 def _show(world: World, *lines: str, end: str = "\n\n") -> None:
@@ -121,9 +112,7 @@ def _describe(host: Host, threads: list[int]) -> Iterator[str]:
     yield f"  interpreter {host.python}"
     yield f"  versions    {', '.join(f'{name} {version}' for name, version in host.versions.items())}"
     yield f"  MPI library {host.mpi or 'none'}"
-    yield f"  mpirun      {host.mpirun or 'none'}" + (
-        f" ({host.mpirun_version})" if host.mpirun_version else ""
-    )
+    yield f"  mpirun      {host.mpirun or 'none'}" + f" ({host.mpirun_version})" * bool(host.mpirun_version)
     yield f"  CPUs        {host.cpus}; threads by rank: {', '.join(map(str, threads))}"
     if host.stack is None:
         yield "  GPUs        not checked"
@@ -140,11 +129,5 @@ def _describe(host: Host, threads: list[int]) -> Iterator[str]:
 
 def _wrap(finding: Finding) -> str:
     label = "  problem     " if finding.fatal else "  note        "
-    return textwrap.fill(
-        finding.text,
-        110,
-        initial_indent=label,
-        subsequent_indent=" " * len(label),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    lines = textwrap.wrap(finding.text, 110 - len(label), break_long_words=False, break_on_hyphens=False)
+    return label + f"\n{' ' * len(label)}".join(lines)

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.checkpoint.files import write_json
+from hvdtrain.cli.parser import given
 from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.cli.run_arguments import open_run, run_parser
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
-from hvdtrain.trainer.settings import DATA_SETTINGS, DECLARED, Settings
+from hvdtrain.trainer.settings import DATA_SETTINGS
 
 if TYPE_CHECKING:
     from hvdtrain.data import Dataset
@@ -21,16 +22,12 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str]) -> int:
-    def parse() -> tuple[argparse.Namespace, float]:
-        parser = run_parser("evaluate", "Score a run's model on its validation data, on any number of ranks.")
-        parser.add_argument("--json", action="store_true", help="print the result as JSON")
-        parser.add_argument("--all-classes", action="store_true", help="list every class, however many")
-        parser.add_argument("--save", action="store_true", help="keep the mistakes in RUN, for the report")
-        parser.add_settings({name: DECLARED[name] for name in (*DATA_SETTINGS, "stall_timeout")}, {})
-        flags = parser.parse_args(argv)
-        return flags, getattr(flags, "stall_timeout", Settings.stall_timeout)
-
-    return on_all_ranks(parse, _evaluate, interruptible=False)
+    parser = run_parser("evaluate", "Score a run's model on its validation data, on any number of ranks.")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--all-classes", action="store_true", help="list every class, however many")
+    parser.add_argument("--save", action="store_true", help="keep the mistakes in RUN, for the report")
+    parser.add_named(*DATA_SETTINGS, "stall_timeout")
+    return on_all_ranks(lambda: (parser.parse_args(argv),), _evaluate)
 
 
 def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
@@ -40,11 +37,11 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
     from hvdtrain.reporting.terminal import as_text
 
     run, recipe = open_run(world, flags)
-    given = {name: getattr(flags, name) for name in DATA_SETTINGS if hasattr(flags, name)}
-    if given.keys() & {"data_dir", "dataset"} and given.get("dataset") != "synthetic":
-        dataset = _other_data(world, run, dict.fromkeys(DATA_SETTINGS) | given)
+    chosen = given(flags, DATA_SETTINGS)
+    if chosen.keys() & {"data_dir", "dataset"} and chosen.get("dataset") != "synthetic":
+        dataset = _other_data(world, run, dict.fromkeys(DATA_SETTINGS) | chosen)
     else:
-        dataset = open_data(world, replace(run.settings, **given))
+        dataset = open_data(world, replace(run.settings, **chosen))
     with world.raise_together():
         dataset = numbered_as(run.classes, dataset).toned(run.tones)
     load_tensorflow(world)
@@ -65,23 +62,22 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
             f"loss {scores.val_loss:.4f}  on {scores.val_examples:,} images"
         )
         most = len(names) if flags.all_classes else classes.MOST_CLASSES
-        for rows in filter(
-            None, [classes.scores(mistakes, names, most), classes.confusions(mistakes, names)]
-        ):
+        tables = classes.scores(mistakes, names, most), classes.confusions(mistakes, names)
+        for rows in filter(None, tables):
             print(f"\n{as_text(rows)}")
     return 0
 
 
-def _other_data(world: cluster.World, run: "StoredRun", given: dict[str, Any]) -> "Dataset":
+def _other_data(world: cluster.World, run: "StoredRun", chosen: dict[str, Any]) -> "Dataset":
     """Its validation images, or all of them if it has none. The run's own data are split as they were."""
     from hvdtrain.data import open_dataset
     from hvdtrain.data.subsets import narrow
 
-    data, stored = open_dataset(world, **given, scoring=True), run.settings
+    data, stored = open_dataset(world, **chosen, scoring=True), run.settings
     with world.raise_together():
         if stored.num_classes and stored.num_classes < len(data.classes):
             data = narrow(data, stored.num_classes, None)
-    if stored.val_split and not given["val_split"]:
+    if stored.val_split and not chosen["val_split"]:
         with suppress(InputError):
             own = narrow(data, None, stored.val_split)
             if own.fingerprint == run.checkpoint.info["data"]["fingerprint"]:

@@ -12,16 +12,9 @@ from hvdtrain.trainer import values
 
 
 def main(argv: list[str]) -> int:
-    parser = run_parser(
-        "export", "Write a SavedModel that takes image files or pixels and gives class names."
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=typed(values.path),
-        metavar="DIR",
-        help="where to write (default: RUN/saved_model)",
-    )
+    description = "Write a SavedModel that takes image files or pixels and gives class names."
+    parser, path = run_parser("export", description), typed(values.path)
+    parser.add_argument("-o", "--output", type=path, metavar="DIR", help="default: RUN/saved_model")
     flags = parser.parse_args(argv)
     logs.to_console(0)
     world = cluster.World()

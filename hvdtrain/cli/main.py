@@ -4,7 +4,6 @@ import importlib
 import io
 import os
 import sys
-from typing import NoReturn
 
 from hvdtrain import __version__
 from hvdtrain.cli.parser import suggestion
@@ -66,13 +65,9 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _refuse(message: str) -> int:
-    """Say it once, however many ranks were started."""
-    from hvdtrain.cli.ranks import on_all_ranks
+    from hvdtrain.cli.ranks import refuse
 
-    def parse() -> NoReturn:
-        raise InputError(message)
-
-    return on_all_ranks(parse, lambda world, job: 0)
+    return refuse(InputError(message))
 
 
 def _usage() -> str:

@@ -3,10 +3,13 @@
 import argparse
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from dataclasses import fields
+from typing import Any, NoReturn, TypeVar
 
 from hvdtrain.errors import InputError
-from hvdtrain.trainer.settings import flag
+from hvdtrain.trainer.settings import DECLARED, flag
+
+T = TypeVar("T")
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +28,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.removeprefix('argument ')} (see `{self.prog} --help`)")
 
+    def add_options(self, options: Any) -> None:
+        """Add the flags of a dataclass of settings, which `options_from` fills."""
+        self.add_settings({each.name: each.metadata for each in fields(options)}, vars(options()))
+
+    def add_named(self, *names: str) -> None:
+        """Add some of the training flags."""
+        self.add_settings({name: DECLARED[name] for name in names}, {})
+
     def add_settings(self, declared: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Any]) -> None:
         """Add a flag for each setting. One that is not given stays out of the result."""
         group: Any = self
@@ -42,6 +53,15 @@ class Parser(argparse.ArgumentParser):
             if details["bare"]:
                 options.update(nargs="?", const=details["parse"](details["bare"]))
             group.add_argument(*names, **options)
+
+
+def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these settings that the user has chosen."""
+    return {name: getattr(flags, name) for name in names if name in flags}
+
+
+def options_from(flags: argparse.Namespace, options: Callable[..., T]) -> T:
+    return options(**given(flags, vars(options())))
 
 
 def typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:

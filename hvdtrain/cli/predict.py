@@ -11,24 +11,16 @@ from hvdtrain.cli.run_arguments import open_run, run_parser
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
 from hvdtrain.trainer import values
-from hvdtrain.trainer.settings import DECLARED, Settings
 
 
 def main(argv: list[str]) -> int:
-    def parse() -> tuple[argparse.Namespace, float]:
-        parser = run_parser("predict", "Name the likeliest classes of each image, on any number of ranks.")
-        parser.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
-        count = typed(values.integer(1))
-        parser.add_argument("--top", type=count, default=1, metavar="K", help="list K classes")
-        parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
-        parser.add_argument(
-            "--csv", type=typed(values.path), metavar="FILE", help="write a row for each image"
-        )
-        parser.add_settings({"stall_timeout": DECLARED["stall_timeout"]}, {})
-        flags = parser.parse_args(argv)
-        return flags, getattr(flags, "stall_timeout", Settings.stall_timeout)
-
-    return on_all_ranks(parse, _predict, interruptible=False)
+    parser = run_parser("predict", "Name the likeliest classes of each image, on any number of ranks.")
+    parser.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
+    parser.add_argument("--top", type=typed(values.integer(1)), default=1, metavar="K", help="list K classes")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
+    parser.add_argument("--csv", type=typed(values.path), metavar="FILE", help="write a row for each image")
+    parser.add_named("stall_timeout")
+    return on_all_ranks(lambda: (parser.parse_args(argv),), _predict)
 
 
 def _predict(world: cluster.World, flags: argparse.Namespace) -> int:

@@ -1,29 +1,32 @@
 """Run a command on every rank, so that bad usage is reported once."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NoReturn
 
 from hvdtrain import cluster
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.reporting import logs
 from hvdtrain.trainer.settings import Settings
 
-Job = TypeVar("Job")
-
 
 def on_all_ranks(
-    parse: Callable[[], tuple[Job, float]],
-    work: Callable[[cluster.World, Job], int],
+    parse: Callable[[], tuple[Any, ...]],
+    work: Callable[..., int],
     *,
-    interruptible: bool = True,
+    interruptible: bool = False,
     same_versions: bool = True,
 ) -> int:
-    """`parse` returns the job and its stall timeout. It runs first, so that `--help` starts no MPI."""
+    """`work` takes the world and what `parse` returns, whose last item may have a `stall_timeout`.
+
+    Parsing comes first, so that `--help` starts no MPI. With `interruptible`, USR1, TERM and INT only set
+    `world.interrupted`, which `work` must act on.
+    """
     if interruptible:
         cluster.catch_signals()
     failure, stall_timeout = None, Settings.stall_timeout
     try:
-        job, stall_timeout = parse()
+        job = parse()
+        stall_timeout = getattr(job[-1], "stall_timeout", stall_timeout)
     except HvdtrainError as error:
         # Exiting now would let the launcher kill rank 0 before it has printed the message.
         failure = error
@@ -32,9 +35,16 @@ def on_all_ranks(
         with world.raise_together():
             if failure:
                 raise failure
-        return work(world, job)
+        return work(world, *job)
 
     logs.to_console(cluster.launched_rank())
-    return cluster.run(
-        main, stall_timeout=stall_timeout, interruptible=interruptible, same_versions=same_versions
-    )
+    return cluster.run(main, stall_timeout=stall_timeout, same_versions=same_versions)
+
+
+def refuse(error: HvdtrainError) -> int:
+    """Say it once, however many ranks were started."""
+
+    def parse() -> NoReturn:
+        raise error
+
+    return on_all_ranks(parse, lambda world: 0, interruptible=True)

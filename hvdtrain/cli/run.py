@@ -5,18 +5,24 @@ import logging
 import os
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.checkpoint import cloud
 from hvdtrain.cli import launch
-from hvdtrain.cli.parser import Parser, typed
-from hvdtrain.cli.ranks import on_all_ranks
+from hvdtrain.cli.parser import Parser, given, typed
+from hvdtrain.cli.ranks import refuse
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.reporting import logs
 from hvdtrain.supervisor.supervise import Supervisor
 from hvdtrain.trainer import values
-from hvdtrain.trainer.settings import DECLARED, STRATEGY_OPTIONS, Settings, flag, settle_strategy
+from hvdtrain.trainer.settings import (
+    DECLARED,
+    STRATEGY_OPTIONS,
+    Settings,
+    flag,
+    settle_flags,
+    switch,
+)
 
 _SETTINGS = (
     *("compression", "quantization_bits", "engine", "strategy", *STRATEGY_OPTIONS, "stall_timeout"),
@@ -29,11 +35,14 @@ _HELP = {
 }
 
 
+_SCALE_UP = switch("give each rank whole batches in turn, and scale the learning rate to suit")
+
+
 def main(argv: list[str]) -> int:
     try:
         parser, flags, chosen = _parse(argv)
     except HvdtrainError as error:
-        return _refuse(error)
+        return refuse(error)
     if flags.np or flags.hosts or flags.hostfile:
         return _launch(parser, flags, chosen)
     # A set's order must be the same on all ranks, and in a rerun. Python reads this only as it starts.
@@ -52,16 +61,9 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
     )
     parser.add_argument("-np", type=typed(values.integer(1, 2**16)), metavar="N", help="launch so many ranks")
     launch.add_flags(parser, required=False)
-    parser.set_defaults(events=None)
-    parser.add_settings(
-        {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}, {}
-    )
-    parser.add_argument(
-        "--scale-up",
-        action="store_true",
-        default=argparse.SUPPRESS,
-        help="give each rank whole batches in turn, and scale the learning rate to suit",
-    )
+
+    shared = {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}
+    parser.add_settings(shared | {"scale_up": _SCALE_UP.metadata}, {})
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
     flags = parser.parse_args(argv)
     rest = argv[len(argv) - len(flags.rest) :]  # as they were typed
@@ -70,26 +72,15 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
     flags.script, *flags.arguments = rest
     if not os.path.exists(flags.script):
         raise InputError(f"there is no script {flags.script}")
-    chosen = {name: getattr(flags, name) for name in _SETTINGS if hasattr(flags, name)}
-    if chosen.get("quantization_bits", 32) != 32 and chosen.get("compression", "none") != "none":
-        raise InputError("-q and --compression both choose the wire format: give one of them")
+    chosen = given(flags, _SETTINGS)
+
     for name in ("restart", "checkpoint_every"):
         if chosen.get(name) and "output_dir" not in chosen:
             raise InputError(f"{flag(name)} needs an --output-dir")
-    try:
-        settle_strategy(Settings(**chosen), chosen, flag)
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    if hasattr(flags, "scale_up") and chosen.get("balance"):
+    settle_flags(Settings(**chosen), chosen)
+    if (chosen := given(flags, (*_SETTINGS, "scale_up"))).get("scale_up") and chosen.get("balance"):
         raise InputError("--balance cuts a batch that all ranks hold, so it cannot go with --scale-up")
-    return parser, flags, chosen | ({"scale_up": True} if hasattr(flags, "scale_up") else {})
-
-
-def _refuse(error: HvdtrainError) -> int:
-    def parse() -> tuple[None, float]:
-        raise error
-
-    return on_all_ranks(parse, lambda world, job: 0)
+    return parser, flags, chosen
 
 
 def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -> int:
@@ -99,11 +90,9 @@ def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -
     if flags.np and flags.np > slots.total():
         raise InputError(f"-np is {flags.np}, and the hosts have {slots.total()} slots")
     slots = Counter(list(slots.elements())[: flags.np]) if flags.np else slots
-    if flags.events is None:  # The working folder gets no file that the script would not leave.
-        folder = chosen.get("output_dir")
-        flags.events = (
-            os.devnull if not folder or cloud.is_remote(folder) else str(Path(folder, "launches.jsonl"))
-        )
+    if "events" not in flags:  # The working folder gets no file that the script would not leave.
+        is_local = (folder := chosen.get("output_dir", "")) and not cloud.is_remote(folder)
+        flags.events = os.path.join(folder, "launches.jsonl") if is_local else os.devnull
     words = [
         flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
         for name, value in chosen.items()

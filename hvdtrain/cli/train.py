@@ -18,14 +18,10 @@ _DESCRIPTION = "Train on every rank of the launcher, or alone. Running the same 
 
 
 def main(argv: list[str]) -> int:
-    def parse() -> tuple[tuple[Recipe, Settings], float]:
-        recipe, settings = parse_training(argv)
-        return (recipe, settings), settings.stall_timeout
-
-    return on_all_ranks(parse, lambda world, job: run_training(world, argv[0], *job))
+    return on_all_ranks(lambda: (*argv[:1], *parse_training(argv)), _train, interruptible=True)
 
 
-def run_training(world: cluster.World, reference: str, recipe: Recipe, settings: Settings) -> int:
+def _train(world: cluster.World, reference: str, recipe: Recipe, settings: Settings) -> int:
     from hvdtrain.recipe_client.run import train
 
     return train(world, reference, recipe, settings)
@@ -40,7 +36,9 @@ def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:
     command = name if name in RECIPES else "train"
     defaults = {**asdict(Settings()), **recipe_defaults(recipe)}
     parser = training_parser(name if name in RECIPES else f"train {name}", defaults)
-    return recipe, resolve(recipe, chosen_settings(parser, translate(command, argv[1:])))
+    flags = vars(parser.parse_args(translate(command, argv[1:])))
+    path = flags.pop("config")
+    return recipe, resolve(recipe, flags if path is None else config_file.under_flags(path, flags))
 
 
 def training_parser(command: str, defaults: dict[str, Any]) -> Parser:
@@ -48,9 +46,3 @@ def training_parser(command: str, defaults: dict[str, Any]) -> Parser:
     parser.add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags win over it")
     parser.add_settings(DECLARED, defaults)
     return parser
-
-
-def chosen_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
-    flags = vars(parser.parse_args(argv))
-    path = flags.pop("config")
-    return flags if path is None else config_file.under_flags(path, flags)

@@ -38,17 +38,12 @@ def _explain(error: BaseException) -> tuple[str, int]:
         cause = "out of memory. Lower --batch-size, or start fewer ranks on this host."
     else:
         cause = "unexpected error."
-    return f"{cause}\n{as_text(error)}", EXIT_FAILED
-
-
-def as_text(error: BaseException) -> str:
-    """Its traceback, which under `hvdtrain run` begins in the script, as it would under `python`."""
-    return "".join(
-        traceback.format_exception(type(error), error, in_the_script(error.__traceback__))
-    ).rstrip()
+    lines = traceback.format_exception(type(error), error, in_the_script(error.__traceback__))
+    return f"{cause}\n{''.join(lines).rstrip()}", EXIT_FAILED
 
 
 def in_the_script(trace: TracebackType | None) -> TracebackType | None:
+    """Under `hvdtrain run` a traceback begins in the script, as it would under `python`."""
     later = trace
     while later and not later.tb_frame.f_code.co_filename.endswith(_RUNNER):
         later = later.tb_next

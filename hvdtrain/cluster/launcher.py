@@ -41,6 +41,7 @@ _LAUNCHERS = (
 #: By the start of the process's name. These serve one job only, unlike slurmd or a shell.
 LAUNCHER_NAMES = ("mpirun", "mpiexec", "orterun", "prterun")
 DAEMON_NAMES = ("orted", "prted", "hydra_pmi_proxy")
+STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -97,7 +98,7 @@ def stopped_neighbours() -> list[int]:
     ranks = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            stopped = process.status() in STOPPED
             if stopped and process.ppid() == os.getppid() and (launch := find_launch(process.environ())):
                 ranks.append(launch.rank)
     return sorted(ranks)

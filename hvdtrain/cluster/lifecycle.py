@@ -11,16 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.cluster import failure, library
-from hvdtrain.cluster.launcher import (
-    Launch,
-    find_launch,
-    is_first_on_host,
-    lacks_process_manager,
-    launched_rank,
-)
+from hvdtrain.cluster.launcher import Launch, find_launch, is_first_on_host, lacks_process_manager
 from hvdtrain.cluster.network import interface_advice
 from hvdtrain.cluster.progress import Progress
-from hvdtrain.cluster.signals import catch_signals
 from hvdtrain.cluster.stall import FINALIZE
 from hvdtrain.cluster.versions import core_versions
 from hvdtrain.cluster.watchdog import Watchdog, report_delay
@@ -41,20 +34,11 @@ class _Job:
 _job: _Job | None = None
 
 
-def run(
-    main: Callable[[World], int],
-    *,
-    stall_timeout: float = 300,
-    interruptible: bool = True,
-    same_versions: bool = True,
-) -> int:
+def run(main: Callable[[World], int], *, stall_timeout: float = 300, same_versions: bool = True) -> int:
     """Call `main` on this rank of the job, report any error once, and return the exit status.
 
-    With `interruptible`, USR1, TERM and INT only set `world.interrupted`, which `main` must act on.
     A `stall_timeout` of 0 never times out.
     """
-    if interruptible:
-        catch_signals()
     try:
         world = _join(stall_timeout)
         if same_versions:
@@ -178,7 +162,7 @@ def _handle(error: BaseException) -> int:
     """Report an error. Return its exit status if the ranks can end in good order, and abort if not."""
     if _job is None:
         # The ranks cannot yet agree on who reports, so the first on each host does.
-        launch, rank = find_launch(), launched_rank()
+        rank = launch.rank if (launch := find_launch()) else 0
         message, status = failure.explain(error, f"rank {rank} on {socket.gethostname()}" if launch else "")
         # The others wait, because the launcher kills all ranks as soon as one exits.
         time.sleep(report_delay(rank) + (0 if is_first_on_host() else report_delay(1)))

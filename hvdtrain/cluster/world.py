@@ -31,12 +31,8 @@ class World:
     def __init__(self, comm: Any = None, progress: Progress | None = None) -> None:
         self.comm = comm
         self.progress = progress = progress or Progress()
-        self.heartbeat, self.long_phase, self.pause_watchdog, self.waiting = (
-            progress.heartbeat,
-            progress.long_phase,
-            progress.pause_watchdog,
-            progress.waiting,
-        )
+        self.heartbeat, self.long_phase = progress.heartbeat, progress.long_phase
+        self.pause_watchdog, self.waiting = progress.pause_watchdog, progress.waiting
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self.is_chief = self.rank == 0
@@ -102,9 +98,8 @@ class World:
 
     def allgather_on_host(self, value: T) -> list[T]:
         """Return the values of the ranks on this host, by local rank. All hosts must take part."""
-        return [
-            each for each, host in zip(self.allgather(value), self.hosts, strict=True) if host == self.host
-        ]
+        everyone = zip(self.allgather(value), self.hosts, strict=True)
+        return [each for each, host in everyone if host == self.host]
 
     def warn(self, applies: bool, message: str) -> None:
         """Warn once, on rank 0, with `%s` standing for the ranks to which the message applies."""

@@ -1,7 +1,5 @@
 """Indexes that were costly to build, kept outside the data folder."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """Decoding every image of a data set, to find the bad ones before a run does."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Fetching CIFAR-10."""
 
-from __future__ import annotations
-
 import logging
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Decoding by content, and what makes an image corrupt."""
 
-from __future__ import annotations
-
 import io
 import struct
 import warnings
@@ -18,47 +16,11 @@ MAX_CORRUPT_SHARE = 0.01
 #: Up to this many corrupt images are borne whatever their share, so one does not stop a small data set.
 ALWAYS_BORNE = 5
 
-EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif".split())
 #: Images that cannot be read, and are counted.
-UNREAD = (
-    ".heic",
-    ".heif",
-    ".jxl",
-    ".jp2",
-    ".dcm",
-    ".dng",
-    ".cr2",
-    ".nef",
-    ".arw",
-    ".svg",
-    ".psd",
-    ".tga",
-    ".exr",
-)
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "BMP",
-    "GIF",
-    "WEBP",
-    "TIFF",
-    "PPM",
-    *["AVIF"] * (".avif" in Image.registered_extensions()),
-)
+UNREAD = tuple(".heic .heif .jxl .jp2 .dcm .dng .cr2 .nef .arw .svg .psd .tga .exr".split())
+_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"]
+_FORMATS += ["AVIF"] * (".avif" in Image.registered_extensions())
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_EXIF, _ORIENTATION = 0xE1, 0x0112
@@ -149,11 +111,8 @@ def _plain_jpeg_size(data: bytes, turns: bool) -> tuple[int, int] | None:
         if marker in _JPEG_FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", data, position + 4)
             return (width, height) if bits == 8 and channels in (1, 3) else None
-        if (
-            marker == _JPEG_EXIF
-            and _may_be_turned(data[position : position + length + 2])
-            and not (turns and _shows_its_turn(data))
-        ):
+        is_turned = marker == _JPEG_EXIF and _may_be_turned(data[position : position + length + 2])
+        if is_turned and not (turns and _shows_its_turn(data)):
             return None
         position += length + 2
 

@@ -42,12 +42,8 @@ class Examples:
 
     def pixels(self, example: int) -> np.ndarray:
         """Return H x W x 3 uint8, as training sees it, or raise `CorruptImage`."""
-        row = int(self.rows[example])
-        return (
-            self.store.rgb(row)
-            if isinstance(self.store, Pixels)
-            else decode(self.store.read(row), self.tones)
-        )
+        row, store = int(self.rows[example]), self.store
+        return store.rgb(row) if isinstance(store, Pixels) else decode(store.read(row), self.tones)
 
     def fault(self, example: int) -> str | None:
         """Say why an image is corrupt, if it is."""

@@ -1,7 +1,5 @@
 """From an index to batches of tensors. This is the only module of the package that loads TensorFlow."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -44,22 +42,16 @@ def training_batches(examples: Examples, transform: _Transform, **position: Any)
 
 
 def validation_batches(
-    examples: Examples, transform: Callable[[tf.Tensor], tf.Tensor], *, rank: int, size: int, batch: int
+    examples: Examples, transform: Callable[[tf.Tensor], tf.Tensor], *, in_turn: bool = False, **share: int
 ) -> Iterable[Batch]:
-    """Return this rank's batches, to be iterated once per evaluation.
+    """Return this rank's batches, to be iterated once per pass. `share` has `rank`, `size` and `batch`.
 
-    The last may be short: nothing is padded, so a weight of 0 always means a corrupt image.
+    The last may be short: nothing is padded, so a weight of 0 always means a corrupt image. With `in_turn`
+    the ranks take the batches in turn, and it is for the caller to name corrupt images.
     """
-    shares = partial(validation_shares, len(examples), rank=rank, size=size, batch=batch)
-    return _Batches(examples, lambda image, _: transform(image), shares, rows=batch, pad=False)
-
-
-def prediction_batches(
-    examples: Examples, transform: Callable[[tf.Tensor], tf.Tensor], *, rank: int, size: int, batch: int
-) -> Iterable[Batch]:
-    """The same, but the ranks take the batches in turn, and it is for the caller to name corrupt images."""
-    shares = partial(shares_in_turn, len(examples), rank=rank, size=size, batch=batch)
-    return _Batches(examples, lambda image, _: transform(image), shares, rows=batch, pad=False, warns=False)
+    shares = partial(shares_in_turn if in_turn else validation_shares, len(examples), **share)
+    rows, warns = share["batch"], not in_turn
+    return _Batches(examples, lambda image, _: transform(image), shares, rows=rows, pad=False, warns=warns)
 
 
 def decode_tensor(content: tf.Tensor, turns: bool = False) -> tf.Tensor:
@@ -73,9 +65,8 @@ def upright(image: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
     head, turn = tf.strings.substr(content, 0, TURN_BYTES), 1
     for mark in TURN_MARKS:
         after = tf.strings.split(head, mark, maxsplit=1)[1:]
-        turn = tf.reduce_max(
-            tf.concat([[turn], tf.cast(tf.io.decode_raw(after, tf.uint8, fixed_length=1), tf.int32)[:, 0]], 0)
-        )
+        found = tf.cast(tf.io.decode_raw(after, tf.uint8, fixed_length=1), tf.int32)[:, 0]
+        turn = tf.reduce_max(tf.concat([[turn], found], 0))
 
     def turned() -> tf.Tensor:
         swapped = tf.cond(turn > 4, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
@@ -145,9 +136,8 @@ def _read_steps(examples: Examples, shares: Callable[[], Iterator[Share]], threa
             if isinstance(store, Pixels):
                 contents = store.rgb(rows)
             else:
-                parts = (map if threads == 1 else pool.map)(
-                    partial(_read, store, examples.tones), np.array_split(rows, threads)
-                )
+                read = partial(_read, store, examples.tones)
+                parts = (map if threads == 1 else pool.map)(read, np.array_split(rows, threads))
                 contents = np.array([data for part in parts for data in part], object)
             yield share.examples, share.counted, share.seeds, contents
 
@@ -163,11 +153,7 @@ def _read(files: Files, tones: Tones, rows: np.ndarray) -> list[bytes]:
 
 
 def _transform_steps(
-    examples: Examples,
-    steps: Callable[[], Iterator[tuple]],
-    transform: _Transform,
-    rows: int,
-    threads: int,
+    examples: Examples, steps: Callable[[], Iterator[tuple]], transform: _Transform, rows: int, threads: int
 ) -> tf.data.Dataset:
     store, parallel = examples.store, threads if threads > 1 else None
     if isinstance(store, Pixels):
@@ -175,6 +161,9 @@ def _transform_steps(
         stored = tf.TensorSpec((None, *shape), tf.uint8)
     else:
         stored, shape = tf.TensorSpec([None], tf.string), (64, 64, 3)
+
+    def decode_one(slot: tf.Tensor, seed: tf.Tensor, content: tf.Tensor) -> tuple:
+        return slot, seed, decode_tensor(content, examples.tones.turns)
 
     def transform_one(slot: tf.Tensor, seed: tf.Tensor, image: tf.Tensor) -> tuple:
         return slot, tf.cast(transform(image, seed), tf.float32)
@@ -184,10 +173,7 @@ def _transform_steps(
     ) -> tf.data.Dataset:
         images = tf.data.Dataset.from_tensor_slices((tf.range(tf.size(chosen)), seeds, contents))
         if isinstance(store, Files):
-            images = images.map(
-                lambda slot, seed, data: (slot, seed, decode_tensor(data, examples.tones.turns)), parallel
-            )
-            images = images.ignore_errors()
+            images = images.map(decode_one, parallel).ignore_errors()
         batch = images.map(transform_one, parallel).batch(rows)
         return batch.concatenate(stand_in).take(1).map(lambda *made: (chosen, counted, *made))
 

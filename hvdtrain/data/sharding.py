@@ -1,7 +1,5 @@
 """Which examples a rank takes at each step: a pure function of the seed and the position in the data."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -63,12 +61,9 @@ def training_shares(
         for start in range(current * epoch_size + (consumed if current == epoch else 0), end, global_batch):
             length = min(global_batch, end - start)
             first, last = slice_of(length, rank, slices) if slices else even_slice(length, rank, size)
-            if first < last:
-                yield Share(*take(start + first, start + last), True)
-            else:
-                yield Share(
-                    *take(start, start + min(length, rows_per_step(global_batch, rank, size, slices))), False
-                )
+            if not (counted := first < last):
+                first, last = 0, min(length, rows_per_step(global_batch, rank, size, slices))
+            yield Share(*take(start + first, start + last), counted)
 
 
 def validation_shares(count: int, *, rank: int, size: int, batch: int) -> Iterator[Share]:

@@ -1,7 +1,5 @@
 """Where the images are: decoded in memory, or encoded in files and inside archives."""
 
-from __future__ import annotations
-
 import os
 import struct
 import zlib

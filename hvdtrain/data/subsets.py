@@ -1,7 +1,5 @@
 """The same for every format: `--num-classes`, `--val-split`, and matching the classes with a run's."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -33,9 +33,8 @@ class Tones(NamedTuple):
 def to_rgb(image: Image.Image, deep: np.ndarray | None, tones: Tones) -> np.ndarray:
     """`deep` has the image's values, if they have more than 8 bits."""
     if deep is not None:
-        levels = (np.nan_to_num(deep.astype(np.float32)) - tones.low) * np.float32(
-            256 / (tones.high - tones.low)
-        )
+        gain = np.float32(256 / (tones.high - tones.low))
+        levels = (np.nan_to_num(deep.astype(np.float32)) - tones.low) * gain
         image = Image.fromarray(np.clip(levels, 0, 255).astype(np.uint8))
     elif image.has_transparency_data or image.mode == "P":
         image = image.convert("RGBA")

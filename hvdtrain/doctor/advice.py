@@ -135,9 +135,7 @@ def launch_lines(hosts: Sequence[Host], ranks: Counter[str], *, launched: bool) 
             horovodrun += ["--network-interfaces", names]
         elif open_mpi:
             horovodrun = []
-    if any(
-        host.versions["horovod"] == "not installed" or (host.stack and host.stack.error) for host in hosts
-    ):
+    if any(h.versions["horovod"] == "not installed" or (h.stack and h.stack.error) for h in hosts):
         horovodrun = []
     lines = (horovodrun if first.horovodrun else [], mpirun)
     return [shlex.join([*line, "hvdtrain", "resnet"]) for line in lines if line]
@@ -153,9 +151,8 @@ def mpirun_flags(hosts: Sequence[Host]) -> dict[str, list[str]]:
     if not str(hosts[0].mpi).startswith("Open MPI"):
         flags = {"-iface": ["-iface", names]} if names and "," not in names else {}
         return flags | ({variable: ["-genv", variable, names]} if for_nccl else {})
-    flags = {"--bind-to": ["--bind-to", "none"]} | (
-        {variable: ["-x", f"{variable}={names}"]} if for_nccl else {}
-    )
+    flags = {"--bind-to": ["--bind-to", "none"]}
+    flags |= {variable: ["-x", f"{variable}={names}"]} if for_nccl else {}
     if network and not any(map(open_mpi_setting, ("btl_tcp_if_include", "btl_tcp_if_exclude"))):
         # One host's name for the right network may be another's name for a wrong one.
         subnets = ",".join(dict.fromkeys(str(interface.address.network) for interface in network))

@@ -48,9 +48,8 @@ class Exchange:
         for bucket in layout.buckets:
             for form in (FP32, wire) if bucket.coded else (FP32,):
                 route = next(each for each, suits in ROUTES.items() if suits(form, bucket.size, ranks))
-                self._routes[bucket.index, form] = route(
-                    transport, bucket, form, self.residual[bucket.span], meter
-                )
+                residual = self.residual[bucket.span]
+                self._routes[bucket.index, form] = route(transport, bucket, form, residual, meter)
         self._memory = aligned_zeros(layout.size)
         self._output: weakref.ref[np.ndarray] | None = None
         self._written: set[int] = set()

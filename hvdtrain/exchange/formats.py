@@ -48,9 +48,8 @@ class WireFormat:
     @property
     def label(self) -> str:
         if self.feedback:
-            return (
-                f"{self.bits}-bit codes" if self in CODES.values() else f"{self.name} {self.bits}-bit codes"
-            )
+            codes = f"{self.bits}-bit codes"
+            return codes if self in CODES.values() else f"{self.name} {codes}"
         return self.name if self.compressed else "fp32"
 
 

@@ -74,9 +74,8 @@ class Layout:
         self.sizes = [*sizes, controls]
         self.buckets: list[Bucket] = []
         self.size = 0
-        self._cut(
-            compress, BUCKET * min(max(math.ceil(ranks / _RANKS_PER_BUCKET), scale), _MOST_BUCKETS_IN_ONE)
-        )
+        merged = min(max(math.ceil(ranks / _RANKS_PER_BUCKET), scale), _MOST_BUCKETS_IN_ONE)
+        self._cut(compress, BUCKET * merged)
 
         # A large tensor's buckets are adjacent, so that its sum can be read where it was decoded.
         # `copies` lists the (source, target) ranges to copy before each tensor lies whole at its offset.

@@ -22,12 +22,8 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     attributes = sorted(vars(model).items())
     found = {name: value for name, value in attributes if isinstance(value, keras.Optimizer)}
     for name, value in attributes:
-        members = (
-            value.items()
-            if isinstance(value, dict)
-            else enumerate(value if isinstance(value, list | tuple) else ())
-        )
-        for key, member in members:
+        listed = enumerate(value if isinstance(value, list | tuple) else ())
+        for key, member in value.items() if isinstance(value, dict) else listed:
             if isinstance(member, keras.Optimizer) and member not in found.values():
                 found[f"{name}[{key}]"] = member
     adopted = sessions.current().adopted_optimizers.get(model, []) if sessions.is_initialized() else []

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
 def is_fusable(optimizer: keras.Optimizer) -> bool:
@@ -43,4 +43,4 @@ def fused(optimizer: keras.Optimizer, squares: Mapping[str, tf.Tensor]) -> Abstr
             grad=tf.cast(gradient, tf.float32),
         )
 
-    return compat.replaced(optimizer, "update_step", update_step)
+    return patching.replaced(optimizer, "update_step", update_step)

@@ -138,10 +138,8 @@ class GradientReducer:
 
         def checked(sums: Sums) -> T:
             # NaN in place of a skipped step, because Keras's loss scaling looks for it.
-            usable = tf.cond(
-                sums.usable, lambda: sums.values, lambda: [each * math.nan for each in sums.values]
-            )
-            return apply(usable)
+            values = sums.values
+            return apply(tf.cond(sums.usable, lambda: values, lambda: [each * math.nan for each in values]))
 
         return replica.step(strategy, Update(sent, checked)).result if strategy else apply([]), met
 
@@ -158,22 +156,18 @@ class GradientReducer:
             (weight, 1) if shares.current() else (1 / self.predivide, weight * self.predivide)
         )
         given = [tf.zeros_like(sources[i]) if i in gaps else scaled(results[i], before) for i in bucketed]
-        means, met = self.exchange(
-            given,
-            [sources[i] for i in bucketed],
-            lambda sums: [
-                tf.cast(scaled(total, afterwards), g.dtype) for total, g in zip(sums, given, strict=True)
-            ],
-            sources,
-            note=f", with None at {gaps}" if gaps else "",
-        )
+
+        def finish(sums: list[tf.Tensor]) -> list[tf.Tensor]:
+            return [tf.cast(scaled(total, afterwards), g.dtype) for total, g in zip(sums, given, strict=True)]
+
+        note = f", with None at {gaps}" if gaps else ""
+        means, met = self.exchange(given, [sources[i] for i in bucketed], finish, sources, note=note)
         for index, mean in zip(bucketed, means, strict=True):
             results[index] = None if index in gaps else mean
         with after(met):
             for index in sorted(set(range(len(results))) - {*bucketed, *gaps}):
-                results[index] = self._sum_alone(
-                    scaled(results[index], weight), sources[index], f"gradient {index}"
-                )
+                own = scaled(results[index], weight)
+                results[index] = self._sum_alone(own, sources[index], f"gradient {index}")
         return results
 
     def _sum_alone(self, gradient: Any, source: Any, name: str) -> Any:

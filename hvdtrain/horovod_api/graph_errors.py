@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.parallel.tensorflow import compat, ops
+from hvdtrain.parallel.tensorflow import compat, ops, patching
 
 #: The latest error that was raised inside a graph. TensorFlow keeps only its text.
 _raised: list[HvdtrainError] = []
@@ -44,7 +44,7 @@ def on_host(function: Callable[..., Any], inputs: Sequence[Any], result: Any, na
     return ops.on_host(remembering, list(map(tf.stop_gradient, inputs)), result, name)
 
 
-@compat.around(compat.GRAPH_CALL)
+@patching.around(compat.GRAPH_CALL)
 def _restore_our_error(original: Callable, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)

@@ -15,11 +15,10 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.gradients import merged
 from hvdtrain.horovod_api.optimizer import exchange_of, is_on_trial, note_use
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
-from hvdtrain.parallel.tensorflow.compat import AUTOMATIC_XLA, around
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
-@around((keras.optimizers.LossScaleOptimizer, "apply"))
+@patching.around((keras.optimizers.LossScaleOptimizer, "apply"))
 def _exchange_before_the_overflow_check(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """`compile` adds this wrapper by itself, and it would skip the exchange on a rank that overflows."""
     if is_on_trial(optimizer, *args, **kwargs):
@@ -32,7 +31,7 @@ def _exchange_before_the_overflow_check(original: Callable, optimizer: Any, *arg
     return original(optimizer, *args, **kwargs)
 
 
-@around((keras.optimizers.LossScaleOptimizer, "scale_loss"))
+@patching.around((keras.optimizers.LossScaleOptimizer, "scale_loss"))
 def _scale_as_one_machine_does(original: Callable, optimizer: Any, loss: Any) -> Any:
     """A rank's own mean has N times one machine's gradients for each row, and would overflow sooner."""
     share, scaled = shares.current(), original(optimizer, loss)
@@ -42,7 +41,7 @@ def _scale_as_one_machine_does(original: Callable, optimizer: Any, loss: Any) ->
     return scaled * tf.cast(share.weight, scaled.dtype)
 
 
-@around((keras.Optimizer, "apply"))
+@patching.around((keras.Optimizer, "apply"))
 def _note_each_optimizer(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """`join` must find the optimizer that a distributed tape's gradients go to."""
     if is_on_trial(optimizer, *args, **kwargs):
@@ -75,17 +74,17 @@ def _sums_in_float64() -> AbstractContextManager:
             return original(values, *args, **kwargs)
         return tf.cast(original(tf.cast(values, tf.float64), *args, **kwargs), tf.float32)
 
-    return compat.patched(compat.SUMS, widened)
+    return patching.patched(compat.SUMS, widened)
 
 
-@around(AUTOMATIC_XLA)
+@patching.around(compat.AUTOMATIC_XLA)
 def _no_automatic_xla(original: Callable, model: keras.Model) -> bool:
     """On a GPU, Keras would compile the whole step, and XLA cannot communicate."""
     return not sessions.is_distributed() and original(model)
 
 
-@around((keras.Optimizer, "assign_add"))
-@around((keras.Optimizer, "assign_sub"))
+@patching.around((keras.Optimizer, "assign_add"))
+@patching.around((keras.Optimizer, "assign_sub"))
 def _scatter_in_a_fixed_order(original: Callable, optimizer: Any, variable: Any, value: Any) -> Any:
     """Threads add repeated rows to a variable in any order, which would let the replicas drift."""
     if isinstance(value, tf.IndexedSlices) and sessions.is_distributed():

@@ -11,8 +11,9 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
+from hvdtrain.horovod_api.fused_adam import is_fusable
 from hvdtrain.horovod_api.gradients import GradientReducer, fits_buckets, is_overwritten, scaled
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.parallel.tensorflow.directions import LocalAdam, LocalMomentum, runs_before
 
 Tensors = list[tf.Tensor]
@@ -36,18 +37,15 @@ def local_rule_for(
     # An optimizer that is made of several never moves a weight itself.
     possible = shared and all(map(fits_buckets, shared)) and not hasattr(optimizer, "optimizers")
     # Ftrl computes the weights anew from its own sums, which would erase the other ranks' steps.
-    possible = (
-        possible
-        and not isinstance(optimizer, keras.optimizers.Ftrl)
-        and not any(map(is_overwritten, variables))
-    )
+    is_ftrl = isinstance(optimizer, keras.optimizers.Ftrl)
+    possible = possible and not (is_ftrl or any(map(is_overwritten, variables)))
     strategy = reducer.async_strategy or {}
     if not (possible and (wanted or strategy.get("stand_in") or strategy.get("name") == "local")):
         return None
     if all(each.dtype == tf.float32 for each in shared):
         if is_sgd and optimizer.momentum:
             return LocalRule(_momentum, LocalMomentum.residual_name)
-        if type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
+        if is_fusable(optimizer):
             return LocalRule(_adam, LocalAdam.residual_name)
     return LocalRule(_any_other, "change-residual")
 
@@ -74,12 +72,8 @@ def step(
         if local := [each for each in moved if reducer.is_local(each)]:
             move_plainly([by_id[compat.variable_id(each)] for each in local], local, rate)
         weights = [each for each in shared if compat.variable_id(each) in by_id]
-        directions, rate = rule.propose(
-            optimizer,
-            [by_id[compat.variable_id(each)] for each in weights],
-            weights,
-            tf.cast(rate, tf.float32),
-        )
+        taken = [by_id[compat.variable_id(each)] for each in weights]
+        directions, rate = rule.propose(optimizer, taken, weights, tf.cast(rate, tf.float32))
 
         def descend(sums: Tensors) -> None:
             for variable, total in zip(weights, sums, strict=True):
@@ -89,20 +83,15 @@ def step(
         reducer.exchange(directions, weights, descend, shared, units=rule.residual_name)
 
     local_scale = 1 / ranks if reducer.scale_local else 1
-    with compat.replaced(optimizer, compat.MOVE_WEIGHTS, move):
+    with patching.replaced(optimizer, compat.MOVE_WEIGHTS, move):
         apply([estimates[key] if key in estimates else scaled(g, local_scale) for key, g in given.items()])
 
 
 def _momentum(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
     """Keras keeps the rate inside the velocity. It is taken out again, as the commands' residual has none."""
     (velocities,) = compat.slots_at(optimizer, weights)
-    local = LocalMomentum(
-        lambda own: [-rate * each for each in own],
-        velocities,
-        optimizer.momentum,
-        nesterov=optimizer.nesterov,
-    )
-    changes, commit = local.propose(gradients)
+    local = LocalMomentum(list, velocities, optimizer.momentum, nesterov=optimizer.nesterov)
+    changes, commit = local.propose([-rate * each for each in gradients])
     commit()
     unit = tf.where(rate == 0, 1.0, rate)
     return [change * (-1 / unit) for change in changes], unit

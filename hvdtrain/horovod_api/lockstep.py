@@ -91,7 +91,7 @@ class Lockstep:
         self._comm: Any = world.comm.Dup() if world.size > 1 else None
         #: The mismatch in which some rank had ended. No later meeting can be held.
         self._final: HvdtrainError | None = None
-        self._unfinished: list[tuple[Future[Meeting], Callable[[], Meeting]]] = []
+        self._unfinished: tuple[Future[Meeting], Callable[[], Meeting]] | None = None
         self._finishing = threading.Lock()
 
     def meet(
@@ -119,13 +119,13 @@ class Lockstep:
         """Arrive, and go on. `finish` ends this meeting, and so does the next."""
         self.finish()
         end = self._arrive(_Arrival(place, value, Attendance.REQUIRED, None), request, clock)
-        self._unfinished.append((meeting := Future[Meeting](), end))
+        self._unfinished = (meeting := Future[Meeting]()), end
         return meeting
 
     def finish(self) -> None:
         with self._finishing:
-            while self._unfinished:
-                meeting, end = self._unfinished.pop()
+            if self._unfinished:
+                (meeting, end), self._unfinished = self._unfinished, None
                 try:
                     meeting.set_result(end())
                 except BaseException as error:

@@ -162,9 +162,8 @@ class OptimizerExchange:
         if self._applying or not len(grads) or (trainable_variables is None and not optimizer.built):
             update(optimizer, grads, trainable_variables)
             return
-        variables = list(
-            compat.updated_variables(optimizer) if trainable_variables is None else trainable_variables
-        )
+        given = trainable_variables
+        variables = list(compat.updated_variables(optimizer) if given is None else given)
         if self.sink is not None:
             tensors = (g.values if isinstance(g, tf.IndexedSlices) else g for g in grads if g is not None)
             self.sink.assign(all_finite([tf.cast(each, tf.float32) for each in tensors]))

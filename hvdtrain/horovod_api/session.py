@@ -21,7 +21,7 @@ from hvdtrain.horovod_api.arguments import refuse
 from hvdtrain.horovod_api.lockstep import END, Lockstep
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.parallel.sync_batch_norm import synchronize_batch_norm
-from hvdtrain.parallel.tensorflow import compat, probes
+from hvdtrain.parallel.tensorflow import compat, patching, probes
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
 from hvdtrain.parallel.tensorflow.engines import ENGINES, open_engine
@@ -102,7 +102,7 @@ class Session:
         self.uncompiled: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_warned_of_uneven_epochs = self.has_warned_of_unequal_batches = False
         synchronize_batch_norm(self.replica)
-        compat.install_patches()
+        patching.install_patches()
 
     def fit_of(self, model: keras.Model) -> RunningFit | None:
         return next((fit for fit in reversed(self.fits) if fit.model is model), None)
@@ -162,12 +162,8 @@ def init(
         raise InputError(f"Keras uses {keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
     engine = engine or os.environ.get("HVDTRAIN_ENGINE") or "auto"
     if check_replicas is None:
-        check_replicas = os.environ.get("HVDTRAIN_CHECK_REPLICAS", "").lower() not in (
-            "0",
-            "false",
-            "no",
-            "off",
-        )
+        given = os.environ.get("HVDTRAIN_CHECK_REPLICAS", "")
+        check_replicas = given.lower() not in ("0", "false", "no", "off")
     if isinstance(comm, Iterable):
         comm = list(map(int, comm)) or None
     world = cluster.start(stall_timeout=stall_timeout, members=comm)

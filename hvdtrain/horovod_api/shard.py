@@ -126,9 +126,8 @@ def _row_checksums(part: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         return _row_checksums(array.tolist())
     width = math.prod(array.shape[1:])
-    columns = np.unravel_index(
-        np.arange(0, width, -(-width // _SAMPLED_COLUMNS) or 1), array.shape[1:] or (1,)
-    )
+    places = np.arange(0, width, -(-width // _SAMPLED_COLUMNS) or 1)
+    columns = np.unravel_index(places, array.shape[1:] or (1,))
     index: Any = (slice(None), *columns)
     sample = (array if array.ndim > 1 else array[:, None])[index].astype(np.float64)
     return np.ascontiguousarray(

@@ -18,13 +18,7 @@ from hvdtrain.parallel.tensorflow import compat
 
 #: The two sums travel there and back, and a lookup only one way.
 _LOOKUPS_PER_ROW = 4
-_SEE_LOOKUPS = (
-    "clipnorm",
-    "clipvalue",
-    "global_clipnorm",
-    "gradient_accumulation_steps",
-    "loss_scale_factor",
-)
+_SEE_LOOKUPS = "clipnorm clipvalue global_clipnorm gradient_accumulation_steps loss_scale_factor".split()
 
 
 def exchange(
@@ -32,10 +26,8 @@ def exchange(
 ) -> tuple[list[Any], dict[str, tf.Tensor]]:
     """Return what `reducer` does, and by a small table's id the sum of its squares."""
     places = _small_tables(optimizer, reducer, gradients, variables)
-    sums, squares = (
-        reducer([None if i in places else each for i, each in enumerate(gradients)], variables),
-        {},
-    )
+    others = [None if i in places else each for i, each in enumerate(gradients)]
+    sums, squares = reducer(others, variables), {}
     for index in places:
         own, table = scaled(gradients[index], reducer.weight()), variables[index]
         both = tf.stack([own.values, tf.square(own.values)], 1)

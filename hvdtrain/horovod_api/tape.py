@@ -65,10 +65,8 @@ class DistributedGradientTape:
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
         """Pairs of a source and its gradient: those of the local sources, and those of the others."""
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
-        is_local = self._reducer.is_local
-        return [each for each in pairs if is_local(each[0])], [
-            each for each in pairs if not is_local(each[0])
-        ]
+        local = [each for each in pairs if self._reducer.is_local(each[0])]
+        return local, [each for each in pairs if not self._reducer.is_local(each[0])]
 
     def __enter__(self) -> Self:
         self._tape.__enter__()

@@ -21,8 +21,12 @@ from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
+from platformdirs import user_log_path
+
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.install.patches import apply_patches
+from hvdtrain.trainer import values
+from hvdtrain.trainer.settings import setting, switch
 
 VERSION = "0.28.1"
 _SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -31,15 +35,19 @@ _PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"
 _CHECK = "import horovod.tensorflow as hvd; assert hvd.mpi_built() and bool(hvd.nccl_built()) == {nccl}"
 
 
+def _path(text: str) -> Path:
+    return Path(values.path(text)).absolute()
+
+
 @dataclass(frozen=True)
 class Build:
-    """What to build, and where its log goes."""
-
-    log: Path
-    jobs: int
-    nccl: bool = False
-    cuda_home: Path | None = None
-    nccl_home: Path | None = None
+    nccl: bool = switch("exchange GPU tensors through NCCL")
+    cuda_home: Path | None = setting(None, _path, "DIR", "the CUDA toolkit (default: that of nvcc on PATH)")
+    nccl_home: Path | None = setting(
+        None, _path, "DIR", "with include/ and lib/ (default: the cuda extra's NCCL, else the system's)"
+    )
+    jobs: int = setting(min(os.cpu_count() or 1, 4), values.integer(1), "N", "compilers to run at once")
+    log: Path = setting(user_log_path("hvdtrain") / "build-horovod.log", _path, "FILE", "takes the output")
 
 
 def build_horovod(build: Build, say: Callable[[str], None]) -> None:

@@ -75,11 +75,7 @@ def make_options(given: dict[str, Any], spell: Callable[..., str], *, follows_ch
         raise ValueError(f"{name} cuts data that all ranks hold, so it cannot go with {other}")
     session, world = sessions.current(), sessions.current().world
     strategy = {"name": settings.strategy, **strategy_options(settings)}
-    saves = {
-        "every": settings.checkpoint_every,
-        "keep": settings.keep_checkpoints,
-        "restart": settings.restart,
-    }
+    saves = dict(every=settings.checkpoint_every, keep=settings.keep_checkpoints, restart=settings.restart)
     options = Options(
         wire=None if compression == "auto" else checked_wire(compression),
         sharded=sharded,

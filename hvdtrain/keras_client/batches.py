@@ -54,7 +54,7 @@ def meetings_for(
     model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: list[Any], *, records: bool
 ) -> Meetings:
     """The latest that will do. `records` says whether each step's logs go into a run folder. Collective."""
-    session, is_async = sessions.current(), kind == "train" and bool(state.options.async_strategy)
+    session, is_async = sessions.current(), state.options.is_async(kind)
     contents = None if state.options.is_sharded(kind) or epochs.randomness else epochs.contents
     is_read = records or is_async or any(_reads_batches(each, kind) for each in callbacks)
     is_read |= not (model.steps_per_execution == 1 and model.built and known.has_stock_objective(model, kind))
@@ -74,16 +74,14 @@ def _reads_batches(callback: Any, kind: str) -> bool:
         return False
     hooks = [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
     hooks += ["on_batch_begin", "on_batch_end"] * (kind == "train")
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
-        for hook in hooks
-    )
+    return any(known.overrides(callback, hook, keras.callbacks.Callback) for hook in hooks)
 
 
 class BatchAgreement:
     def __init__(self, state: ModelState, kind: str) -> None:
         self._state, self._kind, self._trains = state, kind, kind == "train"
         self._rows = tf.Variable([0, 1, 1], trainable=False) if state.options.is_sharded(kind) else None
+        self._is_async = state.options.is_async(kind)
         self._has_warned = self._differs = self._has_met = False
         self._meetings = Meetings.BEFORE
         #: The meeting that is under way, and a checksum of the batches that have had none.
@@ -153,10 +151,6 @@ class BatchAgreement:
             session.world.on_long_wait = None
             self._hear_pending()  # This raises the meeting's error in place of the graph's.
 
-    @property
-    def _is_async(self) -> bool:
-        return self._trains and bool(self._state.options.async_strategy)
-
     def _hear(self, meeting: Meeting) -> bool:
         self._state.asked, self._state.heard_clock = self._state.asked | meeting.requests, meeting.clock
         self.checks |= Request.CHECK in meeting.requests
@@ -207,9 +201,8 @@ class BatchAgreement:
         if self._rows is None or world.size == 1:
             return WHOLE if way == SLICED and not slices.has_rows(batch) else way, batch
         own *= not self._state.exhausted
-        counts, shapes = zip(
-            *world.allgather((own, _row_shapes(batch) if own and way != SLICED else None)), strict=True
-        )
+        shape = _row_shapes(batch) if own and way != SLICED else None
+        counts, shapes = zip(*world.allgather((own, shape)), strict=True)
         self.total = sum(counts)
         if len(set(filter(None, shapes))) == 1:
             return way, slices.joined([batch if own else None])[0]

@@ -1,17 +1,17 @@
 """What callbacks remember between epochs: Keras's own, and any with `get_state` and `set_state`."""
 
-import inspect
 import numbers
 import os
 from collections import Counter
 from contextlib import ExitStack
+from inspect import signature
 from typing import Any
 
 import keras
 import numpy as np
 
 from hvdtrain.parallel.replica import Arrays
-from hvdtrain.parallel.tensorflow.compat import replaced
+from hvdtrain.parallel.tensorflow.patching import replaced
 
 _KINDS = (
     keras.callbacks.CSVLogger,
@@ -83,19 +83,17 @@ class CallbackState:
 
 def stopping_rules(callbacks: list[Any]) -> list[str]:
     """The callbacks that may end a fit, each with the settings that its constructor took."""
-    rules = []
-    for callback in callbacks:
-        if isinstance(callback, keras.callbacks.EarlyStopping) or not type(callback).__module__.startswith(
-            ("keras.", "hvdtrain.")
-        ):
-            given = {
-                name: getattr(callback, name, None) for name in inspect.signature(type(callback)).parameters
-            }
-            given |= {_NOT_STATE: abs(given[_NOT_STATE])} if given.get(_NOT_STATE) else {}  # type: ignore[arg-type]
-            rules.append(
-                f"{type(callback).__name__}{[v for v in given.values() if isinstance(v, numbers.Real)]}"
-            )
-    return rules
+
+    def rule(callback: Any) -> str:
+        given: dict[str, Any] = {k: getattr(callback, k, None) for k in signature(type(callback)).parameters}
+        given |= {_NOT_STATE: abs(given[_NOT_STATE])} if given.get(_NOT_STATE) else {}
+        return f"{type(callback).__name__}{[v for v in given.values() if isinstance(v, numbers.Real)]}"
+
+    def may_stop(callback: Any) -> bool:
+        is_own = not type(callback).__module__.startswith(("keras.", "hvdtrain."))
+        return is_own or isinstance(callback, keras.callbacks.EarlyStopping)
+
+    return list(map(rule, filter(may_stop, callbacks)))
 
 
 def _keeps_state(callback: Any) -> bool:
@@ -128,11 +126,8 @@ def _unpacked(value: Any, arrays: Arrays) -> Any:
 
 def as_json(logs: dict[str, Any] | None) -> dict[str, Any]:
     """The logs that are numbers, or arrays of them."""
-    arrays = {
-        k: np.asarray(v)
-        for k, v in (logs or {}).items()
-        if isinstance(v, numbers.Real) or hasattr(v, "shape")
-    }
+    numeric = ((k, v) for k, v in (logs or {}).items() if isinstance(v, numbers.Real) or hasattr(v, "shape"))
+    arrays = {name: np.asarray(value) for name, value in numeric}
     return {name: array.tolist() for name, array in arrays.items() if array.dtype.kind in "biuf"}
 
 
@@ -141,9 +136,8 @@ def from_json(logs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbers(callback: Any) -> dict[str, Any]:
-    return as_json(
-        {k: v for k, v in vars(callback).items() if isinstance(v, numbers.Real) and k != _NOT_STATE}
-    )
+    own = vars(callback).items()
+    return as_json({k: v for k, v in own if isinstance(v, numbers.Real) and k != _NOT_STATE})
 
 
 def _size(logger: keras.callbacks.CSVLogger) -> int:

@@ -35,9 +35,7 @@ def own_callbacks(
         if sessions.current().script:
             chief_writes, writers = False, []
             if sessions.rank():
-                callbacks[:] = [
-                    each for each in callbacks if not isinstance(each, keras.callbacks.RemoteMonitor)
-                ]
+                callbacks[:] = [c for c in callbacks if not isinstance(c, keras.callbacks.RemoteMonitor)]
         if chief_writes and sessions.rank():
             callbacks[:], arguments["verbose"] = [c for c in callbacks if not isinstance(c, _CHIEF_ONLY)], 0
             if keras.config.is_interactive_logging_enabled():

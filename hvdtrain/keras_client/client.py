@@ -1,24 +1,21 @@
 """One `fit` as a client of the loop: Keras's step, validation and callbacks, in Keras's order."""
 
 import math
-import sys
 from collections.abc import Generator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from hvdtrain.errors import Interrupted
-from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.horovod_api import fits
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.horovod_api.fit_callbacks import Logs, optimizers_of
 from hvdtrain.horovod_api.lockstep import Attendance, Meeting, Request
-from hvdtrain.horovod_api.optimizer import innermost
 from hvdtrain.keras_client.callback_state import as_json
+from hvdtrain.keras_client.description import describe_fit, wire_of
 from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
 from hvdtrain.keras_client.fit_identity import FitIdentity
 from hvdtrain.keras_client.fit_progress import FitProgress
@@ -26,7 +23,6 @@ from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, settle_epoch
 from hvdtrain.keras_client.steps import shared_function
-from hvdtrain.parallel import balance
 from hvdtrain.parallel.tensorflow import compat
 from hvdtrain.trainer.client import Evaluated, Position, Snapshot, StepResult
 from hvdtrain.trainer.run import Run
@@ -48,13 +44,8 @@ class FitClient:
         validation_freq: Any,
         checks_replicas: bool,
     ) -> None:
-        self.model, self.state, self.planned, self._callbacks, self._data = (
-            model,
-            state,
-            planned,
-            callbacks,
-            data,
-        )
+        self.model, self.state, self.planned = model, state, planned
+        self._callbacks, self._data = callbacks, data
         self._validation, self._validation_freq, self._checks = validation, validation_freq, checks_replicas
         self._session = session = sessions.current()
         self.replica, self.position, self._running = session.replica, Position(), session.fits[-1]
@@ -99,12 +90,10 @@ class FitClient:
         self.replica.start_afresh(model.weights)
         progress.callbacks.begin()
         if found:
-            progress.restore(
-                run, run.restore(self), state, keeps_rates=any("learning_rate" in each for each in changes)
-            )
-            self.position = Position(
-                **{**found.info["position"], "step": self._first_step + found.info["fit"]["step"]}
-            )
+            keeps_rates = any("learning_rate" in each for each in changes)
+            progress.restore(run, run.restore(self), state, keeps_rates=keeps_rates)
+            step = self._first_step + found.info["fit"]["step"]
+            self.position = Position(**found.info["position"] | {"step": step})
             self._resume_turns(found.info)
             if (sample := self._data.replay(progress.epoch - self.planned.start)) is not None:
                 self._see(sample)
@@ -184,11 +173,8 @@ class FitClient:
         if self._out_of_data:
             return None
         self._callbacks.on_train_batch_end(batch.last, progress.logs)
-        return self.stepped(
-            batch.first,
-            self._data.steps_in(batch),
-            *((function.examples, function.input_seconds) if state else ()),
-        )
+        counts = (function.examples, function.input_seconds) if state else ()
+        return self.stepped(batch.first, self._data.steps_in(batch), *counts)
 
     def stepped(self, first: int, steps: int, examples: int = 0, input_seconds: float = 0.0) -> StepResult:
         state, model = self.state, self.model
@@ -260,21 +246,15 @@ class FitClient:
             self.state.end_fit(self.model)
 
     def stop_reason(self) -> str | None:
-        return (
-            "callback"
-            if self.progress.stopped
-            else "epochs"
-            if self.progress.epoch >= self.planned.stop
-            else None
-        )
+        if self.progress.stopped:
+            return "callback"
+        return "epochs" if self.progress.epoch >= self.planned.stop else None
 
     def meters(self) -> list[Meter]:
         if not (self.state and self._records):
             return []
-        return [
-            self.state.meter,
-            *(each.meter for each in self.replica.strategies_of(self.model.trainable_weights)),
-        ]
+        strategies = self.replica.strategies_of(self.model.trainable_weights)
+        return [self.state.meter, *(each.meter for each in strategies)]
 
     def check_replicas(self) -> None:
         if self._checks:
@@ -292,7 +272,7 @@ class FitClient:
 
     def layout(self) -> dict[str, Any]:
         strategy = self.state and self.state.strategy
-        return self.replica.layout(self._wire(), strategy=strategy and str(strategy))
+        return self.replica.layout(wire_of(self.model), strategy=strategy and str(strategy))
 
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
@@ -301,34 +281,10 @@ class FitClient:
         return snapshot
 
     def describe(self) -> dict[str, Any]:
-        state, optimizer, world = self.state, self.model.optimizer, self._session.world
-        if not (state and self._records):
-            return {"settings": {}, "world_size": world.size}
-        settings = dict(state.strategy or {})
-        settings["strategy"] = settings.pop("name", "allreduce")
-        settings["compression"] = self._wire().name if state.options.wire else "auto"
-        settings |= {
-            "epochs": self.planned.stop,
-            "sync_batch_norm": state.options.sync_batch_norm is not False,
-        }
-        settings["scale_up"] = state.options.scale_up
-        settings["optimizer"] = optimizer and type(innermost(optimizer)).__name__
-        return {
-            "recipe": Path(sys.argv[0]).name,
-            "settings": settings,
-            "world_size": world.size,
-            "engine": self.replica.engine.name,
-            "compression": self._wire().name,
-            "optimizer": settings["optimizer"],
-            "global_batch_size": self.progress.batch_size,
-            "parameters": sum(math.prod(weight.shape) for weight in self.model.weights),
-            "hyperparameters": {
-                k.removeprefix("the "): v
-                for k, v in (self.identity.settings if self.identity else {}).items()
-            },
-            "way": state.ways.get("train"),
-            "balance": balance.record(world, state.slices),
-        }
+        if not (self.state and self._records):
+            return {"settings": {}, "world_size": self._session.world.size}
+        settings = self.identity.settings if self.identity else {}
+        return describe_fit(self.model, self.state, self.planned.stop, self.progress.batch_size, settings)
 
     def final_model(self) -> keras.Model:
         return self.model
@@ -370,12 +326,6 @@ class FitClient:
     def _epoch_scores(self) -> dict[str, float]:
         scores = scalars(self.progress.history[-1][1] if self.progress.history else {})
         return {name if name.startswith("val_") else f"train_{name}": value for name, value in scores.items()}
-
-    def _wire(self) -> WireFormat:
-        wires = (
-            [each.reducer.wire for each in fits.exchanges_of(self.model)] if sessions.is_distributed() else []
-        )
-        return min(wires, key=lambda wire: wire.bits, default=FP32)
 
 
 class _EpochLogs(keras.callbacks.Callback):

@@ -18,7 +18,7 @@ from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.own_rows import Feed
 from hvdtrain.keras_client.scale_up import OwnBatches
 from hvdtrain.keras_client.state import ModelState
-from hvdtrain.parallel.tensorflow import compat, pipelines
+from hvdtrain.parallel.tensorflow import compat, patching, pipelines
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,8 @@ class Call(NamedTuple):
 class Epochs:
     def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any, kind: str) -> None:
         self._iterator, self._per_call, self._state = iterator, model.steps_per_execution, state
-        self._padded = (
-            state if state and state.options.is_sharded(kind) and sessions.is_distributed() else None
-        )
+        is_sharded = state and state.options.is_sharded(kind) and sessions.is_distributed()
+        self._padded = state if is_sharded else None
         is_own = isinstance(getattr(iterator.data_adapter, "py_dataset", None), OwnBatches)
         #: How many of the iterator's batches make one step.
         self._group = sessions.size() if self._padded and self._padded.options.scale_up and not is_own else 1
@@ -140,23 +139,19 @@ def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data
     if not (state and sessions.is_distributed()) or state.options.sharded:
         return compat.epochs_of(model, **data)
     given, feed, takes_turns = data["x"], None, state.options.is_sharded(kind)
-    if (
-        takes_turns
-        and isinstance(given, keras.utils.PyDataset)
-        and (given.num_batches or 2**62) >= session.world.size
-    ):
+    is_python, randomness = isinstance(given, keras.utils.PyDataset), _randomness(given)
+    if takes_turns and is_python and (given.num_batches or 2**62) >= session.world.size:
         steps = data.get("steps_per_epoch")
         data |= {"x": OwnBatches(given), "steps_per_epoch": steps and -(-steps // session.world.size)}
-    elif isinstance(given, tf.data.Dataset) and not (
-        takes_turns or state.options.balance or _randomness(given)
-    ):
+    elif isinstance(given, tf.data.Dataset) and not (takes_turns or state.options.balance or randomness):
         data["x"] = (feed := Feed(given)).dataset
-    same_seed = compat.patched([compat.OP_SEEDS], lambda *_: (session.op_seed, next(session.op_numbers)))
+    same_seed = patching.patched([compat.OP_SEEDS], lambda *_: (session.op_seed, next(session.op_numbers)))
     is_unseeded = compat.global_seed() is None and not isinstance(data["x"], tf.data.Dataset)
     with same_seed if is_unseeded else nullcontext():
         iterator = compat.epochs_of(model, **data)
-    iterator.randomness, iterator.feed = _randomness(given), feed
-    iterator.contents = _contents(given, data) if iterator.data_adapter.num_batches else None
+    iterator.randomness, iterator.feed = randomness, feed
+    if iterator.data_adapter.num_batches and not takes_turns:
+        iterator.contents = _contents(given, data)
     return iterator
 
 
@@ -166,29 +161,24 @@ def _contents(given: Any, data: dict[str, Any]) -> tuple[int, ...] | None:
         return None if is_opaque else slices.fingerprint(pipelines.order_of(given)[1], _COMPARED)
     parts = tf.nest.flatten([given, data.get("y"), data.get("sample_weight")])
     arrays = [np.asarray(each) if hasattr(each, "to_numpy") else each for each in parts if each is not None]
-    is_plain = all(
-        tf.is_tensor(each) or (isinstance(each, np.ndarray) and each.dtype != object) for each in arrays
-    )
+    is_plain = all(tf.is_tensor(a) or (isinstance(a, np.ndarray) and a.dtype != object) for a in arrays)
     return slices.fingerprint(arrays, _COMPARED) if is_plain else None
 
 
 def _randomness(data: Any) -> str:
     """Why the ranks may draw other batches from the same data. A second line tells the data apart."""
+    unseeded = "it is shuffled with no seed"
     if isinstance(data, keras.utils.PyDataset):
-        return (
-            "its workers draw in any order"
-            if data.workers > 1
-            else "it is shuffled with no seed" * (compat.global_seed() is None)
-        )
-    if not isinstance(data, tf.data.Dataset):
+        if data.workers > 1:
+            return "its workers draw in any order"
+        return unseeded if compat.global_seed() is None else ""
+    if not isinstance(data, tf.data.Dataset) or pipelines.is_sharded(data):
         return ""
     seeds, tensors = pipelines.order_of(data)
-    cause = (
-        "it is shuffled with no seed"
-        if (0, 0) in seeds
-        else "it reads in whichever order is fastest" * pipelines.is_unordered(data)
-    )
-    return "" if pipelines.is_sharded(data) or not cause else f"{cause}\n{slices.fingerprint(tensors)}"
+    if (0, 0) not in seeds and not pipelines.is_unordered(data):
+        return ""
+    cause = unseeded if (0, 0) in seeds else "it reads in whichever order is fastest"
+    return f"{cause}\n{slices.fingerprint(tensors)}"
 
 
 def take(batches: Iterator[Any], most: int) -> list[Any]:

@@ -82,13 +82,8 @@ def fit(
         )
     validation = None
     if validation_data is not None:
-        validation = dict(
-            zip(
-                ("x", "y", "sample_weight"),
-                keras.utils.unpack_x_y_sample_weight(validation_data),
-                strict=True,
-            )
-        )
+        unpacked = keras.utils.unpack_x_y_sample_weight(validation_data)
+        validation = dict(zip(("x", "y", "sample_weight"), unpacked, strict=True))
         validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
     given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight, "shuffle": shuffle}
     given |= {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
@@ -97,41 +92,22 @@ def fit(
     session = sessions.current()
     session.lockstep.meet("the start of fit")
     # Callbacks that follow an epoch's progress must agree on its length.
-    lengths = (
-        session.world.allgather(data.length) if state and state.options.is_sharded("train") else [data.length]
-    )
+    is_sharded = bool(state and state.options.is_sharded("train"))
+    lengths = session.world.allgather(data.length) if is_sharded else [data.length]
     steps = None if None in lengths else max(filter(None, lengths), default=0)
     for optimizer in optimizers_of(model).values() if state and state.options.scale_up else ():
         scaled_rate(optimizer, steps)
     callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
-    client = FitClient(
-        model,
-        state,
-        callbacks,
-        data,
-        range(initial_epoch, epochs),
-        validation,
-        validation_freq,
-        checks_replicas,
-    )
+    planned = range(initial_epoch, epochs)
+    client = FitClient(model, state, callbacks, data, planned, validation, validation_freq, checks_replicas)
     if options:
-        arguments = {
-            "epochs": epochs,
-            "batch_size": batch_size,
-            "shuffle": shuffle,
-            "class_weight": class_weight,
-        }
-        arguments |= {"steps_per_epoch": steps_per_epoch, "validation_steps": validation_steps}
-        arguments |= {
-            "validation_split": validation_split,
-            "validation_freq": validation_freq,
-            "validates": bool(validation),
-        }
+        arguments = {key: given[key] for key in ("batch_size", "shuffle", "class_weight", "steps_per_epoch")}
+        arguments |= {"epochs": epochs, "validates": bool(validation), "validation_steps": validation_steps}
+        arguments |= {"validation_split": validation_split, "validation_freq": validation_freq}
         parts = {"inputs": x, "labels": y, "sample weights": sample_weight}
-        parts |= (
-            {"validation inputs": validation["x"], "validation labels": validation["y"]} if validation else {}
-        )
-        shared = bool(state and not state.options.is_sharded("train"))
+        if validation:
+            parts |= {"validation inputs": validation["x"], "validation labels": validation["y"]}
+        shared = bool(state) and not is_sharded
         client.identity = FitIdentity(model, arguments, callbacks.callbacks, parts, shared=shared)
     with fitting(client, options) as loop:
         loop.train()
@@ -141,28 +117,20 @@ def fit(
 @contextmanager
 def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
     """Begin the fit, or resume it, and end it once the block has driven the loop."""
-    session, run = sessions.current(), None
+    session, run, finished = sessions.current(), None, sessions.current().finished_fits
     logs.to_console(session.world.rank)
     with ExitStack() as stack:
         stack.callback(client.close)
         if options:
             # Scripts often give the other ranks a throwaway path, where their state would be lost.
             given = options.folder
-            folder, key = session.world.broadcast(
-                (given, given if cloud.is_remote(given) else os.path.realpath(os.path.expanduser(given)))
-            )
-            restart = options.restart and key not in session.finished_fits
-            done = session.finished_fits.setdefault(key, FinishedFits())
-            options = replace(
-                options,
-                folder=folder,
-                restart=restart,
-                fit=len(done.weights) + 1,
-                first_step=done.position.step,
-            )
-            options = replace(
-                options, superseded=done.superseded(_weights_of(client.model), max(options.keep, 2))
-            )
+            key = given if cloud.is_remote(given) else os.path.realpath(os.path.expanduser(given))
+            folder, key = session.world.broadcast((given, key))
+            options = replace(options, folder=folder, restart=options.restart and key not in finished)
+            done = finished.setdefault(key, FinishedFits())
+            superseded = done.superseded(_weights_of(client.model), max(options.keep, 2))
+            number, first_step = len(done.weights) + 1, done.position.step
+            options = replace(options, fit=number, first_step=first_step, superseded=superseded)
             listener = script_listener(session.world) if options.writes_files else Listener()
             run = stack.enter_context(Run(session.world, options, listener))
             client.position = replace(done.position, score=None, best_score=None)
@@ -180,9 +148,7 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             )
             raise SystemExit(EXIT_INTERRUPTED)
         if run:
-            session.finished_fits[key] = FinishedFits(
-                [*done.weights, _weights_of(client.model)], client.position
-            )
+            finished[key] = FinishedFits([*done.weights, _weights_of(client.model)], client.position)
 
 
 def _begin(client: FitClient, run: Run) -> bool:
@@ -196,15 +162,11 @@ def _begin(client: FitClient, run: Run) -> bool:
         run.found = first if first and migrate.reaches_into_fit(first.info, planned.start) else None
     if run.found and "fit" not in run.found.info:
         raise run.refusal(["it is a run of the hvdtrain command"])
-    stored = run.found.info["fit"] if run.found else None
+    info = run.found.info if run.found else {}
+    stored = info.get("fit")
     finished = bool(stored and (client.progress.is_still_stopped(stored) or stored["epoch"] >= planned.stop))
-    if (
-        stored
-        and run.found
-        and run.found.info.get("identity")
-        and planned
-        and stored["epoch"] + bool(run.found.info["position"]["consumed"]) > planned.stop
-    ):
+    begun = stored["epoch"] + bool(info["position"]["consumed"]) if stored else 0
+    if info.get("identity") and planned and begun > planned.stop:
         raise run.refusal([f"epochs is now {planned.stop}, and the stored fit has trained for longer"])
     is_last = run.options.restart or not world.on_chief(folder.checkpoints_of(number + 1).exists)
     if planned and not (finished or is_last):
@@ -220,14 +182,8 @@ def _begin(client: FitClient, run: Run) -> bool:
 
     if finished and (not is_last or not run.options.writes_files or world.on_chief(is_recorded)):
         return False
-    run.start(
-        client,
-        None,
-        script=True,
-        devices=world.allgather(session.devices.label),
-        command=["python", *sys.argv],
-        **({"seed": session.script.seed} if session.script else {}),
-    )
+    devices, seed = world.allgather(session.devices.label), session.script and {"seed": session.script.seed}
+    run.start(client, None, script=True, devices=devices, command=["python", *sys.argv], **seed or {})
     if run.options.writes_files:
         logs.to_file(world, folder.logs)
     return True

@@ -50,25 +50,19 @@ class FitProgress:
 
     def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
         model = self._model
-        state, (callbacks, arrays) = (
-            fit_state.capture(model, with_metrics=mid_epoch, own_seeds=not state_of(model)),
-            self.callbacks.capture(),
-        )
+        state = fit_state.capture(model, with_metrics=mid_epoch, own_seeds=not state_of(model))
+        callbacks, arrays = self.callbacks.capture()
         state.replicated.update(arrays)
         history = json.dumps(self.history).encode()
         if len(set(sessions.current().world.allgather(zlib.crc32(history)))) > 1:
             state.private[_OWN_HISTORY] = np.frombuffer(history, np.uint8)
         fit = {"step": step, "epoch": self.epoch, "stopped": self.stopped, "history": list(self.history)}
-        fit |= {
-            "logs": as_json(self.logs if mid_epoch else None),
-            "callbacks": callbacks,
-            "rules": stopping_rules(self.callbacks.early_stoppers()) or self._rules,
-        }
+        fit |= {"logs": as_json(self.logs if mid_epoch else None), "callbacks": callbacks}
+        fit["rules"] = stopping_rules(self.callbacks.early_stoppers()) or self._rules
         updated = () if model.optimizer is None else compat.updated_variables(model.optimizer)
         one_optimizer = len(updated) == len(model.trainable_variables)
-        return Snapshot(
-            state, {"fit": fit, "structure": fit_state.structure(model), "one_optimizer": one_optimizer}
-        )
+        structure = fit_state.structure(model)
+        return Snapshot(state, {"fit": fit, "structure": structure, "one_optimizer": one_optimizer})
 
     def is_still_stopped(self, stored: dict[str, Any]) -> bool:
         """A fit that a callback ended goes on if such a callback is gone, or has other settings."""
@@ -96,9 +90,7 @@ class FitProgress:
         if keeps_rates:
             rates = {id(compat.given_rate(innermost(each))) for each in optimizers_of(model).values()}
             named = fit_state.named_variables(model)
-            self._arrays = {
-                name: each for name, each in self._arrays.items() if id(named.get(name)) not in rates
-            }
+            self._arrays = {k: v for k, v in self._arrays.items() if id(named.get(k)) not in rates}
         if "superseded_by" in info:
             self._arrays |= run.world.on_chief(lambda: _later_weights(run, info))
         self._restored = fit_state.assign(model, self._arrays)
@@ -121,14 +113,11 @@ class FitProgress:
             if function and (trains or lacking):
                 function.create_variables(batch, of_the_step=bool(lacking))
             elif lacking:
-                step = model.train_step
-                (step if model.run_eagerly else tf.function(step).get_concrete_function)(
-                    slices.as_tensors(batch)
-                )
+                traced = tf.function(model.train_step).get_concrete_function
+                (model.train_step if model.run_eagerly else traced)(slices.as_tensors(batch))
         now = fit_state.structure(model)
-        if differences := fit_state.differences(
-            migrate.structure(self._info, now), now, only_weights=not trains
-        ):
+        then = migrate.structure(self._info, now)
+        if differences := fit_state.differences(then, now, only_weights=not trains):
             raise self._run.refusal(differences)
         model.reset_metrics()
         fit_state.assign(model, arrays | values)

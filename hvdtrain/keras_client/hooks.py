@@ -19,7 +19,7 @@ from hvdtrain.keras_client.once import script_line
 from hvdtrain.keras_client.state import ModelState, average, state_of
 from hvdtrain.keras_client.steps import shared_function
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 
 Arguments = dict[str, Any]
@@ -28,7 +28,7 @@ Arguments = dict[str, Any]
 def _hook(name: str, hook: Callable) -> None:
     """The hook gets a function that calls Keras's method, the model, its state and the arguments by name."""
 
-    @compat.around((keras.Model, name))
+    @patching.around((keras.Model, name))
     def dispatch(original: Callable, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         if not sessions.is_initialized():
             return original(model, *args, **kwargs)
@@ -57,9 +57,8 @@ def _fit(proceed: Callable, model: keras.Model, state: ModelState | None, argume
         fits.running(model, callbacks) as checks,
     ):
         savers = [each for each in callbacks if isinstance(each, CheckpointCallback)]
-        options = [each.options for each in savers] + (
-            [state.options.run] if state and state.options.run else []
-        )
+        options = [each.options for each in savers]
+        options += [state.options.run] if state and state.options.run else []
         if len(options) > 1:
             raise ValueError("a fit saves to one folder: give one output_dir or CheckpointCallback")
         if state or savers:
@@ -89,9 +88,9 @@ def _evaluate(proceed: Callable, model: keras.Model, state: ModelState | None, a
 
 @avoiding_slow_kernels()
 def _predict(proceed: Callable, model: keras.Model, state: ModelState | None, arguments: Arguments) -> Any:
-    if not (
-        state and sessions.is_distributed() and _all_ranks_begin("predict", model, state, Attendance.EXPECTED)
-    ):
+    if not (state and sessions.is_distributed()):
+        return proceed()
+    if not _all_ranks_begin("predict", model, state, Attendance.EXPECTED):
         return proceed()
     if state.options.sharded:  # Each rank predicts its own rows.
         state.equalize(model)
@@ -111,7 +110,7 @@ def _on_batch(
     if not state or kind == "predict" or not model.compiled:
         return proceed()
     state.feed = None
-    with compat.replaced(model, f"{kind}_function", shared_function(model, state, kind)):
+    with patching.replaced(model, f"{kind}_function", shared_function(model, state, kind)):
         return proceed()
 
 

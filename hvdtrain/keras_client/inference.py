@@ -36,13 +36,7 @@ def evaluate(
     return_dict: bool = False,
 ) -> Any:
     compat.require_compiled(model, "evaluate")
-    data = {
-        "x": x,
-        "y": y,
-        "sample_weight": sample_weight,
-        "batch_size": batch_size,
-        "steps_per_epoch": steps,
-    }
+    data = dict(x=x, y=y, sample_weight=sample_weight, batch_size=batch_size, steps_per_epoch=steps)
     iterator = compat.validation_epochs(model) if cached else iterator_for(model, state, "test", **data)
     epochs = Epochs(model, state, iterator, "test")
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
@@ -91,10 +85,9 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
             sessions.current().world.heartbeat(kind)
             getattr(callbacks, f"on_{kind}_batch_begin")(call.first)
             epochs.announce(call)
-            results[0 if kind == "test" else len(results) :] = [
-                shared_function(model, state, kind)(call.batches)
-            ]
-            logs = results[-1] if kind == "test" else {"outputs": results[-1]}
+            result = shared_function(model, state, kind)(call.batches)
+            results[0 if kind == "test" else len(results) :] = [result]
+            logs = result if kind == "test" else {"outputs": result}
             getattr(callbacks, f"on_{kind}_batch_end")(call.last, logs)
             if model.stop_evaluating if kind == "test" else model.stop_predicting:
                 break

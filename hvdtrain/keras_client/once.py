@@ -60,11 +60,8 @@ def is_private(path: Any) -> bool:
     if own.parts[1:2] in (("dev",), ("proc",), ("sys",)) and not own.is_relative_to("/dev/shm"):
         return True
     is_cache = any(own.is_relative_to(Path.home() / name) for name in (".cache", ".config", ".local"))
-    return (
-        is_cache
-        or "__pycache__" in own.parts
-        or not file_systems().private.isdisjoint(map(str, (own, *own.parents)))
-    )
+    is_temporary = not file_systems().private.isdisjoint(map(str, (own, *own.parents)))
+    return is_cache or is_temporary or "__pycache__" in own.parts
 
 
 def applies() -> bool:

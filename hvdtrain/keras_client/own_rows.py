@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client import slices
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat, pipelines
+from hvdtrain.parallel.tensorflow import compat, patching, pipelines
 from hvdtrain.parallel.tensorflow.pipelines import BATCHES, MAPS, RELAYS, Dataset, input_of, kind
 
 _DECODERS = {"ReadFile", "DecodeImage", "DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeWav"}
@@ -42,9 +42,7 @@ class Feed:
             self.obstacle = _named(before[pure] if any(map(_decodes, before)) else source)
         elif not all(_is_plain(each) for each in tf.nest.flatten(source.element_spec)):
             self.obstacle = f"{_named(source)}, whose elements vary in shape"
-        elif mixing := next(
-            (node for node in after if kind(node) in MAPS and not _goes_row_by_row(node)), None
-        ):
+        elif mixing := next((n for n in after if kind(n) in MAPS and not _goes_row_by_row(n)), None):
             self.obstacle = f"{_named(mixing)} after the batch, which may mix rows"
         else:
             self.dataset = self._decode_own_rows(source, before[:pure], pipelines.batch_size(batch))
@@ -65,16 +63,10 @@ class Feed:
             """Each with the number of times that it stands in the batch."""
             total, narrows = slices.rows_in(batch), tf.logical_and(is_narrow, index > 0)
             rows = slices.own_rows(total)
-            start, length = (
-                tf.where(narrows, rows.start, 0),
-                tf.where(narrows, tf.maximum(rows.length, 1), total),
-            )
-            places = tf.range(length)
-            times = (
-                1
-                + tf.where(places == 0, start, 0)
-                + tf.where(places == length - 1, total - start - length, 0)
-            )
+            start = tf.where(narrows, rows.start, 0)
+            length = tf.where(narrows, tf.maximum(rows.length, 1), total)
+            places, later = tf.range(length), total - start - length
+            times = 1 + tf.where(places == 0, start, 0) + tf.where(places == length - 1, later, 0)
             own = tf.nest.map_structure(lambda part: part[start : start + length], batch)
             return Dataset.from_tensor_slices((tf.cast(times, tf.int64), own))
 
@@ -100,7 +92,7 @@ def completed(batch: Any) -> Any:
     return slices.joined([slices.cut(batch, rows) if rows.length else None])[0]
 
 
-@compat.around((Dataset, "shuffle"))
+@patching.around((Dataset, "shuffle"))
 def _shuffle_before_decoding(original: Callable, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
     """A shuffle's picks depend only on positions, so the examples and their order stay the same."""
     if not (sessions.is_distributed() and tf.executing_eagerly()) or shares.current():

@@ -29,7 +29,7 @@ class Planner:
     def __init__(self, model: keras.Model, state: ModelState, kind: str) -> None:
         self._model, self._state, self._kind = model, state, kind
         self._sharded = state.options.is_sharded(kind)
-        self.synchronous = not (kind == "train" and state.options.async_strategy)
+        self.synchronous = not state.options.is_async(kind)
         self.plan: Plan | None = None
         self.sync_batch_norm = True
         #: The steps at which a check was last made, and last due.
@@ -102,12 +102,8 @@ def _explain(model: keras.Model, kind: str, plan: Plan, unchecked: range | None)
     if unchecked is not None:
         doubt = f". From its step {unchecked.start} to step {unchecked.stop - 1} "
         doubt += "the numbers may have differed from one machine's"
-        log.warning(
-            "part of %s does not go row by row after all, so it is now %s%s",
-            step,
-            plan.way,
-            doubt * bool(unchecked),
-        )
+        news = f"{plan.way}{doubt * bool(unchecked)}"
+        log.warning("part of %s does not go row by row after all, so it is now %s", step, news)
     elif plan.way == WHOLE and model.weights:
         log.warning(
             "every rank computes all of %s, with no gain in speed: %s. To share it, give the layers "
@@ -116,7 +112,5 @@ def _explain(model: keras.Model, kind: str, plan: Plan, unchecked: range | None)
         )
     elif plan.way == SLICED and plan.reason:
         log.warning(
-            "the ranks' batches cannot be joined for %s, so results are averaged: %s",
-            step,
-            plan.reason,
+            "the ranks' batches cannot be joined for %s, so results are averaged: %s", step, plan.reason
         )

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
 def summed(tensors: Sequence[Any], weight: Any = 1.0) -> list[tf.Tensor]:
@@ -68,7 +68,7 @@ def is_mean(log: Any) -> bool:
     return tf.is_tensor(log) and log.shape.rank == 0 and log.dtype.is_floating
 
 
-@compat.around(compat.LOSS_REDUCTION)
+@patching.around(compat.LOSS_REDUCTION)
 def _reduce(
     original: Callable, values: Any, sample_weight: Any = None, mask: Any = None, **options: Any
 ) -> Any:
@@ -90,7 +90,7 @@ def _reduce(
     return value * tf.math.divide_no_nan(tf.cast(count, value.dtype), tf.cast(total, value.dtype) * weight)
 
 
-@compat.around((keras.metrics.Mean, "update_state"))
+@patching.around((keras.metrics.Mean, "update_state"))
 def _mean(original: Callable, metric: keras.Metric, values: Any, sample_weight: Any = None) -> Any:
     """One number for a batch counts once, of which this rank has its share."""
     share = shares.current()

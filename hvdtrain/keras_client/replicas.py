@@ -80,11 +80,8 @@ def _attributes(model: keras.Model) -> Iterator[tuple[str, keras.Layer, str | No
             name = f"layer {index} ({type(layer).__name__}.{attribute})"
             if isinstance(value, list | tuple | dict):
                 members = value.values() if isinstance(value, dict) else value
-                yield from (
-                    (f"{name}[{i}]", layer, None, each)
-                    for i, each in enumerate(members)
-                    if tf.is_tensor(each)
-                )
+                tensors = ((i, each) for i, each in enumerate(members) if tf.is_tensor(each))
+                yield from ((f"{name}[{i}]", layer, None, each) for i, each in tensors)
             else:
                 yield name, layer, attribute, value
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client import once
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
 def _save(original: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -19,9 +19,8 @@ def _save(original: Callable, *args: Any, **kwargs: Any) -> Any:
     name, path = list(call.arguments.items())[1]
     # A script in Horovod's way saves on the ranks that it chooses, and the others may be anywhere.
     is_shared = once.applies() and (sessions.current().script or sessions.current().models)
-    if not (is_shared and isinstance(path, str | os.PathLike) and tf.executing_eagerly()) or once.is_private(
-        path
-    ):
+    is_shared = is_shared and isinstance(path, str | os.PathLike) and tf.executing_eagerly()
+    if not is_shared or once.is_private(path):
         return original(*args, **kwargs)
 
     def save() -> Any:
@@ -42,10 +41,7 @@ def _load(original: Callable, *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-for _method in (
-    *((keras.Model, name) for name in ("save", "save_weights", "export")),
-    (tf.saved_model, "save"),
-    *compat.SAVERS,
-):
-    compat.around(_method)(_save)
-compat.around((keras.Model, "load_weights"))(_load)
+_METHODS = [(keras.Model, name) for name in ("save", "save_weights", "export")]
+for _method in (*_METHODS, (tf.saved_model, "save"), *compat.SAVERS):
+    patching.around(_method)(_save)
+patching.around((keras.Model, "load_weights"))(_load)

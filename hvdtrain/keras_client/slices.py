@@ -91,11 +91,7 @@ def fingerprint(parts: Any, most: int = _SAMPLED) -> tuple[int, ...]:
 
     found = [each for each in tf.nest.flatten(parts) if tf.is_tensor(each) or isinstance(each, np.ndarray)]
     flat = tf.nest.flatten(found, expand_composites=True)
-    return tuple(
-        sample(np.asarray(each))
-        for each in flat
-        if isinstance(each, np.ndarray) or each.dtype.is_numpy_compatible
-    )
+    return tuple(sample(np.asarray(v)) for v in flat if not tf.is_tensor(v) or v.dtype.is_numpy_compatible)
 
 
 def tensors_in(structure: Any) -> list[Any]:

@@ -54,6 +54,10 @@ class Options:
         """Whether each rank has batches of its own for this kind of step."""
         return self.sharded or (self.scale_up and kind == "train")
 
+    def is_async(self, kind: str) -> bool:
+        """Whether the ranks may be at different steps of this kind."""
+        return kind == "train" and bool(self.async_strategy)
+
 
 @dataclass
 class ModelState:

@@ -25,7 +25,7 @@ from hvdtrain.keras_client.ways import draws, known, layers  # noqa: F401
 from hvdtrain.keras_client.ways.plan import SLICED, WHOLE, Plan
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.share import Rows, Share
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.trainer import tuning
 from hvdtrain.trainer.settings import keyword
 
@@ -73,7 +73,7 @@ class SharedStepFunction:
         began, self._state.asked = time.perf_counter(), Request.NONE
         batches = take(iterator, self._model.steps_per_execution)
         self.input_seconds, self.examples = time.perf_counter() - began, 0
-        with compat.replaced(self._state, "is_stepping", True):
+        with patching.replaced(self._state, "is_stepping", True):
             results = [self._take_step(slices.as_tensors(batch)) for batch in batches]
         self._watch_input(time.perf_counter() - began)
         return slices.concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
@@ -105,20 +105,15 @@ class SharedStepFunction:
         if of_the_step:
             way, batch = self._agreement.settle(batch, self.plan)
             step = partial(self._run, way)
-            (step if self._model.run_eagerly else tf.function(step, autograph=False).get_concrete_function)(
-                batch
-            )
+            traced = tf.function(step, autograph=False).get_concrete_function
+            (step if self._model.run_eagerly else traced)(batch)
 
     def _take_step(self, batch: Any) -> Any:
         model, state, world = self._model, self._state, sessions.current().world
         self._steps += 1
         batch = self._agreement.meet(batch, self.plan, self._planner.check_request(self._steps))
-        preparing = (
-            state.unchecked
-            or not self._functions
-            or self._agreement.checks
-            or (self._trains and state.undecided)
-        )
+        preparing = state.unchecked or self._agreement.checks or not self._functions
+        preparing |= self._trains and bool(state.undecided)
         with world.long_phase("the first step") if preparing else nullcontext():
             if preparing:
                 self._prepare(batch)
@@ -177,8 +172,8 @@ class SharedStepFunction:
                 return compat.step_function(model, step)
             # The model's own method can be given a step in no other way.
             with (
-                compat.replaced(model, f"{kind}_function", None),
-                compat.replaced(model, f"{kind}_step", step),
+                patching.replaced(model, f"{kind}_function", None),
+                patching.replaced(model, f"{kind}_step", step),
             ):
                 getattr(model, f"make_{kind}_function")()
                 return getattr(model, f"{kind}_function")
@@ -234,9 +229,8 @@ class SharedStepFunction:
     def _choose_format(self, batch: Any) -> None:
         """Time the step with its gradients thrown away."""
         model, state, sink = self._model, self._state, tf.Variable(True)
-        if (
-            self.plan and self.plan.uses_gradients
-        ):  # It may move the weights by itself, so it cannot be timed.
+        # A step that may move the weights by itself cannot be timed.
+        if self.plan and self.plan.uses_gradients:
             return state.decide(FP32)
         way, batch = self._agreement.settle(batch, self.plan)
         trial, engine = self._compile(way), sessions.current().replica.engine

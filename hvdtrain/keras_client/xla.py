@@ -12,7 +12,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client.ways import known
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.share import Rows, Share
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def compiled(
             gradients[:], variables[:] = zip(*pairs, strict=True)
 
         rows = take_rows(inner, batch, own)
-        with shares.using(inner), compat.replaced(model.optimizer or model, "apply_gradients", keep):
+        with shares.using(inner), patching.replaced(model.optimizer or model, "apply_gradients", keep):
             return getattr(model, f"{kind}_step")(rows), gradients
 
     function = tf.function(one_pass, jit_compile=True, autograph=False).get_concrete_function(batch, own)

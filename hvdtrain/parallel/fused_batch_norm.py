@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.sync_batch_norm import combine, replica_for
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
@@ -33,7 +33,7 @@ def fused_batch_norm(model: keras.Model) -> Iterator[None]:
     """The same, for what is traced or run within a block."""
     with ExitStack() as stack:
         for layer in filter(_is_fusable, compat.layers_of(model)):
-            stack.enter_context(compat.replaced(layer, "call", partial(_call, layer)))
+            stack.enter_context(patching.replaced(layer, "call", partial(_call, layer)))
         yield
 
 

@@ -169,9 +169,8 @@ class Replica:
         """
         state = State()
         for name, variable in variables.items():
-            part = (
-                state.private if name in private else state.per_rank if name in per_rank else state.replicated
-            )
+            own = state.private if name in private else state.per_rank
+            part = own if name in private or name in per_rank else state.replicated
             # No copy: TensorFlow makes one if it changes a variable while the value is still in use.
             part[name] = np.asarray(unwrapped(variable).read_value())
         names = {variable_id(weight): name for name, weight in residuals.items()}
@@ -245,10 +244,8 @@ class Replica:
 
     def check_finite(self, variables: Sequence[Any], when: str, may_be_infinite: Sequence[Any] = ()) -> None:
         """Raise on every rank if any has a value that is not finite, or a NaN in `may_be_infinite`."""
-        tests = [
-            *((each, tf.math.is_finite) for each in variables),
-            *((each, _is_number) for each in may_be_infinite),
-        ]
+        tests = [(each, tf.math.is_finite) for each in variables]
+        tests += [(each, lambda values: ~tf.math.is_nan(values)) for each in may_be_infinite]
         floats = ((each, test) for each, test in tests if tf.as_dtype(each.dtype).is_floating)
         bad = next((each for each, test in floats if not tf.reduce_all(test(unwrapped(each)))), None)
         own = None if bad is None else getattr(bad, "path", None) or bad.name
@@ -274,18 +271,9 @@ class Replica:
                 raise HvdtrainError(message.format(count=len(drifted), name=name, ranks=where))
 
 
-def _is_number(values: Any) -> tf.Tensor:
-    return ~tf.math.is_nan(values)
-
-
 def frozen_weights(model: keras.Layer) -> set[int]:
     """The ids of the weights in layers that are not trainable."""
-    return {
-        id(weight)
-        for layer in layers_of(model)
-        if not layer.trainable
-        for weight in layer.non_trainable_weights
-    }
+    return {id(w) for layer in layers_of(model) if not layer.trainable for w in layer.non_trainable_weights}
 
 
 def refresh_copies(model: keras.Layer) -> None:

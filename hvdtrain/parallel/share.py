@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 
 
@@ -67,7 +67,7 @@ def using(share: Share | None) -> Iterator[None]:
         _current.reset(token)
 
 
-@compat.around(compat.TRACE_CONTEXT)
+@patching.around(compat.TRACE_CONTEXT)
 def _trace_anew_for_each_share(original: Callable, *args: Any, **kwargs: Any) -> Any:
     """A script's own tf.function may have been traced for other rows, or by one rank alone."""
     context, share = original(*args, **kwargs), current()

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.replica import Replica
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
@@ -39,12 +39,12 @@ def synchronize_batch_norm(replica: Replica | None, model: keras.Layer | None = 
     With no model, this gives `synchronized=True` that meaning. The layers keep their class and config, so a
     model still saves as plain Keras. All ranks must make each training call together, outside XLA.
     """
-    compat.install_patches()
+    patching.install_patches()
     for key in [_Norm] if model is None else compat.layers_of(model):
         _replicas[key] = replica
 
 
-@compat.around(compat.BATCH_NORM_MOMENTS)
+@patching.around(compat.BATCH_NORM_MOMENTS)
 def _moments(original: Callable, layer: _Norm, inputs: tf.Tensor, mask: tf.Tensor | None) -> object:
     if (share := shares.current()) and share.replay:
         return share.replay(lambda: list(map(tf.stop_gradient, original(layer, inputs, mask))))
@@ -60,11 +60,9 @@ def _moments(original: Callable, layer: _Norm, inputs: tf.Tensor, mask: tf.Tenso
 def replica_for(layer: _Norm) -> Replica | None:
     """None if this call of the layer takes the statistics of the rows that it is given."""
     share = shares.current()
-    wanted = (
-        share.rows is not None and (share.sync_batch_norm or layer.synchronized)
-        if share
-        else layer.synchronized
-    )
+    wanted = layer.synchronized
+    if share:
+        wanted = share.rows is not None and (share.sync_batch_norm or wanted)
     replica = _replicas.get(layer) or (_replicas.get(_Norm) if wanted else None)
     return replica if replica and replica.world.size > 1 else None
 

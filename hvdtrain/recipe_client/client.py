@@ -43,11 +43,8 @@ class RecipeClient(Stepper):
         position = self.position
         while not self._is_evaluation_due():
             yield self._batches
-        if (
-            self.stop_reason()
-            and position.skipped == position.step
-            and self._plan.settings.precision != "mixed_float16"
-        ):
+        is_scaled = self._plan.settings.precision == "mixed_float16"
+        if self.stop_reason() and position.skipped == position.step and not is_scaled:
             self.fail_on_skips(position.step)
 
     def evaluate(self) -> Evaluated | None:
@@ -123,16 +120,11 @@ class RecipeClient(Stepper):
         floats = [each for each in model.weights if "float" in each.dtype]
         for weight, value in zip(floats, identity.stand_in_weights(floats), strict=True):
             weight.assign(value)
-        pixels = np.random.default_rng(0).integers(
-            0, 256, (task.image_size + 8, task.image_size + 4, 3), np.uint8
-        )
-        image, augment = tf.constant(pixels), training_transform(recipe, task)
-        images = tf.stack(
-            [
-                recipe.preprocess(image, task),
-                *(augment(image, tf.constant([0, n], tf.int64)) for n in range(4)),
-            ]
-        )
+        shape = (task.image_size + 8, task.image_size + 4, 3)
+        image = tf.constant(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+        augment = training_transform(recipe, task)
+        seeds = (tf.constant([0, number], tf.int64) for number in range(4))
+        images = tf.stack([recipe.preprocess(image, task), *(augment(image, seed) for seed in seeds)])
         # A recipe that draws without its seed gives nothing to compare.
         first, second = (
             [float(tf.norm(each)) for each in heads(model, images, training=False)[0]] for _ in range(2)

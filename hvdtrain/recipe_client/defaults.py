@@ -13,7 +13,7 @@ from hvdtrain.trainer.settings import (
     USUAL_RATES,
     Settings,
     flag,
-    settle_strategy,
+    settle_flags,
 )
 
 
@@ -28,8 +28,6 @@ def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
             raise InputError(f"{flag(name)} does not apply to the recipe {recipe.name}")
     if all(name in chosen for name in BATCH_SETTINGS):
         raise InputError("give --batch-size (per rank) or --global-batch-size (in all), not both")
-    if chosen.get("quantization_bits", 32) != 32 and chosen.get("compression", "none") != "none":
-        raise InputError("-q and --compression both choose the wire format: give one of them")
 
     own = defaults.get("optimizer", Settings.optimizer)
     optimizer = chosen.get("optimizer", own)
@@ -43,10 +41,7 @@ def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
         raise InputError("--freeze keeps all layers but the last as they start, so it needs --init-from")
     if settings.xla and settings.sync_batch_norm:
         raise InputError("--sync-batch-norm communicates inside the forward pass, which --xla cannot compile")
-    try:
-        settings = settle_strategy(settings, chosen, flag)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    settings = settle_flags(settings, chosen)
     if settings.strategy == "allreduce":
         return settings
     if optimizer == "ftrl":

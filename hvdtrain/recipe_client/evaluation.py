@@ -63,13 +63,7 @@ class Evaluator:
         with world.raise_together():
             check_corrupt_share(self._examples - round(count), self._examples)
         count = max(count, 1)
-        scores = Scores(
-            val_examples=round(count),
-            val_loss=loss / count,
-            val_accuracy=right / count,
-            val_top5_accuracy=in_top / count,
-        )
-        return scores, mistakes
+        return Scores(round(count), loss / count, right / count, in_top / count), mistakes
 
     def _batch_sums(self, images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> list[tf.Tensor]:
         """The sums for `Scores`, and each image's likeliest class with its probability."""

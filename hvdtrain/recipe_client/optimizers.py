@@ -10,14 +10,8 @@ from functools import partial
 import tensorflow as tf
 
 from hvdtrain.exchange.formats import WireFormat
-from hvdtrain.parallel.tensorflow.directions import (
-    BETA_1,
-    BETA_2,
-    EPSILON,
-    LocalAdam,
-    LocalMomentum,
-    runs_before,
-)
+from hvdtrain.parallel.tensorflow import directions
+from hvdtrain.parallel.tensorflow.directions import BETA_1, BETA_2, EPSILON, LocalAdam, LocalMomentum
 from hvdtrain.trainer.settings import Settings
 
 _ops = tf.raw_ops
@@ -89,7 +83,7 @@ class Optimizer:
 
     def local(self, wire: WireFormat, ranks: int, always: bool = False) -> LocalMomentum | LocalAdam | None:
         """The optimizer as each rank runs it, if it has such a form and should come before this format."""
-        if not (always or runs_before(wire, momentum=self._has_momentum)):
+        if not (always or directions.runs_before(wire, momentum=self._has_momentum)):
             return None
 
         def estimate(shares: Sequence[tf.Tensor]) -> list[tf.Tensor]:

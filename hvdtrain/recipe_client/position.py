@@ -10,7 +10,7 @@ from hvdtrain.trainer.settings import Settings
 FIRST_LOSS_SCALE = 2.0**15
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scores:
     val_examples: int
     val_loss: float

@@ -1,6 +1,7 @@
 """Classify image files in batches on all ranks, and hand rank 0 the answers in order."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.data import Examples
-from hvdtrain.data.pipeline import prediction_batches
+from hvdtrain.data.pipeline import validation_batches
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.recipe_client.evaluation import batch_size
 from hvdtrain.recipe_client.models import heads, input_shape
@@ -28,8 +29,8 @@ def predict(
         return classes, chances
 
     size = min(batch_size(task), -(-len(images) // world.size))
-    options = {"rank": world.rank, "size": world.size, "batch": size}
-    batches = iter(prediction_batches(images, lambda image: recipe.preprocess(image, task), **options))
+    options: dict[str, Any] = {"rank": world.rank, "size": world.size, "batch": size, "in_turn": True}
+    batches = iter(validation_batches(images, lambda image: recipe.preprocess(image, task), **options))
     with world.long_phase("preparing to predict"):
         classify.get_concrete_function()
     for start in range(0, len(images), size * world.size):

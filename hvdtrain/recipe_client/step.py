@@ -119,13 +119,9 @@ class TrainStep:
         return self._optimizer.apply(values, rate)
 
     def state(self) -> State:
-        state, frozen = (
-            self.replica.state(self._variables, self._residuals, self._per_rank),
-            frozen_weights(self.model),
-        )
-        state.frozen = {
-            name for name, each in zip(self._weights, self.model.weights, strict=True) if id(each) in frozen
-        }
+        state = self.replica.state(self._variables, self._residuals, self._per_rank)
+        frozen, named = frozen_weights(self.model), zip(self._weights, self.model.weights, strict=True)
+        state.frozen = {name for name, each in named if id(each) in frozen}
         return state
 
     def check_finite(self, step: int) -> None:

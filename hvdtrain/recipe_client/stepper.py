@@ -104,11 +104,11 @@ class Stepper:
                 check_corrupt_share(round(position.tally.corrupt), self._plan.epoch_size)
 
     def _note_skip(self, step: int, skipped: bool) -> None:
-        position = self.position
+        position, lag = self.position, self._train.strategy.lag
         position.skipped += skipped
         scaled = self._plan.settings.precision == "mixed_float16"
         position.loss_scale_age += scaled
-        if scaled and skipped and position.loss_scale_age <= self._train.strategy.lag:
+        if scaled and skipped and position.loss_scale_age <= lag:
             return  # That step had left before the scale last changed.
         position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
         if scaled:
@@ -116,10 +116,7 @@ class Stepper:
                 position.loss_scale = max(1.0, position.loss_scale * (0.5 if skipped else 2))
                 position.loss_scale_age = 0
         elif skipped and position.skipped_in_a_row == 1 and self._world.is_chief:
-            log.warning(
-                "step %d had a non-finite gradient, which was skipped",
-                step - self._train.strategy.lag,
-            )
+            log.warning("step %d had a non-finite gradient, which was skipped", step - lag)
         if position.skipped_in_a_row >= MOST_SKIPS:
             self.fail_on_skips(step)
 

@@ -59,25 +59,19 @@ class StoredRun:
 
     def model(self, world: World, recipe: Recipe) -> keras.Model:
         """The float32 model, without auxiliary heads. Collective."""
-        from hvdtrain.recipe_client.models import (
-            build_model,
-            load_weights,
-            main_output_only,
-            weight_names,
-            weight_shapes,
-        )
+        from hvdtrain.recipe_client import models
 
         with world.long_phase("building the model"), world.raise_together():
-            model = build_model(recipe, self.task)
-            if weight_shapes(model) != self.checkpoint.info["weight_shapes"]:
+            model = models.build_model(recipe, self.task)
+            if models.weight_shapes(model) != self.checkpoint.info["weight_shapes"]:
                 raise InputError(
                     f"the recipe {recipe.name} no longer builds the model in {self.checkpoint.path}"
                 )
 
         def read() -> dict:
             arrays = self.checkpoint.read(SHARED)
-            return {name: arrays[name] for name in weight_names(model)}
+            return {name: arrays[name] for name in models.weight_names(model)}
 
         with world.long_phase("loading the weights"):
-            load_weights(model, world.on_chief(read))
-        return main_output_only(model)
+            models.load_weights(model, world.on_chief(read))
+        return models.main_output_only(model)

@@ -6,14 +6,9 @@ from Keras's Glorot initializer, an epoch visits each image once, and evaluation
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
-
-if TYPE_CHECKING:
-    import keras
-    import tensorflow as tf
+from hvdtrain.recipes.lazy import keras, layers, ops, tf
 
 DROPOUT = 0.5
 #: Below this image size the pooling windows no longer fit without padding.
@@ -22,8 +17,6 @@ UNPADDED_SIZE = 57
 
 def response_norm(x: keras.KerasTensor, radius: int = 2, alpha: float = 2e-5) -> keras.KerasTensor:
     """`tf.nn.lrn` with bias 1 and beta 0.75, in Keras ops so that the model needs no custom layer."""
-    from keras import ops
-
     channels = x.shape[-1]
     # Scaling comes before squaring, which would overflow float16.
     squares = ops.pad(ops.square(x * alpha**0.5), [[0, 0], [0, 0], [0, 0], [radius, radius]])
@@ -35,9 +28,6 @@ def response_norm(x: keras.KerasTensor, radius: int = 2, alpha: float = 2e-5) ->
 
 
 def build(task: Task) -> keras.Model:
-    import keras
-    from keras import layers
-
     def conv(x: keras.KerasTensor, width: int, kernel: int, stride: int = 1) -> keras.KerasTensor:
         return layers.Conv2D(width, kernel, stride, "same", activation="relu")(x)
 

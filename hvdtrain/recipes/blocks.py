@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from keras import KerasTensor
+from hvdtrain.recipes.lazy import keras, layers
 
 #: Keras's 0.99 leaves the statistics far from usable for the first thousand steps.
 BATCH_NORM_MOMENTUM = 0.9
 
 
 def conv_norm(
-    x: KerasTensor,
+    x: keras.KerasTensor,
     width: int,
     kernel: int | tuple[int, int],
     stride: int = 1,
@@ -21,10 +18,8 @@ def conv_norm(
     relu: bool = True,
     gamma: str = "ones",
     epsilon: float = 1e-5,
-) -> KerasTensor:
+) -> keras.KerasTensor:
     """Apply a convolution without bias, batch norm and ReLU. A numeric `padding` is added on each side."""
-    from keras import layers
-
     # With a stride, "same" pads one side only, which shifts a branch against its shortcut.
     if isinstance(padding, int):
         x, padding = (layers.ZeroPadding2D(padding)(x), "valid") if stride > 1 else (x, "same")

@@ -7,21 +7,14 @@ Keras's Glorot initializer, and there is no time limit unless `--time-limit` set
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
-
-if TYPE_CHECKING:
-    import keras
+from hvdtrain.recipes.lazy import keras, layers
 
 DROPOUT = 0.5
 
 
 def build(task: Task) -> keras.Model:
-    import keras
-    from keras import layers
-
     images = keras.Input((task.image_size, task.image_size, 3), name="images")
     x = layers.Conv2D(32, 5, padding="same", activation="relu")(images)
     x = layers.MaxPooling2D(2, padding="same")(x)

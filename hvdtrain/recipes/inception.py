@@ -7,16 +7,11 @@ is reached over one epoch, batch-norm momentum is 0.9, and a crop that does not 
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
 from hvdtrain.recipes.blocks import conv_norm
-
-if TYPE_CHECKING:
-    import keras
-    import tensorflow as tf
-    from keras import KerasTensor
+from hvdtrain.recipes.lazy import keras, layers, tf
 
 DROPOUT = 0.2
 #: Below this image size the grid reductions no longer fit without padding.
@@ -25,32 +20,28 @@ UNPADDED_SIZE = 75
 conv = partial(conv_norm, epsilon=1e-3)
 
 
-def chain(x: KerasTensor, *convs: tuple[int, int | tuple[int, int]]) -> KerasTensor:
+def chain(x: keras.KerasTensor, *convs: tuple[int, int | tuple[int, int]]) -> keras.KerasTensor:
     """Apply convolutions, each given as (width, kernel), that keep the grid's size."""
     for width, kernel in convs:
         x = conv(x, width, kernel)
     return x
 
 
-def mixed(x: KerasTensor, *branches: KerasTensor, direct: int, pooled: int) -> KerasTensor:
+def mixed(x: keras.KerasTensor, *branches: keras.KerasTensor, direct: int, pooled: int) -> keras.KerasTensor:
     """Join `branches` with the two that every block has: a 1x1 convolution, and one after pooling."""
-    from keras import layers
-
     average = layers.AveragePooling2D(3, 1, "same")(x)
     return layers.Concatenate()([conv(x, direct, 1), *branches, conv(average, pooled, 1)])
 
 
-def reduced(x: KerasTensor, *branches: tuple[KerasTensor, int], padding: str) -> KerasTensor:
+def reduced(
+    x: keras.KerasTensor, *branches: tuple[keras.KerasTensor, int], padding: str
+) -> keras.KerasTensor:
     """Halve the grid: end each (branch, width) with a strided convolution, and join them with a pool."""
-    from keras import layers
-
     ends = [conv(branch, width, 3, 2, padding=padding) for branch, width in branches]
     return layers.Concatenate()([*ends, layers.MaxPooling2D(3, 2, padding)(x)])
 
 
-def auxiliary_head(x: KerasTensor, classes: int) -> KerasTensor:
-    from keras import layers
-
+def auxiliary_head(x: keras.KerasTensor, classes: int) -> keras.KerasTensor:
     # Both windows are 5x5 at 299 pixels, and shrink to fit a smaller grid.
     x = conv(layers.AveragePooling2D(min(5, x.shape[1]), 3)(x), 128, 1)
     x = conv(x, 768, min(5, x.shape[1]), padding="valid")
@@ -58,9 +49,6 @@ def auxiliary_head(x: KerasTensor, classes: int) -> KerasTensor:
 
 
 def build(task: Task) -> keras.Model:
-    import keras
-    from keras import layers
-
     padding = "valid" if task.image_size >= UNPADDED_SIZE else "same"
     images = keras.Input((task.image_size, task.image_size, 3), name="images")
     x = conv(conv(images, 32, 3, 2, padding=padding), 32, 3, padding=padding)

@@ -6,14 +6,10 @@ batch-norm momentum is 0.9, and a rate that is scaled up for a larger batch is r
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
 from hvdtrain.recipes.blocks import conv_norm
-
-if TYPE_CHECKING:
-    import keras
+from hvdtrain.recipes.lazy import keras, layers, ops
 
 DEPTH = 20
 MAX_DEPTH = 1202
@@ -26,8 +22,6 @@ def check(task: Task) -> None:
 
 
 def block(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
-    from keras import layers, ops
-
     added = width - x.shape[-1]
     y = conv_norm(x, width, 3, 2 if added else 1, padding=1)
     y = conv_norm(y, width, 3, relu=False)
@@ -38,8 +32,6 @@ def block(x: keras.KerasTensor, width: int) -> keras.KerasTensor:
 
 
 def build(task: Task) -> keras.Model:
-    import keras
-
     depth = task.depth or DEPTH
     images = keras.Input((task.image_size, task.image_size, 3), name="images")
     x = conv_norm(images, 16, 3)

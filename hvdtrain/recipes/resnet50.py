@@ -6,20 +6,13 @@ instead of drawn again. The drops at epochs 30, 60 and 80 of 90 stretch with `--
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.recipes import transforms
 from hvdtrain.recipes.blocks import conv_norm
-
-if TYPE_CHECKING:
-    import keras
-    import tensorflow as tf
+from hvdtrain.recipes.lazy import keras, layers, tf
 
 
 def bottleneck(x: keras.KerasTensor, width: int, stride: int) -> keras.KerasTensor:
-    from keras import layers
-
     y = conv_norm(x, width, 1)
     y = conv_norm(y, width, 3, stride, padding=1)
     # A scale of zero makes each block start as the identity.
@@ -30,9 +23,6 @@ def bottleneck(x: keras.KerasTensor, width: int, stride: int) -> keras.KerasTens
 
 
 def build(task: Task) -> keras.Model:
-    import keras
-    from keras import layers
-
     images = keras.Input((task.image_size, task.image_size, 3), name="images")
     x = conv_norm(images, 64, 7, 2, padding=3)
     x = layers.MaxPooling2D(3, 2, padding="same")(x)

@@ -7,12 +7,9 @@ its numbers from one `draw` instead of calling a generator of its own.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import tensorflow as tf
-
-    from hvdtrain.recipe_client.recipe import Task
+from hvdtrain.recipe_client.recipe import Task
+from hvdtrain.recipes.lazy import tf
 
 IMAGENET_MEAN = (123.68, 116.78, 103.94)
 IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -22,22 +19,16 @@ CENTRAL_SHARE = 0.875
 
 def draw(seed: tf.Tensor, count: int) -> tf.Tensor:
     """Return `count` numbers in [0, 1) that depend on `seed` alone."""
-    import tensorflow as tf
-
     return tf.random.stateless_uniform([count], seed, alg="philox")
 
 
 def resize(image: tf.Tensor, size: int) -> tf.Tensor:
     """Stretch an image to a float32 square."""
-    import tensorflow as tf
-
     return tf.ensure_shape(tf.image.resize(image, (size, size)), (size, size, 3))
 
 
 def thumbnail(image: tf.Tensor, size: int) -> tf.Tensor:
     """As `resize`, but average the pixels of an image over twice the size, where sampling would alias."""
-    import tensorflow as tf
-
     large = tf.size(image) > 3 * (2 * size) ** 2
     result = tf.cond(large, lambda: tf.image.resize(image, (size, size), "area"), lambda: resize(image, size))
     return tf.ensure_shape(result, (size, size, 3))
@@ -45,8 +36,6 @@ def thumbnail(image: tf.Tensor, size: int) -> tf.Tensor:
 
 def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
     """Flip left to right if `chance` is at least a half and the task allows it."""
-    import tensorflow as tf
-
     if not task.mirror:
         return image
     # An empty list of axes flips nothing, at less cost than a conditional.
@@ -56,8 +45,6 @@ def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
 
 def square_crop(image: tf.Tensor, size: int, place: tf.Tensor | float = 0.5) -> tf.Tensor:
     """Cut a square of 87.5% of the short side and resize it. `place` is from 0 to 1, down and across."""
-    import tensorflow as tf
-
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     side = tf.math.ceil(tf.reduce_min(sides) * CENTRAL_SHARE)
     return _cut(image, tf.stack([side, side]), sides, place, size)
@@ -65,16 +52,12 @@ def square_crop(image: tf.Tensor, size: int, place: tf.Tensor | float = 0.5) -> 
 
 def central_crop(image: tf.Tensor, size: int) -> tf.Tensor:
     """Cut the central 87.5% of each side and stretch it to a square."""
-    import tensorflow as tf
-
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     return _cut(image, tf.math.ceil(sides * CENTRAL_SHARE), sides, 0.5, size)
 
 
 def area_crop(image: tf.Tensor, size: int, draws: tf.Tensor, *, least_area: float) -> tf.Tensor:
     """Cut a random share of the area at an aspect from 3/4 to 4/3, and resize it. Takes four draws."""
-    import tensorflow as tf
-
     sides = tf.cast(tf.shape(image)[:2], tf.float32)
     area = tf.reduce_prod(sides) * (least_area + (1 - least_area) * draws[0])
     aspect = tf.exp((2 * draws[1] - 1) * [-math.log(4 / 3), math.log(4 / 3)])
@@ -85,8 +68,6 @@ def area_crop(image: tf.Tensor, size: int, draws: tf.Tensor, *, least_area: floa
 def _cut(
     image: tf.Tensor, box: tf.Tensor, sides: tf.Tensor, place: tf.Tensor | float, size: int
 ) -> tf.Tensor:
-    import tensorflow as tf
-
     corner = tf.cast(tf.round((sides - box) * place), tf.int32)
     extent = tf.concat([tf.cast(box, tf.int32), [3]], 0)
     return resize(tf.slice(image, tf.concat([corner, [0]], 0), extent), size)
@@ -96,8 +77,6 @@ def jitter(
     image: tf.Tensor, draws: tf.Tensor, *, brightness: float, contrast: float, saturation: float
 ) -> tf.Tensor:
     """Vary the colours of a float32 image by up to the given shares. Takes three draws."""
-    import tensorflow as tf
-
     shift, stretch, colour = tf.unstack((2 * draws - 1) * [brightness, contrast, saturation], 3)
     # All three are linear in the pixel, so they make one 3x3 matrix and an offset.
     to_grey = tf.constant([[0.299] * 3, [0.587] * 3, [0.114] * 3])
@@ -108,8 +87,6 @@ def jitter(
 
 def shift_and_mirror(image: tf.Tensor, draws: tf.Tensor, task: Task) -> tf.Tensor:
     """Pad a float32 square by an eighth (4 of 32), crop at random and flip. Takes three draws."""
-    import tensorflow as tf
-
     size, pad = task.image_size, task.image_size // 8
     corner = tf.cast(draws[:2] * (2 * pad + 1), tf.int32) * [1, 3]
     # As a matrix, because padding and slicing are slow along a last axis of three.
@@ -120,8 +97,6 @@ def shift_and_mirror(image: tf.Tensor, draws: tf.Tensor, task: Task) -> tf.Tenso
 
 def standardize(image: tf.Tensor) -> tf.Tensor:
     """`tf.image.per_image_standardization`, in half as many ops."""
-    import tensorflow as tf
-
     centred = image - tf.reduce_mean(image)
     variance = tf.reduce_mean(tf.square(centred))
     return centred * tf.math.rsqrt(tf.maximum(variance, 1 / image.shape.num_elements()))

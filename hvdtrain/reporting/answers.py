@@ -1,7 +1,5 @@
 """What `hvdtrain predict` writes: a CSV file, lines of JSON or lines of text."""
 
-from __future__ import annotations
-
 import csv
 import json
 import sys
@@ -52,19 +50,14 @@ def writing_answers(
         named = [(classes[label], chance) for label, chance in answer.classes]
         errors += bool(answer.error)
         if answer.error and not (path and errors > _MOST_ERRORS_SHOWN):
-            bar.write(
-                printable(f"hvdtrain: error: Cannot read the image {answer.file}: {answer.error}."),
-                sys.stderr,
-            )
+            message = f"hvdtrain: error: Cannot read the image {answer.file}: {answer.error}."
+            bar.write(printable(message), sys.stderr)
         if path:
             cells = [cell for pair in named for cell in pair] or [""] * 2 * top
             rows.writerow(map(as_cell, [answer.file, *cells, answer.error]))
         if as_json and named:
-            print(
-                json.dumps(
-                    {"image": answer.file, "classes": [{"name": n, "probability": p} for n, p in named]}
-                )
-            )
+            likeliest = [{"name": name, "probability": chance} for name, chance in named]
+            print(json.dumps({"image": answer.file, "classes": likeliest}))
         elif named and not path:
             print(printable(answer.file), *(f"{printable(n)}\t{chance:.4f}" for n, chance in named), sep="\t")
         bar.update()

@@ -63,11 +63,7 @@ class Mistakes:
 
     def confusions(self) -> list[tuple[int, int, int]]:
         """The true class, the predicted class and the count of each kind of mistake, commonest first."""
-        wrong = [
-            (label, predicted, count)
-            for (label, predicted), count in self.counts.items()
-            if label != predicted
-        ]
+        wrong = [(*pair, count) for pair, count in self.counts.items() if pair[0] != pair[1]]
         return sorted(wrong, key=lambda row: (-row[2], row))
 
     def record(self, step: int, classes: Sequence[str], examples: Examples) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import logging
 import math
 import re
@@ -13,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.files import replacing, write_json, writing
+from hvdtrain.checkpoint.files import replacing, unused_name, write_json, writing
 from hvdtrain.errors import InputError
 from hvdtrain.locks import lock
 from hvdtrain.trainer.records import Evaluation, Listener, Started, Step, TimeSpent
@@ -38,12 +37,8 @@ _DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d+(?:[eE][-+]?\d+)?)$")
 def as_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.9g}"
-    # A spreadsheet would run such text as a formula.
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value  # A spreadsheet would run it.
 
 
 def _find_header(lines: Iterable[str], required: set[str]) -> tuple[list[str], str]:
@@ -78,9 +73,8 @@ class Table:
         try:
             found = next(read_rows(path, columns), ())
         except InputError as error:
-            names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
             with writing(path):
-                aside, found = path.rename(next(name for name in names if not name.exists())), ()
+                aside, found = path.rename(unused_name(path)), ()
             log.warning("%s. It is kept as %s", error, aside.name)
         self._path, self._columns = path, list(dict.fromkeys([*columns, *filter(None, found)]))
         self._seen_at = time.monotonic()

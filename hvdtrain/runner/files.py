@@ -24,24 +24,14 @@ import tensorflow as tf
 
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client import once
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 #: The functions that change files, by the place and name of the argument that says where.
 _CHANGES: dict[tuple[int, str], list[tuple[Any, str]]] = {
     (0, "path"): [
         *(
             (os, name)
-            for name in (
-                "mkdir",
-                "makedirs",
-                "remove",
-                "unlink",
-                "rmdir",
-                "removedirs",
-                "chmod",
-                "utime",
-                "truncate",
-            )
+            for name in "mkdir makedirs remove unlink rmdir removedirs chmod utime truncate".split()
         ),
         *((tf.io.gfile, name) for name in ("makedirs", "mkdir", "remove", "rmtree")),
         (shutil, "rmtree"),
@@ -59,24 +49,11 @@ _CHANGES: dict[tuple[int, str], list[tuple[Any, str]]] = {
     (1, "filename"): [(urllib.request, "urlretrieve")],
 }
 _OPENERS = [(builtins, "open"), (io, "open"), (tarfile, "bltn_open")]
-_READERS = [
-    (os, "stat"),
-    (os, "lstat"),
-    (os, "listdir"),
-    (os, "scandir"),
-    (keras.saving, "load_model"),
-    (keras.models, "load_model"),
-]
+_READERS = [(os, name) for name in ("stat", "lstat", "listdir", "scandir")]
+_READERS += [(keras.saving, "load_model"), (keras.models, "load_model")]
 #: Their files are rank 0's alone, and so are those of hvdtrain itself.
-_OWN_RULES = (
-    "hvdtrain.checkpoint",
-    "hvdtrain.reporting",
-    "hvdtrain.trainer",
-    "hvdtrain.cluster",
-    "mlflow",
-    "wandb",
-    "numba",
-)
+_OWN_RULES: tuple[str, ...] = ("mlflow", "wandb", "numba", "importlib")
+_OWN_RULES += tuple(f"hvdtrain.{name}" for name in ("checkpoint", "reporting", "trainer", "cluster"))
 
 
 def change_files_once(undo: ExitStack) -> None:
@@ -95,7 +72,7 @@ def change_files_once(undo: ExitStack) -> None:
         ([(os, "system"), (subprocess, "run"), (subprocess, "call")], _run_command),
     ]
     for functions, hook in hooks:
-        undo.enter_context(compat.patched(functions, hook))
+        undo.enter_context(patching.patched(functions, hook))
 
 
 def stop() -> None:
@@ -114,7 +91,7 @@ def _is_shared(path: Any) -> bool:
             if os.path.abspath(path) != os.path.abspath(frame.f_locals.get("dir") or os.sep):
                 once.file_systems().private.add(os.path.abspath(os.fsdecode(path)))
             return False
-        if module.startswith((*_OWN_RULES, "importlib")):
+        if module.startswith(_OWN_RULES):
             return False
         frame = frame.f_back
     return not once.is_private(path)
@@ -124,9 +101,8 @@ def _change(place: int, name: str, original: Callable, *args: Any, **kwargs: Any
     path = args[place] if len(args) > place else kwargs.get(name, kwargs.get("name"))
     if path is None and original.__name__ != "urlretrieve":  # An archive is unpacked in the working folder.
         path = "unpacked"
-    if not _is_shared(path) or any(
-        key.endswith("dir_fd") and value is not None for key, value in kwargs.items()
-    ):
+    is_relative = any(key.endswith("dir_fd") and value is not None for key, value in kwargs.items())
+    if not _is_shared(path) or is_relative:
         return original(*args, **kwargs)
 
     def change() -> Any:
@@ -193,12 +169,11 @@ def _open_in_c(
 def _write_records(original: Callable, writer: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     if not _is_shared(path):
         return original(writer, path, *args, **kwargs)
-    return once.once(
-        "open",
-        path,
-        lambda: original(writer, path, *args, **kwargs),
-        lambda _: original(writer, _scratch(), *args, **kwargs),
-    )
+
+    def opener(name: Any) -> None:
+        original(writer, name, *args, **kwargs)
+
+    return once.once("open", path, lambda: opener(path), lambda _: opener(_scratch()))
 
 
 def _note_temporary(original: Callable, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
@@ -212,13 +187,11 @@ def _cache(
 ) -> tf.data.Dataset:
     """TensorFlow lets one reader fill a cache. Until it is complete, the others fill their own."""
     if filename and _is_shared(filename):
-        own, is_complete = filename, partial(os.path.exists, f"{filename}.index")
-        filename = (
-            once.once(
-                "cache", own, lambda: own if is_complete() else None, lambda shared: shared or _scratch()
-            )
-            or own
-        )
+
+        def if_complete(own: Any = filename) -> Any:
+            return own if os.path.exists(f"{own}.index") else None
+
+        filename = once.once("cache", filename, if_complete, lambda shared: shared or _scratch()) or filename
     return original(dataset, filename, **kwargs)
 
 
@@ -233,9 +206,8 @@ def _download(original: Callable, *args: Any, **kwargs: Any) -> Any:
 def _run_command(original: Callable, *args: Any, **kwargs: Any) -> Any:
     """Only the script's own commands, such as one that unzips its data. A library's are its own affair."""
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").startswith(
-        ("hvdtrain.", "subprocess", "tensorflow.python.autograph")
-    ):
+    passing = ("hvdtrain.", "subprocess", "tensorflow.python.autograph")
+    while frame.f_globals.get("__name__", "").startswith(passing):
         frame = frame.f_back
     if not once.applies() or frame.f_code.co_filename.startswith(once.LIBRARIES):
         return original(*args, **kwargs)

@@ -17,7 +17,7 @@ from hvdtrain.cluster import World
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client.once import script_line
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import patching
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def stand_in_for_strategies(undo: ExitStack) -> None:
     places = [(tf.distribute, name) for name in names] + [(tf.distribute.experimental, names[1])]
     for module, name in places:  # Keras asks whether a strategy is an instance of them.
         stand_in = type(name, (), {"__new__": lambda *args, **kwargs: tf.distribute.get_strategy()})
-        undo.enter_context(compat.replaced(module, name, stand_in))
+        undo.enter_context(patching.replaced(module, name, stand_in))
 
 
 def log_once(undo: ExitStack, world: World) -> None:
@@ -36,11 +36,11 @@ def log_once(undo: ExitStack, world: World) -> None:
     if world.is_chief:
         return
     writers = [(tf.summary, "create_file_writer")]
-    undo.enter_context(compat.patched(writers, lambda *args, **kwargs: tf.summary.create_noop_writer()))
+    undo.enter_context(patching.patched(writers, lambda *args, **kwargs: tf.summary.create_noop_writer()))
 
     def silence_wandb(wandb: Any) -> None:
         if sessions.current().script:
-            disabled = compat.patched(
+            disabled = patching.patched(
                 [(wandb, "init")], lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"})
             )
             undo.enter_context(disabled)
@@ -53,7 +53,7 @@ def log_once(undo: ExitStack, world: World) -> None:
                 os.environ.pop(name, None)
             mlflow.set_tracking_uri(f"file://{folder}")
             setters = [(mlflow, "set_tracking_uri"), (mlflow, "set_registry_uri")]
-            undo.enter_context(compat.patched(setters, lambda *args, **kwargs: None))
+            undo.enter_context(patching.patched(setters, lambda *args, **kwargs: None))
 
     wrapt.register_post_import_hook(silence_wandb, "wandb")
     wrapt.register_post_import_hook(divert_mlflow, "mlflow")
@@ -74,4 +74,4 @@ def warn_of_own_loops(undo: ExitStack, world: World) -> None:
             warn()
         return original(*args, **kwargs)
 
-    undo.enter_context(compat.patched([(keras.Optimizer, "apply")], apply))
+    undo.enter_context(patching.patched([(keras.Optimizer, "apply")], apply))

@@ -42,10 +42,9 @@ def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int
         {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"), "the script's arguments": arguments}
     )
     seed = world.on_chief(lambda: _choose_seed(chosen))
-    bits = chosen.pop("quantization_bits", 32)
-    chosen = {k: v for k, v in chosen.items() if k != "seed"} | (
-        {} if bits == 32 else {"compression": f"q{bits}"}
-    )
+    chosen.pop("seed", None)
+    if (bits := chosen.pop("quantization_bits", 32)) != 32:
+        chosen["compression"] = f"q{bits}"
     options = api.make_options(chosen, flag, follows_chief=True)
 
     # A script that calls hvd.init() knows of its ranks, and gets back all that was done for it here.
@@ -114,7 +113,7 @@ def _one_seed(seed: int) -> Iterator[None]:
     import keras
     import tensorflow as tf
 
-    from hvdtrain.parallel.tensorflow import compat
+    from hvdtrain.parallel.tensorflow import compat, patching
 
     keras.utils.set_random_seed(seed)
     entropy, pid = random.Random(seed), os.getpid()
@@ -123,7 +122,7 @@ def _one_seed(seed: int) -> Iterator[None]:
         is_script = threading.current_thread() is threading.main_thread() and os.getpid() == pid
         return entropy.getrandbits(bits) if is_script else original(bits)
 
-    with compat.patched([(np.random.bit_generator, "randbits")], draw):
+    with patching.patched([(np.random.bit_generator, "randbits")], draw):
         yield
     if compat.global_seed() == seed:  # Scripts in Horovod's way rely on each rank's shuffle being its own.
         random.seed()

@@ -18,10 +18,8 @@ from typing import Any
 import psutil
 
 from hvdtrain.cluster import supervised
-from hvdtrain.cluster.launcher import DAEMON_NAMES
+from hvdtrain.cluster.launcher import DAEMON_NAMES, STOPPED
 from hvdtrain.doctor.facts import examine_host
-
-_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class Ranks:
@@ -47,7 +45,7 @@ class Ranks:
 
     def any_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
-            return any(process.status() in _STOPPED for process in (*self.find(), *self._live_daemons()))
+            return any(process.status() in STOPPED for process in (*self.find(), *self._live_daemons()))
         return False
 
     def end(self) -> None:
@@ -74,30 +72,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder:
         _say(folder=folder, host=asdict(examine_host(with_tensorflow=False)))
         with Path(folder, supervised.EVENTS).open("a+b", buffering=0) as events:
-            unread = b""
+            unread, patience = b"", settings["patience"]
             try:
-                while select.select([orders], [], [], settings["patience"])[0] and (
-                    line := orders.readline()
-                ):
+                while select.select([orders], [], [], patience)[0] and (line := orders.readline()):
                     order = json.loads(line)
                     if order.get("stop"):
                         supervised.stop_file(folder, order["stop"]).touch()
                     if order.get("end"):
                         ranks.end()
                     *whole, unread = (unread + events.read()).split(b"\n")
-                    _say(
-                        number=order["number"],
-                        events=list(map(json.loads, whole)),
-                        stopped=ranks.any_stopped(),
-                    )
+                    news = list(map(json.loads, whole))
+                    _say(number=order["number"], events=news, stopped=ranks.any_stopped())
             finally:
                 ranks.end()
 
 
 def _say(**answer: Any) -> None:
-    print(
-        "\n" + json.dumps({"hvdtrain": answer}, default=str), flush=True
-    )  # A login script may have printed.
+    """On a line of its own, as a login script may have printed."""
+    print("\n" + json.dumps({"hvdtrain": answer}, default=str), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ import os
 import shlex
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from ipaddress import IPv4Interface
 from queue import SimpleQueue
+from subprocess import PIPE, STDOUT, Popen, TimeoutExpired
 from typing import IO, Any
 
 from hvdtrain.cluster.network import Interface
@@ -30,36 +30,27 @@ class Member:
         settings: dict[str, Any],
         timeout: float,
         events: SimpleQueue,
-        ssh_flags: Sequence[str] = (),
+        ssh_flags: Sequence[str],
     ) -> None:
         self.name, self._timeout, self._events = name, timeout, events
         #: Both are known once the agent has answered.
         self.facts: Host | None = None
         self.folder = ""
-        self._sent = self._answered = 0
+        self.orders_given = self._answered = 0
         self.started_at = self._heard_at = self._running_at = time.monotonic()
         self._ended, self._last_words, self._problem = False, "", ""
         command = [sys.executable, "-P", "-m", "hvdtrain.supervisor.agent"]
         if name not in ("localhost", socket.gethostname()):
             command = ["ssh", "-T", "-o", "BatchMode=yes", *ssh_flags, name, shlex.join(command)]
-        pipes: dict[str, Any] = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
         # In a session of its own, so that Ctrl-C reaches only the supervisor.
-        self._process = subprocess.Popen(command, **pipes, start_new_session=True)
+        self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, start_new_session=True)
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
         self._write(settings)
 
     def order(self, **order: Any) -> None:
         """With no order, it only tells the agent that the supervisor is there."""
-        self._sent += 1
-        self._write({"number": self._sent, **order})
-
-    @property
-    def orders_given(self) -> int:
-        return self._sent
+        self.orders_given += 1
+        self._write({"number": self.orders_given, **order})
 
     def has_answered(self, orders: int) -> bool:
         return self.facts is not None and self._answered >= orders
@@ -89,7 +80,7 @@ class Member:
             self._process.stdin.close()
         try:
             self._process.wait(0.5 if self.problem else 5)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
@@ -116,8 +107,6 @@ class Member:
         for event in answer.get("events", ()):
             self._events.put(event)
         if host := answer.get("host"):
-            interfaces = [
-                Interface(**i | {"address": IPv4Interface(i["address"])}) for i in host["interfaces"]
-            ]
-            self.folder, self.facts = answer["folder"], Host(**host | {"interfaces": interfaces})
+            links = [Interface(**i | {"address": IPv4Interface(i["address"])}) for i in host["interfaces"]]
+            self.folder, self.facts = answer["folder"], Host(**host | {"interfaces": links})
         self._answered = answer.get("number", 0)

@@ -27,9 +27,9 @@ class Pool:
         ssh_flags: Sequence[str] = (),
     ) -> None:
         """`lost` is told the name and the reason when a host fails."""
-        self._settings, self._timeout, self._lost = settings | {"patience": 2 * timeout}, timeout, lost
-        self._ssh_flags = ssh_flags
+        settings, self._lost = settings | {"patience": 2 * timeout}, lost
         self.events: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._connect = lambda name: Member(name, settings, timeout, self.events, ssh_flags)
         #: In the order in which they came, so that rank 0 stays on its host.
         self._members = {name: self._connect(name) for name in names}
         self._first_cool_down, self._cool_downs = cool_down, dict.fromkeys(self._members, 0.0)
@@ -82,6 +82,3 @@ class Pool:
     def close(self) -> None:
         for member in self._members.values():
             member.close()
-
-    def _connect(self, name: str) -> Member:
-        return Member(name, self._settings, self._timeout, self.events, self._ssh_flags)

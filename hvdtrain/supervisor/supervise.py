@@ -9,10 +9,10 @@ import signal
 import time
 import uuid
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from hvdtrain.cluster.supervised import Supervision
@@ -21,6 +21,8 @@ from hvdtrain.masking import masked_command
 from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.member import Member
 from hvdtrain.supervisor.pool import Pool
+from hvdtrain.trainer import values
+from hvdtrain.trainer.settings import setting
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +31,21 @@ _LEAVING_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Options:
+    min_hosts: int = setting(1, values.integer(1), "N", "give up when fewer hosts answer")
+    max_restarts: int = setting(100, values.integer(0), "N", "give up after more failures than this")
+    host_timeout: float = setting(30, values.duration, "TIME", "a host that is silent for this long is lost")
+    cool_down: float = setting(60, values.duration, "TIME", "the wait before a lost host returns; it doubles")
+    events: str = setting("hvdtrain-launch.jsonl", values.path, "FILE", "append each event as a line of JSON")
+    mpi_args: Sequence[str] = setting((), shlex.split, "TEXT", 'as in --mpi-args="-x MY_VARIABLE"')
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Options):
     #: 0 for as many as mpirun would give the host.
     slots: Counter[str]
     command: list[str]
     mpirun: str
-    mpi_flags: list[str]
-    min_hosts: int
-    max_restarts: int
-    host_timeout: float
-    cool_down: float
-    events: Path
 
 
 @dataclass
@@ -53,8 +59,7 @@ class _Launch:
     saving_until: float = 0.0
     asked_to_stop: bool = False
     error: str = ""
-    #: The status with which a script under `hvdtrain run` has ended by itself. Another launch would do the
-    #: same.
+    #: The status with which a script has ended by itself. A relaunch would do the same.
     own_status: int | None = None
     lost: list[str] = field(default_factory=list)
 
@@ -72,14 +77,8 @@ class Supervisor:
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGHUP, lambda *_: self._record("hung_up"))  # The login has dropped.
         settings = {"supervisor": self._id, "folder": os.getcwd(), "program": job.command[0]}
-        self._pool = Pool(
-            job.slots,
-            settings,
-            job.host_timeout,
-            job.cool_down,
-            self._on_loss,
-            mpirun.ssh_flags(job.mpi_flags),
-        )
+        ssh_flags = mpirun.ssh_flags(job.mpi_args)
+        self._pool = Pool(job.slots, settings, job.host_timeout, job.cool_down, self._on_loss, ssh_flags)
         with closing(self._pool):
             try:
                 status = self._launch_until_done()
@@ -140,7 +139,7 @@ class Supervisor:
             for each, host in zip(launch.members, hosts, strict=True)
         }
         folders = {host.name: each.folder for host, each in zip(hosts, launch.members, strict=True)}
-        line = mpirun.command_line(job.mpirun, slots, hosts, job.mpi_flags)
+        line = mpirun.command_line(job.mpirun, slots, hosts, job.mpi_args)
         log.info("launch %d: %s", launch.number, shlex.join(masked_command([*line, *job.command])))
         self._record("launched", hosts=slots)
         supervision = Supervision(self._id, launch.number, folders, sorted(self._saved))
@@ -153,11 +152,8 @@ class Supervisor:
                 if (self._signals or (saved and returned)) and not launch.asked_to_stop:
                     launch.asked_to_stop = True
                     pool.order(stop=launch.number)
-                    again = "a second signal ends it at once"
-                    log.info(
-                        "asking the job to save and stop: %s",
-                        again if self._signals else f"{returned[0]} is back",
-                    )
+                    why = "a second signal ends it at once" if self._signals else f"{returned[0]} is back"
+                    log.info("asking the job to save and stop: %s", why)
                     if self._signals:  # The news that it can save may be under way.
                         pool.probe()
                 elif self._signals and time.monotonic() > launch.saving_until:
@@ -196,11 +192,8 @@ class Supervisor:
         self._signals += 1
 
     def _record(self, event: str, **details: Any) -> None:
-        entry = {
-            "time": datetime.now().astimezone().isoformat(),
-            "event": event,
-            "launch": self._launch.number,
-        }
+        now = datetime.now().astimezone().isoformat()
+        entry = {"time": now, "event": event, "launch": self._launch.number}
         # A full disk must not cost the run.
-        with suppress(OSError), self._job.events.open("a", encoding="utf-8") as file:
+        with suppress(OSError), open(self._job.events, "a", encoding="utf-8") as file:
             file.write(json.dumps(entry | details) + "\n")

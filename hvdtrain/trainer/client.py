@@ -32,6 +32,10 @@ class Position:
     score: float | None = None
     best_score: float | None = None
 
+    @property
+    def current_score(self) -> float | None:
+        return self.score if self.evaluated_step == self.step else None
+
 
 class StepResult(NamedTuple):
     """One call of the step, which may take several `steps`."""

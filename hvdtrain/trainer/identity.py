@@ -96,21 +96,15 @@ def _flat(label: str, value: Any) -> Iterator[tuple[str, Any]]:
             if key not in _IGNORED:
                 yield from _flat(f"{label} {key}" if "'s " in label else f"{label}'s {key}", each)
     elif (
-        isinstance(value, list | tuple)
-        and any(isinstance(each, dict | list | tuple) for each in value[:1])
-        and len(value) < 50
+        isinstance(value, list | tuple) and 0 < len(value) < 50 and isinstance(value[0], dict | list | tuple)
     ):
         yield f"the length of {label}", len(value)
         for index, each in enumerate(value):
             yield from _flat(f"{label} {index}", each)
     else:
         text = json.dumps(value, default=lambda each: type(each).__name__)
-        yield (
-            label,
-            (masked(value) if isinstance(value, str) else json.loads(text))
-            if len(text) <= _LONGEST
-            else _digest(text),
-        )
+        short = masked(value) if isinstance(value, str) else json.loads(text)
+        yield label, short if len(text) <= _LONGEST else _digest(text)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -73,10 +73,9 @@ class Loop:
             return
         self.interrupted |= result.interrupted and run is not None
         position.evaluated_step, position.score = position.step, result.score
-        is_best = result.score is not None and (
-            position.best_score is None or result.score > position.best_score
-        )
-        position.best_score = result.score if is_best else position.best_score
+        best = position.best_score
+        is_best = result.score is not None and (best is None or result.score > best)
+        position.best_score = result.score if is_best else best
         self._listener.evaluated(
             Evaluation(step=position.step, epoch=result.epoch, seconds=position.seconds, scores=result.scores)
         )

@@ -164,13 +164,10 @@ class Run:
         position, options, is_first = client.position, self.options, not self._number
         began, (state, own) = time.monotonic(), client.snapshot()
         # A script's epoch may end after a save of its last step, and then takes the next number.
-        self._saved, self._number = (
-            replace(position),
-            max(position.step - options.first_step, self._number + 1),
-        )
+        self._number = max(position.step - options.first_step, self._number + 1)
+        self._saved = replace(position)
         info = {**client.describe(), **own, "position": asdict(position)}
-        score = position.score if position.evaluated_step == position.step else None
-        self.checkpoints.save(self._number, state, info, layout=client.layout(), score=score)
+        self.checkpoints.save(self._number, state, info, layout=client.layout(), score=position.current_score)
         if is_first and options.fit > 1:
             self.checkpoints.retire(self.folder.checkpoints_of(options.fit - 1))
             for earlier, later in options.superseded:
@@ -181,11 +178,7 @@ class Run:
 
     def note_divergence(self, step: int) -> None:
         if self._number:
-            self.checkpoints.amend(
-                self._number,
-                {"diverged": step},
-                score=self._saved.score if self._saved.evaluated_step == self._saved.step else None,
-            )
+            self.checkpoints.amend(self._number, {"diverged": step}, score=self._saved.current_score)
         self.checkpoints.wait()
         if self.options.writes_files:
             self.world.on_chief(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import CODES, FORMATS, WireFormat
 from hvdtrain.trainer import values
 
@@ -238,6 +239,16 @@ def settle_strategy(settings: Settings, chosen: Mapping[str, Any], spell: Callab
             f"{spell('staleness')} must be less than {spell('local_steps')}, which is {settings.local_steps}"
         )
     return settings
+
+
+def settle_flags(settings: Settings, chosen: Mapping[str, Any]) -> Settings:
+    """The same for a command line, which also has two flags for the wire format."""
+    if chosen.get("quantization_bits", 32) != 32 and chosen.get("compression", "none") != "none":
+        raise InputError("-q and --compression both choose the wire format: give one of them")
+    try:
+        return settle_strategy(settings, chosen, flag)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def strategy_options(settings: Settings) -> dict[str, Any]:

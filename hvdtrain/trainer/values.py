@@ -94,11 +94,6 @@ def interval(text: str) -> int | str:
         raise ValueError("expected a number of steps, 1 or more, or a time such as 90s, 10m or 2h") from None
 
 
-def intervals_passed(every: int | str | None, steps: int, seconds: float) -> int:
-    """How many of an `interval` fit into so much training."""
-    return int(seconds // duration(every)) if isinstance(every, str) else steps // every if every else 0
-
-
 def step_range(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d+)[:,-](\d+)", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2]):

@@ -86,7 +86,7 @@ def test_hosts_and_settings_are_read_as_mpirun_reads_them(tmp_path, monkeypatch)
     job = parse_job(
         ["--hostfile", str(tmp_path / "hosts"), "--mpi-args=--mca plm_rsh_args '-p 2222'", "--", "true"]
     )
-    assert (dict(job.slots), mpirun.ssh_flags(job.mpi_flags)) == ({"a": 0, "me@b": 8}, ["-p", "2222"])
+    assert (dict(job.slots), mpirun.ssh_flags(job.mpi_args)) == ({"a": 0, "me@b": 8}, ["-p", "2222"])
     monkeypatch.setenv("OMPI_MCA_plm_rsh_args", "-p 23")
     assert mpirun.ssh_flags([]) == ["-p", "23"]
 

@@ -168,7 +168,7 @@ def test_the_self_test_fails_on_a_wrong_sum():
 
 def test_bad_usage_is_reported_once():
     result = run_ranks(2, HVDTRAIN, "doctor", "--stall-timeout", "nan")
-    assert (result.returncode, result.stderr.count("--stall-timeout must be")) == (2, 1)
+    assert (result.returncode, result.stderr.count("--stall-timeout: expected a time")) == (2, 1)
 
 
 @pytest.mark.parametrize("setting", ["btl_tcp_if_include", "btl_tcp_if_exclude"])

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hvdtrain.cli.main import main
-from hvdtrain.data.readers import tables
+from hvdtrain.data.readers import table_file
 from hvdtrain.errors import InputError
 from tests.data.samples import listing, opened, write
 
@@ -132,7 +132,7 @@ def test_a_competitions_test_table_is_no_validation_set(root, text):
 
 
 def test_a_table_past_the_limit_is_refused_unread(root):
-    os.truncate(write(root / "train.csv", ""), tables.MAX_BYTES + 1)
+    os.truncate(write(root / "train.csv", ""), table_file.MAX_BYTES + 1)
     with pytest.raises(InputError, match="more than the limit of 256 MiB"):
         opened(root)
 

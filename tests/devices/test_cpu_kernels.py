@@ -24,7 +24,7 @@ def gradients(model, images):
 
 @pytest.fixture(autouse=True)
 def _patched():
-    cpu_kernels.compat.install_patches()
+    cpu_kernels.patching.install_patches()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("mixed_bfloat16", 0.05)])

@@ -4,8 +4,6 @@ It lists files through the `Folder`, so that the cached index notices a change, 
 the file and line. Readers of image files join `_READERS`. Those of arrays join `_IN_MEMORY` in `opening.py`.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from hvdtrain.data.index import Dataset

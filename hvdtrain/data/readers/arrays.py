@@ -1,7 +1,5 @@
 """Images as arrays: an `.npz` file with Keras's names, or MNIST's IDX files. Each rank holds them."""
 
-from __future__ import annotations
-
 import gzip
 import math
 import os
@@ -76,11 +74,8 @@ def find(path: str) -> str | None:
     # torchvision keeps MNIST in raw/.
     for place in filter(os.path.isdir, (path, os.path.join(path, "raw"))):
         names = {name for name in os.listdir(place) if name[0] != "." and os.path.isfile(f"{place}/{name}")}
-        idx = [
-            name
-            for name in names
-            if _IDX_IMAGES.fullmatch(name) and name.removesuffix(".gz") not in names - {name}
-        ]
+        unpacked = (name for name in names if name.removesuffix(".gz") not in names - {name})
+        idx = list(filter(_IDX_IMAGES.fullmatch, unpacked))
         found = sorted(idx or (name for name in names if name.lower().endswith(".npz")))
         if found and not _holds_image_files(path):
             if len(found) > 1:
@@ -165,9 +160,8 @@ def _idx_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
 
     def find_file(split: str, part: str) -> str | None:
         pattern = rf"{re.escape(match[1])}({split})[-_]{part}[-_.]idx\d-(ubyte|int)(\.gz)?"
-        return next(
-            (f"{place}/{name}" for name in present if re.fullmatch(pattern, name, re.IGNORECASE)), None
-        )
+        found = (name for name in present if re.fullmatch(pattern, name, re.IGNORECASE))
+        return next((f"{place}/{name}" for name in found), None)
 
     def opened(name: str) -> _Array:
         opener: Any = gzip.open if name.lower().endswith(".gz") else open
@@ -246,9 +240,8 @@ def _labels(array: _Array, *, has_details: bool) -> tuple[list[str], np.ndarray]
     if has_details and labels.max() > 1:
         labels = labels[:, :1]
     if labels.shape[1] > 1:
-        if labels.dtype.kind not in "buif" or not (
-            np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
-        ):
+        are_marks = labels.dtype.kind in "buif" and np.isin(labels, (0, 1)).all()
+        if not (are_marks and (labels.sum(1) == 1).all()):
             raise InputError(
                 f"{array.name} has {labels.shape[1]} labels for each image, and they are not one-hot."
             )

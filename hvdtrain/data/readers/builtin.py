@@ -1,7 +1,5 @@
 """Data that needs no files: scikit-learn's handwritten digits, and random images."""
 
-from __future__ import annotations
-
 import numpy as np
 from PIL import Image
 
@@ -22,9 +20,7 @@ def digits() -> Dataset:
     loaded = load_digits()
     small = np.round(loaded.images * (255 / 16)).astype(np.uint8)
     size = (_DIGIT_SIZE, _DIGIT_SIZE)
-    images = [
-        Image.fromarray(image).resize(size, Image.Resampling.BILINEAR).convert("RGB") for image in small
-    ]
+    images = [Image.fromarray(each).resize(size, Image.Resampling.BILINEAR).convert("RGB") for each in small]
     examples = Examples.of(Pixels(np.stack([np.asarray(image) for image in images])), loaded.target)
     held_out = np.arange(len(examples)) % 5 == 0
     classes = tuple("0123456789")

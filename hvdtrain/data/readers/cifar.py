@@ -1,7 +1,5 @@
 """CIFAR-10, or other data in its binary or pickled format, packed or not. Each rank holds it in memory."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import os
@@ -19,30 +17,15 @@ from hvdtrain.data.readers.folder import Options
 from hvdtrain.data.stores import Pixels
 from hvdtrain.errors import InputError
 
-CLASSES: tuple[str, ...] = (
-    "airplane",
-    "automobile",
-    "bird",
-    "cat",
-    "deer",
-    "dog",
-    "frog",
-    "horse",
-    "ship",
-    "truck",
-)
+CLASSES = tuple("airplane automobile bird cat deer dog frog horse ship truck".split())
 
 _PIXELS = 3 * 32 * 32
 _TEST = "test_batch"
 _FILES = re.compile(r"(data_batch_[1-9][0-9]?|test_batch)(\.bin)?|batches\.meta(\.txt)?")
 _LARGEST_BATCH = 64 << 20
 # Keras unpacks into a folder of the archive's name plus "-target".
-_FOLDERS = (
-    "",
-    "cifar-10-batches-bin",
-    "cifar-10-batches-py",
-    "cifar-10-batches-py-target/cifar-10-batches-py",
-)
+_PICKLED = "cifar-10-batches-py"
+_FOLDERS = ("", "cifar-10-batches-bin", _PICKLED, f"{_PICKLED}-target/{_PICKLED}")
 _ARCHIVES = tuple(
     f"cifar-10-{edition}.{ending}"
     for edition in ("binary", "python", "batches-py")
@@ -67,9 +50,8 @@ def read(path: str, options: Options) -> Dataset:
         if batch.startswith("batches.meta"):
             classes = _parse_classes(name, data)
         else:
-            edition, parse = (
-                ("binary", _parse_binary) if name.endswith(".bin") else ("pickled", _parse_pickle)
-            )
+            edition = "binary" if name.endswith(".bin") else "pickled"
+            parse = _parse_binary if edition == "binary" else _parse_pickle
             batches[batch], sources[batch] = parse(name, data), name
     for batch, (_, labels) in batches.items():
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= len(classes)))):
@@ -90,9 +72,8 @@ def read(path: str, options: Options) -> Dataset:
             )
     train = _join([batches.pop(name) for name in names])
     val = _join([batches[_TEST]]) if options.validation else train.select(slice(0))
-    return Dataset(
-        f"CIFAR-10{'' if classes == CLASSES else ' format'}, {edition} edition", classes, train, val
-    )
+    kind = "CIFAR-10" if classes == CLASSES else "CIFAR-10 format"
+    return Dataset(f"{kind}, {edition} edition", classes, train, val)
 
 
 def _join(batches: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
@@ -140,11 +121,8 @@ def _check_size(name: str, size: int) -> None:
 
 def _parse_classes(name: str, data: bytes) -> tuple[str, ...]:
     try:
-        if name.endswith(".txt"):
-            names = data.decode("utf-8-sig").splitlines()
-        else:
-            loaded = _Unpickler(io.BytesIO(data), encoding="bytes").load()
-            names = {os.fsdecode(key): value for key, value in loaded.items()}["label_names"]
+        is_text = name.endswith(".txt")
+        names = data.decode("utf-8-sig").splitlines() if is_text else _unpickled(data)["label_names"]
         return tuple(filter(None, (os.fsdecode(each).strip() for each in names)))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise InputError(f"{name} does not give the classes' names, in UTF-8: {error}.") from error
@@ -159,12 +137,15 @@ def _parse_binary(name: str, data: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 def _parse_pickle(name: str, data: bytes) -> tuple[np.ndarray, np.ndarray]:
     try:
-        loaded = _Unpickler(io.BytesIO(data), encoding="bytes").load()
-        batch = {os.fsdecode(key): value for key, value in loaded.items()}
+        batch = _unpickled(data)
         labels = np.array(batch["labels"], np.int64).reshape(-1)
         return batch["data"].planes(len(labels)), labels
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise InputError(f"{name} is truncated or is not a CIFAR-10 batch: {error}.") from error
+
+
+def _unpickled(data: bytes) -> dict[str, Any]:
+    return {os.fsdecode(k): v for k, v in _Unpickler(io.BytesIO(data), encoding="bytes").load().items()}
 
 
 class _Inert:

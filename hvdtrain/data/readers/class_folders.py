@@ -1,7 +1,5 @@
 """A folder per class, under `train/` and `val/` or on their own."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Container, Mapping, Sequence
 
@@ -74,9 +72,8 @@ def _check_classes(folder: Folder, top: str, classes: Sequence[str]) -> None:
         raise InputError(
             f"{here} has one folder of images, and so one class. Did you mean {folder.path(first)}?"
         )
-    if sum(map(splits.is_split, classes)) > max(1, len(classes) / 2) and any(
-        map(splits.TRAIN.fullmatch, classes)
-    ):
+    are_splits = sum(map(splits.is_split, classes)) > max(1, len(classes) / 2)
+    if are_splits and any(map(splits.TRAIN.fullmatch, classes)):
         advice = f"Give {here} as --data-dir." if top else "Keep a folder for each class in train/ and val/."
         raise InputError(
             f"The folders {', '.join(classes[:5])} in {here} look like splits, not classes. {advice}"

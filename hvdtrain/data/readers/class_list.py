@@ -1,7 +1,5 @@
 """The classes and their order, which `meta_data.txt` may give: a class per line."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Set
 

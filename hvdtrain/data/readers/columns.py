@@ -1,7 +1,5 @@
 """Which cells of a list file's rows hold the image and its label. A header decides, and doubt is refused."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -51,10 +49,7 @@ class Columns:
     def is_plain(self) -> bool:
         """Whether each row is known to end in its image and its label."""
         if self._header:
-            return not self._one_hot and (self._image, self._label) == (
-                len(self._header) - 2,
-                len(self._header) - 1,
-            )
+            return not self._one_hot and self._image + 1 == self._label == len(self._header) - 1
         return bool(self.delimiter) and not (self.image_column or self.label_column)
 
     @property
@@ -103,10 +98,8 @@ class Columns:
     def _is_under_header(self, line: str) -> bool:
         if not self._above or (delimiter := lists.delimiter_of(self._above[-1][1])) == " ":
             return False
-        titles = _cells(self._above[-1][1], delimiter)
-        return any(map(_is_title, map(_plain, titles))) and not any(
-            map(_is_title, map(_plain, _cells(line, delimiter)))
-        )
+        above, here = (map(_plain, _cells(each, delimiter)) for each in (self._above[-1][1], line))
+        return any(map(_is_title, above)) and not any(map(_is_title, here))
 
     def _could_be_entry(self, line: str) -> bool:
         delimiter = lists.delimiter_of(line)
@@ -154,18 +147,11 @@ class Columns:
             named = [i for i in seen if lists.has_image_extension(cells[i])]
             found = named or [i for i in seen if self._is_image(cells[i])] or others
             image = self._only("image", [i for i in found if _IMAGE_TITLE.fullmatch(titles[i])] or found)
-        self._split = next(
-            (
-                i
-                for i, cell in enumerate(cells[: len(titles)])
-                if i not in (image, label) and _names_a_split(titles[i], cell)
-            ),
-            None,
-        )
+        naming = (i for i, cell in enumerate(cells[: len(titles)]) if _names_a_split(titles[i], cell))
+        self._split = next((i for i in naming if i not in (image, label)), None)
         if label is None:
-            rest = labels or [
-                i for i in others if i not in (image, self._split) and titles[i] not in _NO_LABELS
-            ]
+            taken = (image, self._split)
+            rest = labels or [i for i in others if i not in taken and titles[i] not in _NO_LABELS]
             marks = [lists.whole_number(cells[i]) if i < len(cells) else None for i in rest]
             if not labels and len(rest) > 1 and set(marks) <= {0, 1} and 1 in marks:
                 self._one_hot, rest = rest, rest[:1]
@@ -220,10 +206,8 @@ class Columns:
         label = self._chosen("--label-column", self.label_column, len(cells))
         if at is None:
             images = [i for i, cell in enumerate(cells) if lists.has_image_extension(cell)]
-            at = next(
-                iter(images or (i for i, cell in enumerate(cells) if i != label and self._is_image(cell))),
-                None,
-            )
+            present = (i for i, cell in enumerate(cells) if i != label and self._is_image(cell))
+            at = next(iter(images or present), None)
         if label is not None:
             return "" if at is None else cells[at], cells[label]
         if at is None and delimiter == " " and len(cells) > 2:  # A name with spaces and no extension.

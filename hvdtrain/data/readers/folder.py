@@ -1,7 +1,5 @@
 """The data folder as a reader sees it. What a reader looks at is stamped, so a stale index can be told."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Lines, fields and labels of list files, as editors and spreadsheets save them."""
 
-from __future__ import annotations
-
 import csv
 import re
 import unicodedata

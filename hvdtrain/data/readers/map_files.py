@@ -1,7 +1,5 @@
 """CNTK map files: `path label` or `key path label`, with `...` and `archive.zip@/member` paths."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re
@@ -49,12 +47,9 @@ def _read_map(
     for first, block in lists.read_blocks(path):
         numbers, images, texts = parser.parse(first, block)
         hashes.append(own := np.fromiter(map(hash, images), np.int64, len(images)))
-        if (
-            trained is not None
-            and (leaks := trained.take(trained.searchsorted(own), mode="clip") == own).any()
-        ):
-            row = int(leaks.argmax())
-            raise lists.bad_line(path, numbers[row], f"{images[row]} is a training image too")
+        if trained is not None:
+            for row in np.flatnonzero(trained.take(trained.searchsorted(own), mode="clip") == own).tolist():
+                raise lists.bad_line(path, numbers[row], f"{images[row]} is a training image too")
         labels = {}
         for text in dict.fromkeys(texts):
             label = lists.whole_number(text)

@@ -1,7 +1,5 @@
 """The folders that hold a training, validation or test set, by their usual names."""
 
-from __future__ import annotations
-
 import re
 
 from hvdtrain.data.images import is_image_name
@@ -25,9 +23,7 @@ def find(folder: Folder, split: re.Pattern[str], *, flat: bool = False) -> str |
     matches = [match for name in folder.list()[0] if (match := split.fullmatch(name))]
     plain = [match[0] for match in matches if match[0] == match[2]]
     if plain:
-        return folder.find_folder(
-            ("train", "training", "val", "validation", "valid", "test", "testing"), plain
-        )
+        return folder.find_folder("train training val validation valid test testing".split(), plain)
     longer = [m[0] for m in matches if flat or not any(map(is_image_name, folder.list(m[0])[1]))]
     return longer[0] if len(longer) == 1 else None
 

@@ -1,23 +1,20 @@
 """A table of images and labels: Kaggle's `train.csv` beside its images, or the list for a flat `val/`."""
 
-from __future__ import annotations
-
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 from hvdtrain.data.index import Dataset, Examples
 from hvdtrain.data.readers import class_list, lists, splits
-from hvdtrain.data.readers.columns import Columns, Unlabelled, titles_in
+from hvdtrain.data.readers.columns import Unlabelled, titles_in
 from hvdtrain.data.readers.folder import Folder
-from hvdtrain.data.readers.named_images import IMAGENET, NamedImages
+from hvdtrain.data.readers.named_images import NamedImages
+from hvdtrain.data.readers.table_file import Row, Table
 from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
 
-MAX_BYTES = 256 << 20
 _TRAIN = r"(.*[_-])?train(ing)?([_ -]?(labels?|set|data|annotations))?|labels"
 _VAL = r"(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
 _TEST = r"(.*_)?test([_-].*|labels|[0-9]*)"
@@ -27,17 +24,9 @@ _TEST_ROW = re.compile(rf"{splits.TEST.pattern}|.*test", re.IGNORECASE)
 #: A wider table holds pixels.
 _MOST_COLUMNS = 150
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data")
-#: What pandas, R, databases and spreadsheets write.
-_NO_VALUE = re.compile(r"nan|NaN|-?[Ii]nf|NA|<NA>|#?[Nn]/[Aa]|null|NULL|#[A-Z/0]+[!?]")
+
 #: A folder that holds some of the images, and is no class.
 _PART = re.compile(r"(.*(?:part|batch|chunk|shard|images?|volume)[\W_]*)[0-9]+", re.IGNORECASE)
-
-
-class _Row(NamedTuple):
-    line: int
-    image: str
-    label: str
-    split: str | None
 
 
 def read(folder: Folder) -> Dataset | None:
@@ -48,7 +37,7 @@ def read(folder: Folder) -> Dataset | None:
     if not table:
         return None
     rows, held_out = _by_split(table.path, list(table.rows()))
-    first: dict[str, _Row] = {}
+    first: dict[str, Row] = {}
     for row in rows:
         if (earlier := first.setdefault(row.image, row)).label.casefold() != row.label.casefold():
             raise lists.bad_line(
@@ -62,7 +51,7 @@ def read(folder: Folder) -> Dataset | None:
     return Dataset("a table", classes, train, val or train.select(slice(0)))
 
 
-def _main_table(folder: Folder, split: str | None, pattern: str) -> _Table | None:
+def _main_table(folder: Folder, split: str | None, pattern: str) -> Table | None:
     """The one that labels the images, unless their folders do."""
     top = split or folder.find_folder(_IMAGE_FOLDERS) or ""
     inside = folder.list(top)[0]
@@ -74,18 +63,18 @@ def _main_table(folder: Folder, split: str | None, pattern: str) -> _Table | Non
     others = [] if name else _tables(folder, *folder.list_places, top)
     if not (name or others) or not len(images := NamedImages(folder, top)):
         return None
-    return _Table(folder, name, images) if (name := name or _listing(folder, others, images)) else None
+    return Table(folder, name, images) if (name := name or _listing(folder, others, images)) else None
 
 
-def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> _Table | None:
+def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> Table | None:
     """A table beside class folders was mostly made from them. One that says otherwise is not passed over."""
     named = [os.path.join(at, each) for at in folder.list_places for each in _matching(folder, pattern, at)]
     for name in dict.fromkeys([*named, *_tables(folder, *folder.list_places, top)]):
         lists_images, has_labels = titles_in(folder.watch(name))
-        rows: list[_Row] = []
+        rows: list[Row] = []
         if name in named or (lists_images and (has_labels or folder.options.label_column)):
             with suppress(InputError):
-                table = _Table(folder, name, NamedImages(folder, top))
+                table = Table(folder, name, NamedImages(folder, top))
                 rows = [row for row in table.rows() if row.image in table.images]
         if not rows:
             if name in named or lists_images:
@@ -102,7 +91,7 @@ def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> _Table | Non
                 "different classes. For the labels, give --label-column. For the folders, move the table."
             )
         if not agrees or (rows[0].split and not top):
-            return _Table(folder, name, table.images)
+            return Table(folder, name, table.images)
     return None
 
 
@@ -113,11 +102,8 @@ def _are_parts(names: Sequence[str]) -> bool:
 
 def _tables(folder: Folder, *places: str) -> list[str]:
     found = (os.path.join(place, name) for place in dict.fromkeys(places) for name in folder.list(place)[1])
-    return [
-        name
-        for name in found
-        if name.lower().endswith((".csv", ".tsv")) and not _OTHER.fullmatch(os.path.basename(name))
-    ]
+    tables = (name for name in found if name.lower().endswith((".csv", ".tsv")))
+    return [name for name in tables if not _OTHER.fullmatch(os.path.basename(name))]
 
 
 def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | None:
@@ -126,9 +112,8 @@ def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | No
     def names_images(table: str) -> bool:
         with suppress(InputError):
             for _, line in islice(lists.read_lines(folder.watch(table)), lists.MAX_HEADER_ROWS + 1):
-                if len(cells := lists.split(line, lists.delimiter_of(line))) < _MOST_COLUMNS and any(
-                    map(images.exists, map(str.strip, cells))
-                ):
+                cells = lists.split(line, lists.delimiter_of(line))
+                if len(cells) < _MOST_COLUMNS and any(images.exists(cell.strip()) for cell in cells):
                     return True
         return False
 
@@ -140,15 +125,12 @@ def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | No
     return found[0] if found else None
 
 
-def _by_split(path: str, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
+def _by_split(path: str, rows: list[Row]) -> tuple[list[Row], list[Row]]:
     """The training rows, and the validation rows or else the test rows."""
-    parts: dict[re.Pattern[str], list[_Row]] = {splits.TRAIN: [], splits.VAL: [], _TEST_ROW: []}
+    parts: dict[re.Pattern[str], list[Row]] = {splits.TRAIN: [], splits.VAL: [], _TEST_ROW: []}
     for row in rows:
-        if not (
-            split := next(
-                (each for each in parts if each.fullmatch("train" if row.split is None else row.split)), None
-            )
-        ):
+        name = "train" if row.split is None else row.split
+        if not (split := next((each for each in parts if each.fullmatch(name)), None)):
             raise lists.bad_line(path, row.line, f"the split is {row.split!r}, and not train, val or test")
         parts[split].append(row)
     if not parts[splits.TRAIN]:
@@ -157,18 +139,16 @@ def _by_split(path: str, rows: list[_Row]) -> tuple[list[_Row], list[_Row]]:
 
 
 def _validation(
-    folder: Folder, train: _Table, labels: Mapping[str, int], trained: Mapping[str, _Row]
+    folder: Folder, train: Table, labels: Mapping[str, int], trained: Mapping[str, Row]
 ) -> Examples | None:
     for pattern, split in _HELD_OUT:
         top, name = splits.find(folder, split, flat=True), _find(folder, pattern, "validation")
-        inside = (
-            [os.path.join(top, each) for each in _matching(folder, ".*", top)] if top and not name else []
-        )
+        inside = [f"{top}/{each}" for each in _matching(folder, ".*", top)] if top and not name else []
         if not (name or inside):
             continue
         images = NamedImages(folder, top) if top else train.images
         if name := name or _listing(folder, inside, images):
-            table = _Table(folder, name, images, labels)
+            table = Table(folder, name, images, labels)
             if pattern == _VAL:
                 return _labelled(folder, table, table.rows(), labels, trained)
             # A competition's test set has no labels, but may have other columns.
@@ -185,7 +165,7 @@ def read_val_list(folder: Folder, top: str, labels: Mapping[str, int | None]) ->
     is_test = splits.TEST.fullmatch(top.partition("/")[0])
     if not (name := _find(folder, _TEST if is_test else _VAL, f"{top}/", top)):
         return None
-    table = _Table(folder, name, NamedImages(folder, top), labels)
+    table = Table(folder, name, NamedImages(folder, top), labels)
     return _labelled(folder, table, table.rows(), labels, {}, by_place=True)
 
 
@@ -209,10 +189,10 @@ def _find(folder: Folder, stem: str, purpose: str, *more: str) -> str | None:
 
 def _labelled(
     folder: Folder,
-    table: _Table,
-    rows: Iterable[_Row],
+    table: Table,
+    rows: Iterable[Row],
     labels: Mapping[str, int | None],
-    trained: Mapping[str, _Row],
+    trained: Mapping[str, Row],
     by_place: bool = False,
 ) -> Examples:
     """With `by_place`, a number that is no class's name counts the classes. None sets a class aside."""
@@ -228,12 +208,8 @@ def _labelled(
         number, first = lists.whole_number(row.label), int(table.numbered)
         # Kaggle's ImageNet list has bounding boxes after the class.
         word, *boxes = row.label.split()
-        names = [
-            row.label,
-            spelling.get(class_list.folded(row.label), ""),
-            str(number),
-            *[word] * (len(boxes) > 1 and all(map(str.isdigit, boxes))),
-        ]
+        names = [row.label, spelling.get(class_list.folded(row.label), ""), str(number)]
+        names += [word] * (len(boxes) > 1 and all(map(str.isdigit, boxes)))
         name = None if first and number is not None else next((n for n in names if n in labels), None)
         if name is None and by_place and number is not None and 0 <= number - first < len(order):
             if first and not folder.find_list("meta_data.txt"):
@@ -260,53 +236,3 @@ def _examples(folder: Folder, images: list[str], labels: list[int]) -> Examples:
     files = FilesBuilder(folder.root)
     files.extend(images, labels)
     return Examples.of(*files.finish())
-
-
-class _Table:
-    def __init__(self, folder: Folder, name: str, images: NamedImages, classes: Container[str] = ()) -> None:
-        self.path, self.images, self._classes = folder.watch(name), images, classes
-        if (size := os.path.getsize(self.path)) > MAX_BYTES:
-            raise InputError(f"{self.path} has {size:,} bytes, more than the limit of {MAX_BYTES >> 20} MiB.")
-        #: ImageNet's own lists end in an image's number and a label from 1.
-        self.numbered = bool(classes) and images.are_imagenets and self._ends_in_numbers()
-        exists = (lambda cell: lists.whole_number(cell) is not None) if self.numbered else images.exists
-        self.columns = Columns(folder, self.path, exists, classes)
-        if self.numbered:
-            self.columns.image_column = self.columns.image_column or "-2"
-            self.columns.label_column = self.columns.label_column or "-1"
-
-    def rows(self) -> Iterator[_Row]:
-        width = 0
-        for number, line in lists.read_lines(self.path):
-            if not (entry := self.columns.read(number, line)):
-                continue
-            fields = len(lists.split(line, lists.delimiter_of(line))) if self.numbered else 1
-            width = width or fields
-            if fields != width:  # With a cell gone, other numbers would pass for the last two.
-                raise lists.bad_line(
-                    self.path, number, f"it has {fields} fields, but those above have {width}"
-                )
-            given = f"{IMAGENET}{lists.whole_number(entry[0]):08d}.JPEG" if self.numbered else entry[0]
-            if len(found := self.images.find(given)) > 1:
-                raise lists.bad_line(self.path, number, f"{given!r} could be {found[0]} or {found[1]}")
-            label = entry[1] if entry[1] in self._classes else lists.normalized(entry[1])
-            if label not in self._classes and _NO_VALUE.fullmatch(label):
-                raise lists.bad_line(
-                    self.path, number, f"the label is {label}, which stands for a missing value"
-                )
-            yield _Row(number, found[0] if found else self.images.missing(given), label, self.columns.split)
-        if not width:
-            raise InputError(
-                f"{self.path} lists no images. Each line should be an image's name and its label."
-            )
-
-    def _ends_in_numbers(self) -> bool:
-        """Whether no row names its image without also giving that image's number before the label."""
-        for _, line in lists.read_lines(self.path):
-            cells = lists.split(line, lists.delimiter_of(line))
-            number = lists.whole_number(cells[-2].strip()) if len(cells) > 1 else None
-            if IMAGENET in line and (number is None or f"{IMAGENET}{number:08d}" not in line):
-                return False
-            if IMAGENET not in line and any(lists.has_image_extension(cell.strip()) for cell in cells):
-                return False
-        return True

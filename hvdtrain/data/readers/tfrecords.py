@@ -1,7 +1,5 @@
 """TFRecord shards, ImageNet's or TFDS's. One scan checks them, and finds where each image lies."""
 
-from __future__ import annotations
-
 import os
 import re
 import struct

@@ -59,15 +59,8 @@ class Stripes(Route):
             self._levels = self._plan([group[0] for group in groups])
             shapes = [(each.channel.size - 1, *self._records[each.own].shape) for each in self._levels]
             # Without a running sum, `out` is idle until the last decode, so the peers' codes can land there.
-            self._inboxes = [
-                (
-                    shape,
-                    None
-                    if self._group.size == 1 and np.prod(shape) <= self.bucket.size
-                    else np.empty(shape, np.int32),
-                )
-                for shape in shapes
-            ]
+            room = self.bucket.size if self._group.size == 1 else -1
+            self._inboxes = [(s, None if np.prod(s) <= room else np.empty(s, np.int32)) for s in shapes]
 
     def _plan(self, leaders: list[int]) -> list[_Level]:
         rank, everything = self.transport.rank, slice(0, len(self._records))

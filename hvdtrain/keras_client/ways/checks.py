@@ -15,7 +15,7 @@ from hvdtrain.keras_client.ways import known
 from hvdtrain.keras_client.ways.plan import Plan
 from hvdtrain.keras_client.ways.trial import LayerCall, Trial
 from hvdtrain.parallel.share import Rows
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 #: Relative, for what rounding alone can do.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
@@ -44,12 +44,11 @@ def check_step(model: keras.Model, kind: str, batch: Any, plan: Plan) -> None:
 
         with ExitStack() as stack:
             for index, metric in enumerate(metrics):
-                stack.enter_context(compat.replaced(metric, "result", noting(index, metric.result)))
+                stack.enter_context(patching.replaced(metric, "result", noting(index, metric.result)))
             model.reset_metrics()
             logs = step(slices.cut(batch, rows))
-        return logs, {
-            i: at for i, log in enumerate(tf.nest.flatten(logs)) for each, at in given if each is log
-        }
+        flat = enumerate(tf.nest.flatten(logs))
+        return logs, {i: at for i, log in flat for each, at in given if each is log}
 
     whole, parts = _whole_and_parts(model, int(slices.rows_in(batch)), run)
     weights = [part.rows.length / part.rows.total for part in parts]
@@ -62,22 +61,14 @@ def check_step(model: keras.Model, kind: str, batch: Any, plan: Plan) -> None:
             if index not in results:
                 for value in [_weighted(theirs, weights)] if reductions.is_mean(log) else theirs:
                     _compare(log, value, tolerance, "what it returns")
-    _compare_variables(
-        whole, parts, tolerance, {compat.variable_id(each) for each in model.metrics_variables}
-    )
+    _compare_variables(whole, parts, tolerance, set(map(compat.variable_id, model.metrics_variables)))
     rows = list(zip(*(each.updates for each in (whole, *parts)), strict=True))
     # A gradient that is zero but for rounding, as a bias's before batch norm is, has no scale of its own.
     floor = 1e-2 * max((_norm(update[2]) for update, *_ in rows), default=0)
-    plan.row_lookups = set()
+    plan.row_lookups, tolerance = set(), max(tolerance, _GRADIENT_TOLERANCE)
     for (_, variable, gradient), *theirs in rows:
         gradients = [each[2] for each in theirs]
-        _compare(
-            gradient,
-            _weighted(gradients, weights),
-            max(tolerance, _GRADIENT_TOLERANCE),
-            "its gradient",
-            floor,
-        )
+        _compare(gradient, _weighted(gradients, weights), tolerance, "its gradient", floor)
         _note_lookups(plan, variable, gradient, gradients)
     plan.fixed_draws |= whole.fixed_draws
     plan.results = None if known.has_stock_step(model, kind) else results
@@ -85,20 +76,13 @@ def check_step(model: keras.Model, kind: str, batch: Any, plan: Plan) -> None:
 
 def check_layer(call: LayerCall, sparse: set[str], plan: Plan) -> tuple[bool, ...]:
     """Raise unless the call can be shared. Return which of its tensor arguments have rows."""
-    layer, tensors, outputs = (
-        call.layer,
-        slices.tensors_in((call.args, call.kwargs)),
-        tf.nest.flatten(call.outputs),
-    )
-    dense = all(isinstance(each, tf.Tensor) for each in (*tensors, *(o for o in outputs if o is not None)))
-    if not (tensors and dense and tensors[0].shape.rank) or any(
-        o is not None and o.dtype == tf.string for o in outputs
-    ):
+    layer, tensors = call.layer, slices.tensors_in((call.args, call.kwargs))
+    outputs = [each for each in tf.nest.flatten(call.outputs) if each is not None]
+    dense = all(isinstance(each, tf.Tensor) for each in (*tensors, *outputs))
+    if not (tensors and dense and tensors[0].shape.rank) or any(each.dtype == tf.string for each in outputs):
         raise Differs("its inputs or outputs cannot be cut")
-    total, tables = (
-        tensors[0].shape[0],
-        [w for w in layer.trainable_weights if compat.variable_id(w) in sparse],
-    )
+    total = tensors[0].shape[0]
+    tables = [each for each in layer.trainable_weights if compat.variable_id(each) in sparse]
     has_rows = tuple(each.shape[:1] == [total] for each in tensors)
 
     def cut(whole: tf.Tensor, rows: Rows) -> tf.Tensor:
@@ -153,10 +137,8 @@ def _compare_rows(whole: Any, results: list[Any], parts: list[Trial], tolerance:
         for expected, own in zip(slices.tensors_in(whole), slices.tensors_in(result), strict=True):
             if not expected.shape.rank or int(slices.rows_in(expected)) != part.rows.total:
                 raise Differs("its output has no row for each example")
-            pairs = (
-                tf.nest.flatten(each, expand_composites=True)
-                for each in (slices.cut(expected, part.rows), own)
-            )
+            both = slices.cut(expected, part.rows), own
+            pairs = (tf.nest.flatten(each, expand_composites=True) for each in both)
             for first, second in zip(*pairs, strict=True):
                 _compare(first, second, tolerance, "its output")
 

@@ -108,15 +108,9 @@ def _on_any_rank(reason: str) -> str:
 def _find_shared_layers(trial: Trial, plan: Plan) -> int:
     """Find the outermost calls that go row by row on all ranks. Return the bytes that their joins take."""
     world, sources = sessions.current().world, set(map(id, trial.tensor_sources))
-    sparse = {
-        compat.variable_id(v) for _, v, gradient in trial.updates if isinstance(gradient, tf.IndexedSlices)
-    }
-    sparse |= {
-        compat.variable_id(w)
-        for call in trial.calls
-        for w in call.layer.trainable_weights
-        if plan.uses_gradients
-    }
+    tables = [v for _, v, gradient in trial.updates if isinstance(gradient, tf.IndexedSlices)]
+    tables += [w for call in trial.calls for w in call.layer.trainable_weights if plan.uses_gradients]
+    sparse = set(map(compat.variable_id, tables))
     layers = list({id(call.layer): call.layer for call in checks.calls_in(trial.calls)}.values())
     passed: dict[int, tuple[bool, ...]] = {}
     plan.row_lookups = set()

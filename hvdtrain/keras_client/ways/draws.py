@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client.ways import trial as trials
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 #: Philox gives so many of these types' uniform or normal values for each count.
 _PER_COUNT, _SKIPPABLE = 4, (tf.float32, tf.float16, tf.bfloat16)
@@ -30,11 +30,7 @@ def _draw(own_rows: Callable, original: Callable, shape: Any, *args: Any, **opti
     if key in share.plan.fixed_draws or shape.shape[0] == 0:
         return original(shape, *args, **options)
     result = own_rows(share.rows, original, shape, *args, **options)
-    return (
-        tf.ensure_shape(result, tf.get_static_value(shape))
-        if tf.get_static_value(shape) is not None
-        else result
-    )
+    return result if (known := tf.get_static_value(shape)) is None else tf.ensure_shape(result, known)
 
 
 def _skip_to_own_rows(
@@ -42,15 +38,10 @@ def _skip_to_own_rows(
 ) -> tf.Tensor:
     start, length = tf.cast(rows.start, tf.int64), tf.maximum(tf.cast(rows.length, tf.int64), 1)
     if compat.in_xla():  # Its generator may give other values for a draw of another length.
-        whole = tf.concat(
-            [
-                [tf.cast(shape[0], tf.int64) // length * tf.cast(rows.total, tf.int64)],
-                tf.cast(shape[1:], tf.int64),
-            ],
-            0,
-        )
-        first = tf.cast(shape[0], tf.int64) // length * start
-        return original(whole, **options)[first : first + tf.cast(shape[0], tf.int64)]
+        own, rest = tf.cast(shape[0], tf.int64), tf.cast(shape[1:], tf.int64)
+        whole = tf.concat([[own // length * tf.cast(rows.total, tf.int64)], rest], 0)
+        first = own // length * start
+        return original(whole, **options)[first : first + own]
     size = tf.reduce_prod(tf.cast(shape, tf.int64))
     first = size // length * start
     if skippable and options["dtype"] in _SKIPPABLE:
@@ -65,12 +56,12 @@ def _own_seed(rows: shares.Rows, original: Callable, *args: Any, seed2: int, **o
 
 
 for _index, _op in enumerate(compat.STATELESS_DRAWS):
-    compat.around(_op)(partial(_draw, partial(_skip_to_own_rows, _index < 2)))
+    patching.around(_op)(partial(_draw, partial(_skip_to_own_rows, _index < 2)))
 for _op in compat.STATEFUL_DRAWS:
-    compat.around(_op)(partial(_draw, _own_seed))
+    patching.around(_op)(partial(_draw, _own_seed))
 
 
-@compat.around(compat.OP_SEEDS)
+@patching.around(compat.OP_SEEDS)
 def _same_on_all_ranks(original: Callable, op_seed: Any) -> Any:
     if not shares.current():
         return original(op_seed)

@@ -18,20 +18,18 @@ _LAYERS = """
     RepeatVector Rescaling Reshape Resizing SeparableConv1D SeparableConv2D Sequential SimpleRNN
     SimpleRNNCell Softmax SpatialDropout1D SpatialDropout2D SpatialDropout3D Subtract UnitNormalization
     UpSampling1D UpSampling2D UpSampling3D ZeroPadding1D ZeroPadding2D ZeroPadding3D
-""".split()  # noqa: SIM905
+""".split()
 #: Keras's losses and metrics that may compare rows, or sum over them before they divide.
 _ACROSS_ROWS = ("circle", "concordance", "cosine", "ctc", "dice", "pearson", "tversky")
 
 
-def overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+def overrides(thing: Any, method: str, base: type = keras.Model) -> bool:
+    return getattr(getattr(thing, method), "__func__", None) is not getattr(base, method)
 
 
 def has_stock_step(model: keras.Model, kind: str) -> bool:
-    methods = [f"{kind}_step"] + ["compute_loss", "compute_metrics", "get_metrics_result"] * (
-        kind != "predict"
-    )
-    return not any(overrides(model, name) for name in methods)
+    methods = [] if kind == "predict" else ["compute_loss", "compute_metrics", "get_metrics_result"]
+    return not any(overrides(model, name) for name in (f"{kind}_step", *methods))
 
 
 def has_stock_objective(model: keras.Model, kind: str) -> bool:
@@ -71,30 +69,23 @@ def _is_known_measure(measure: Any) -> bool:
     if measure is None:
         return True
     name = measure if isinstance(measure, str) else getattr(measure, "__name__", type(measure).__name__)
-    wraps_any = name in ("MeanMetricWrapper", "LossFunctionWrapper")
-    stock = (
-        measure not in keras.saving.get_custom_objects() if isinstance(measure, str) else is_keras(measure)
-    )
-    return (
-        stock
-        and not wraps_any
-        and getattr(measure, "axis", -1) != 0
-        and not name.lower().startswith(_ACROSS_ROWS)
-    )
+    if name in ("MeanMetricWrapper", "LossFunctionWrapper") or name.lower().startswith(_ACROSS_ROWS):
+        return False
+    if isinstance(measure, str):
+        return measure not in keras.saving.get_custom_objects()
+    return is_keras(measure) and getattr(measure, "axis", -1) != 0
 
 
 def _is_known_layer(layer: keras.Layer) -> bool:
     activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
     equation = getattr(layer, "equation", "...")
+    keeps_rows = equation.count(equation[0]) == 2 and f"->{equation[0]}" in equation
     return (
         is_keras(type(layer))
         and type(layer).__name__ in _LAYERS
         and all(is_keras(each) for each in activations if each)
         and 0 not in keras.tree.flatten(getattr(layer, "axis", ()))
-        and (
-            equation.startswith("...")
-            or (equation.count(equation[0]) == 2 and f"->{equation[0]}" in equation)
-        )
+        and (equation.startswith("...") or keeps_rows)
         and (getattr(layer, "noise_shape", None) or [None])[0] is None
         and not (layer.activity_regularizer or getattr(layer, "stateful", False) or _keeps_maxima(layer))
     )

@@ -18,7 +18,7 @@ from hvdtrain.keras_client import slices
 from hvdtrain.keras_client.ways import trial as trials
 from hvdtrain.parallel import share as shares
 from hvdtrain.parallel.share import Rows, Share
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
 class _Join(NamedTuple):
@@ -29,7 +29,7 @@ class _Join(NamedTuple):
     needed: tf.Tensor | None
 
 
-@compat.around((keras.Layer, "__call__"))
+@patching.around((keras.Layer, "__call__"))
 def _call(original: Callable, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     if not (share := shares.current()):
         return original(layer, *args, **kwargs)
@@ -126,7 +126,7 @@ def _join(own: tf.Tensor, rows: Rows, needed: tf.Tensor | None = None) -> tf.Ten
     return tf.custom_gradient(lambda x: (travel(x), gradient))(own) if own.dtype.is_floating else travel(own)
 
 
-@compat.around((tf.GradientTape, "gradient"))
+@patching.around((tf.GradientTape, "gradient"))
 def _gradient(
     original: Callable, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
 ) -> Any:

@@ -15,7 +15,7 @@ from hvdtrain.horovod_api import session as sessions
 from hvdtrain.keras_client.ways import known
 from hvdtrain.keras_client.ways.plan import WHOLE, DrawKey, Plan
 from hvdtrain.parallel import share as shares
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Trial:
             with (
                 _python_state_kept(model, builds),
                 shares.using(share),
-                compat.patched(compat.VARIABLE_WRITES, note),
+                patching.patched(compat.VARIABLE_WRITES, note),
             ):
                 self.result = function()
         finally:

@@ -1,11 +1,9 @@
 """Every private name of TensorFlow and Keras that hvdtrain uses. `probes.py` tries each."""
 
-import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -29,6 +27,8 @@ from tensorflow.python.ops import (
     resource_variable_ops,
 )
 from tensorflow.python.util import _pywrap_util_port
+
+from hvdtrain.parallel.tensorflow.patching import replaced
 
 #: Methods for `around`, each at a place where Keras offers no hook.
 BATCH_NORM_MOMENTS = (keras.layers.BatchNormalization, "_moments")
@@ -78,63 +78,6 @@ VARIABLE_WRITES = tuple(
 )
 #: For `replaced`: an optimizer's move of the weights, between clipping and constraints.
 MOVE_WEIGHTS = "_backend_update_step"
-
-
-#: The replacements that `install_patches` has yet to make.
-_pending: list[tuple[tuple[Any, str], Callable]] = []
-
-
-def around(method: tuple[Any, str]) -> Callable[[Callable], Callable]:
-    """Have `install_patches` replace a method with a function whose first argument is the original."""
-
-    def register(hook: Callable) -> Callable:
-        _pending.append((method, hook))
-        return hook
-
-    return register
-
-
-def install_patches() -> None:
-    """Joining a job calls this, so that importing hvdtrain changes nothing."""
-    while _pending:
-        _patch(*_pending.pop(0))
-
-
-def _patch(method: tuple[Any, str], hook: Callable) -> None:
-    original = getattr(*method, None)  # If it is gone, `check` says so.
-
-    @functools.wraps(original or hook, updated=())
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    # A class may keep a built-in such as `open` as an attribute, where a function would be bound.
-    if isinstance(method[0], ModuleType) and not inspect.isfunction(original):
-        setattr(*method, functools.update_wrapper(functools.partial(wrapper), original or hook, updated=()))
-    else:
-        setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while, unseen by Keras's tracking."""
-    attributes = vars(owner)
-    earlier = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(earlier)
-
-
-@contextmanager
-def patched(methods: Iterable[tuple[Any, str]], hook: Callable) -> Iterator[None]:
-    """As `around`, but only within a block."""
-    with ExitStack() as stack:
-        for method in methods:
-            stack.callback(setattr, *method, getattr(*method))
-            _patch(method, hook)
-        yield
 
 
 def uses_onednn() -> bool:

@@ -20,7 +20,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.cluster.versions import release
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 _NATIVE = {tf.bfloat16: ("avx512bf16", "amx-bf16"), tf.float16: ("avx512fp16", "amx-fp16")}
 _HAS_SLOW_BATCH_OF_ONE = release(tf.__version__) >= (2, 22) and compat.uses_onednn()
@@ -31,7 +31,7 @@ _inside: ContextVar[bool] = ContextVar("avoiding_slow_kernels", default=False)
 def use_on_this_rank(on_cpu: bool) -> None:
     global _on_cpu
     _on_cpu = on_cpu
-    compat.install_patches()
+    patching.install_patches()
 
 
 @contextmanager
@@ -74,10 +74,10 @@ def _multiply(original: Callable, a: Any, b: Any, *args: Any, **options: Any) ->
 
 
 for _product in compat.PRODUCTS:
-    compat.around(_product)(_multiply)
+    patching.around(_product)(_multiply)
 
 
-@compat.around(compat.CONVOLUTION)
+@patching.around(compat.CONVOLUTION)
 def _convolve(original: Callable, input: Any, filter: Any, *args: Any, **options: Any) -> tf.Tensor:
     return _in_float32(functools.partial(_any_batch, original), input, filter, *args, **options)
 
@@ -124,4 +124,4 @@ def _filter_gradient(
 
 
 for _gradient in compat.FILTER_GRADIENTS:
-    compat.around(_gradient)(_filter_gradient)
+    patching.around(_gradient)(_filter_gradient)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import structure
 
-from hvdtrain.parallel.tensorflow import compat
+from hvdtrain.parallel.tensorflow import compat, patching
 
 Dataset: TypeAlias = tf.data.Dataset
 MAPS, BATCHES = ("Map", "ParallelMap"), ("Batch", "ParallelBatch")
@@ -60,7 +60,7 @@ def moved(node: Dataset, onto: Dataset) -> Dataset:
     """The same node, on another input with the same kind of elements."""
     if kind(node) in MAPS:
         wrapper = [(structured_function, "StructuredFunctionWrapper")]
-        with compat.patched(wrapper, lambda *args, **kwargs: node._map_func):
+        with patching.patched(wrapper, lambda *args, **kwargs: node._map_func):
             return onto.map(None, parallel_calls(node))
     if kind(node) in BATCHES:
         return onto.batch(node._batch_size, bool(node._drop_remainder), parallel_calls(node))

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.parallel.tensorflow import compat, pipelines
+from hvdtrain.parallel.tensorflow import compat, patching, pipelines
 
 
 def _calls(owner: Any, method: str, action: Callable[[], object]) -> bool:
@@ -22,7 +22,7 @@ def _calls(owner: Any, method: str, action: Callable[[], object]) -> bool:
         calls.append(method)
         return original(*args, **kwargs)
 
-    with compat.replaced(owner, method, counted):
+    with patching.replaced(owner, method, counted):
         action()
     return bool(calls)
 
@@ -75,7 +75,7 @@ def _probe_xla() -> bool:
     tf.function(
         lambda: seen.append(compat.in_xla()), jit_compile=True, autograph=False
     ).get_concrete_function()
-    with compat.replaced(model, compat.AUTOMATIC_XLA[1], lambda: 0.0):  # Keras's own answer is a bool.
+    with patching.replaced(model, compat.AUTOMATIC_XLA[1], lambda: 0.0):  # Keras's own answer is a bool.
         model.compile(None)
     return seen == [False, True] and isinstance(model.jit_compile, float)
 
@@ -142,7 +142,7 @@ def _probe_graph_call() -> bool:
 def _probe_move() -> bool:
     weight, optimizer = keras.Variable([0.0]), keras.optimizers.Adam()
     given: list[Any] = []
-    with compat.replaced(optimizer, compat.MOVE_WEIGHTS, lambda *arguments: given.extend(arguments)):
+    with patching.replaced(optimizer, compat.MOVE_WEIGHTS, lambda *arguments: given.extend(arguments)):
         optimizer.apply([tf.ones([1])], [weight])
     return len(given) == 3 and weight.numpy()[0] == 0 and len(compat.slots_at(optimizer, [weight])) == 2
 
@@ -160,7 +160,7 @@ def _probe_reductions() -> bool:
 
 def _probe_draws() -> bool:
     one, before = tf.ones([1]), []
-    with compat.patched(compat.VARIABLE_WRITES, lambda write, *args, **kwargs: before.append(write)):
+    with patching.patched(compat.VARIABLE_WRITES, lambda write, *args, **kwargs: before.append(write)):
         keras.random.SeedGenerator(1).next()
     return bool(
         before

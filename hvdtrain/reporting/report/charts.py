@@ -27,10 +27,8 @@ def charts(runs: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
     rate = _curves(runs, "step", lambda run: run.steps["learning_rate"])
     yield "Learning rate", rate.update_yaxes(rangemode="tozero")
     throughput = _curves(runs, "step", lambda run: run.steps["images_per_second"])
-    yield (
-        f"{'Examples' if any(run.is_script for run in runs) else 'Images'} per second",
-        throughput.update_yaxes(rangemode="tozero"),
-    )
+    unit = "Examples" if any(run.is_script for run in runs) else "Images"
+    yield f"{unit} per second", throughput.update_yaxes(rangemode="tozero")
     sent = _curves(runs, "step", lambda run: run.steps["bytes_sent"].cumsum())
     yield "Bytes sent by rank 0", sent.update_yaxes(tickformat="~s", ticksuffix="B")
     yield "Where the time went", _times(runs)
@@ -77,15 +75,9 @@ def _times(runs: Sequence[History]) -> go.Figure:
 def new_figure() -> go.Figure:
     margin = {"l": 10, "r": 35, "t": 10, "b": 10}
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
-    layout = {
-        "template": "plotly_white",
-        "height": 310,
-        "margin": margin,
-        "legend": legend,
-        "showlegend": True,
-        "modebar": {"orientation": "v"},  # Along the top, it would cover the legend.
-    }
-    return go.Figure(layout=layout).update_layout(hoverlabel_namelength=-1)
+    figure = go.Figure(layout={"template": "plotly_white", "height": 310, "margin": margin, "legend": legend})
+    # Along the top, the mode bar would cover the legend.
+    return figure.update_layout(showlegend=True, modebar_orientation="v", hoverlabel_namelength=-1)
 
 
 def as_label(name: str) -> str:

@@ -39,9 +39,8 @@ def read_confusion(run: str) -> Confusion | None:
         mistakes = Mistakes(Counter({(label, taken): count for label, taken, count in record["counts"]}))
         worst = [each | {key: names[each[key]] for key in ("label", "predicted")} for each in record["worst"]]
         shown = _shown(mistakes, len(names))
-        caption = "Confusion matrix" + f" of the {len(shown)} most confused classes" * (
-            len(shown) < len(names)
-        )
+        caption = "Confusion matrix"
+        caption += f" of the {len(shown)} most confused classes" if len(shown) < len(names) else ""
         rows = [tables.confusions(mistakes, names), tables.scores(mistakes, names)]
         matrix = _matrix(mistakes, names, shown).to_plotly_json()
         return Confusion(run, record["step"], caption, matrix, list(filter(None, rows)), worst)
