@@ -60,11 +60,11 @@ def load_index(root: str, options: Options) -> tuple[Dataset, dict[str, Stamp]]:
 
 def _save(path: Path, data: Dataset, stamps: dict[str, Stamp]) -> None:
     about = {"format": data.format, "classes": data.classes, "notes": data.notes, "stamps": stamps}
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, examples in (("train", data.train), ("val", data.val)):
         assert isinstance(examples.store, Files)
         about[split] = examples.store.archives
-        arrays[f"{split}.labels"] = examples.labels
+        arrays |= {f"{split}.labels": examples.labels, f"{split}.rows": examples.rows}
         for name in _ARRAYS:
             arrays[f"{split}.{name}"] = getattr(examples.store, name)[: None if len(examples) else 0]
     arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
@@ -86,7 +86,8 @@ def _load(path: Path, root: str) -> tuple[Dataset, dict[str, Stamp]] | None:
             for split in ("train", "val"):
                 names, ends, spans = (file.get_tensor(f"{split}.{name}") for name in _ARRAYS)
                 files = Files(root, names, ends, spans, tuple(about[split]))
-                splits.append(Examples.of(files, file.get_tensor(f"{split}.labels")))
+                rows, labels = (file.get_tensor(f"{split}.{name}") for name in ("rows", "labels"))
+                splits.append(Examples(files, rows, labels))
     except (OSError, SafetensorError, ValueError):
         return None
     train, val = splits

@@ -17,8 +17,7 @@ MAX_CORRUPT_SHARE = 0.01
 ALWAYS_BORNE = 5
 
 EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .webp .tif .tiff .ppm .pgm .avif".split())
-#: Images that cannot be read, and are counted.
-UNREAD = tuple(".heic .heif .jxl .jp2 .dcm .dng .cr2 .nef .arw .svg .psd .tga .exr".split())
+
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM"]
 _FORMATS += ["AVIF"] * (".avif" in Image.registered_extensions())
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"

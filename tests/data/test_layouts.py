@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hvdtrain.data import cache
 from hvdtrain.data.subsets import numbered_as
 from hvdtrain.errors import InputError
 from tests.data.samples import encoded, listing, opened, picture, write, write_idx, write_shard
@@ -123,11 +124,12 @@ def test_several_tags_are_refused_and_names_of_several_words_are_not(tmp_path):
 
 
 def test_avif_is_read_and_other_formats_are_counted(tmp_path):
-    for name in ("a/1.avif", "a/2.png", "a/3.HEIC", "b/1.png", "b/2.png", "b/3.heic"):
+    for name in ("a/1.avif", "a/2.png", "a/3.HEIC", "b/1.png", "b/2.png", "b/3.nii.gz", "b/README", "0.png"):
         write(tmp_path / name, encoded(picture(0), "AVIF" if "avif" in name else "PNG"))
     data = opened(tmp_path, val_split=0.5)
     assert [each.fault(n) for each in (data.train, data.val) for n in range(2)] == [None] * 4
-    assert data.notes[0].startswith(f"2 images, such as {tmp_path}/a/3.HEIC, are left out")
+    assert data.notes[0].startswith(f"2 files, such as {tmp_path}/a/3.HEIC, are left out")
+    assert data.notes[1].startswith(f"1 images, such as {tmp_path}/0.png, are in no class's folder")
 
 
 def test_arrays_under_other_names_and_labels_with_details(tmp_path):
@@ -257,3 +259,46 @@ def test_an_array_s_hot_pixel_and_transparent_ground_leave_its_picture(tmp_path)
     np.savez(tmp_path / "all.npz", x_train=grey / 100, y_train=labels)
     with pytest.raises(InputError, match=r"values from 0 to 2.55"):
         opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [
+        ("is_valid", ["False", "True"]),
+        ("is_training_image", [1, 0]),
+        ("group", ["Training", "PublicTest"]),
+        ("official split", ["train", "dev"]),
+    ],
+)
+def test_splits_under_other_titles_and_names(tmp_path, table, title, cells):
+    images(tmp_path / "images", range(9))
+    rows = [(cells[n // 6], f"i{n}", NAMES[n % 3]) for n in reversed(range(9))]
+    table(tmp_path / "labels.csv", [title, "image", "dx"], rows)
+    assert counts(opened(tmp_path)) == (NAMES, [2] * 3, [1] * 3)
+
+
+def test_numbered_splits_are_refused_and_a_train_among_other_words_is_no_split(tmp_path, table):
+    images(tmp_path / "images", range(6))
+    table(
+        tmp_path / "labels.csv", ["image", "label", "partition"], [(f"i{n}", n % 2, n // 4) for n in range(6)]
+    )
+    with pytest.raises(InputError, match="line 2: the split is '0'"):
+        opened(tmp_path, val_split=0.5)
+    rows = [(f"i{n}", NAMES[n % 3], ("train", "bus")[n // 3]) for n in range(6)]
+    table(tmp_path / "labels.csv", ["image", "dx", "scene"], rows)
+    with pytest.raises(InputError, match="line 5: the split is 'bus'"):
+        opened(tmp_path, val_split=0.5)
+    table(tmp_path / "labels.csv", ["image", "label", "scene"], rows)
+    assert counts(opened(tmp_path, val_split=0.5)) == (NAMES, [1] * 3, [1] * 3)
+
+
+@pytest.mark.parametrize("name", ["train.csv", "train_map.txt"])
+def test_an_image_that_is_listed_twice_is_never_on_both_sides_of_a_val_split(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cache, "COSTLY_IMAGES", 0)
+    monkeypatch.setattr(cache, "SETTLE_SECONDS", 0)
+    images(tmp_path / "images", range(8))
+    write(tmp_path / name, "".join(f"images/i{n % 8}.png,{n % 2}\n" for n in (0, 0, *range(24))))
+    for _ in ("indexed", "cached"):
+        data = opened(tmp_path, val_split=0.5)
+        both = sorted(listing(data.train, tmp_path) + listing(data.val, tmp_path))
+        assert both == [(f"images/i{n}.png", n % 2) for n in range(8)]

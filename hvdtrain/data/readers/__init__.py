@@ -30,7 +30,7 @@ def read_folder(folder: Folder) -> Dataset:
 
 def _unread(folder: Folder) -> list[str]:
     return [
-        f"{len(folder.unread):,} images, such as {folder.path(first)}, are left out, as their format cannot "
-        "be read. Convert them to JPEG or PNG."
+        f"{len(folder.unread):,} files, such as {folder.path(first)}, are left out, as their format cannot "
+        "be read. If they are images, convert them to JPEG or PNG."
         for first in sorted(folder.unread)[:1]
     ]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Container, Mapping, Sequence
 
+from hvdtrain.data.images import is_image_name
 from hvdtrain.data.index import Dataset, Examples
 from hvdtrain.data.readers import class_list, splits, tables
 from hvdtrain.data.readers.folder import Folder
@@ -46,6 +47,7 @@ def read(folder: Folder) -> Dataset | None:
             f"{folder.path(top)} has the folders {name!r} and {spelling[class_list.folded(name)]!r}. Merge "
             "them, or list all classes in meta_data.txt if they are two."
         )
+    _note_loose_images(folder, top)
     train = Examples.of(*files.finish())
     # Classes that meta_data.txt sets aside keep their place in the numbering, with no label.
     labels: dict[str, int | None] = dict.fromkeys(listed or classes)
@@ -63,6 +65,14 @@ def _unwrapped(folder: Folder, top: str, classes: Container[str]) -> str:
         place = f"{top}/{inside[0]}"
         return _unwrapped(folder, place, classes) if not os.path.islink(folder.path(place)) else top
     return top
+
+
+def _note_loose_images(folder: Folder, top: str) -> None:
+    if loose := list(filter(is_image_name, folder.list(top)[1])):
+        first = folder.path(os.path.join(top, loose[0]))
+        folder.notes.append(
+            f"{len(loose):,} images, such as {first}, are in no class's folder, and are left out."
+        )
 
 
 def _check_classes(folder: Folder, top: str, classes: Sequence[str]) -> None:
@@ -94,6 +104,7 @@ def _read_val(
                 "gives its labels."
             )
         return listed
+    _note_loose_images(folder, top)
     files = FilesBuilder(folder.root)
     for name in subfolders:
         place = os.path.join(top, name)

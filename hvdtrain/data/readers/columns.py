@@ -13,7 +13,11 @@ _IMAGE_TITLE = re.compile(
     r"(image|img|file|photo|picture)s?(id|path|name|file|filename)?|path|name|id|number"
 )
 _LABEL_TITLE = re.compile(r"(label|class|category|target|wnid|synset)(e?s|id|index|idx|name)?")
-_SPLIT_TITLE = re.compile(r"(data)?(split|set|subset|partition)s?(name|type)?|usage|phase|stage|mode|fold")
+#: A column with one of these titles holds splits, whatever its cells are.
+_SPLIT_TITLE = re.compile(r".*split(s|name|type)?|(data)?partition")
+#: One that answers this with yes or no does too.
+_SPLIT_QUESTION = re.compile(r"is(train|val|test)(id|ing|idation)?(image)?")
+_ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NO_LABELS = ("fold", "split", "size", "width", "height")
 _FILE_NAME = re.compile(r"/|\.[a-z][a-z0-9]{1,4}$", re.IGNORECASE)
 
@@ -42,6 +46,8 @@ class Columns:
         self._split: int | None = None
         #: What the latest row's column of splits holds, if there is one.
         self.split: str | None = None
+        #: False where only its first cell suggests that, and the choice of the label does not rest on it.
+        self.splits_surely = False
         #: Known from the first entry on.
         self.delimiter: str | None = None
 
@@ -74,7 +80,9 @@ class Columns:
                 return None
             image = cells[self._image]
             label = self._marked(number, cells) if self._one_hot else cells[self._label]
-            self.split = None if self._split is None else cells[self._split]
+            self.split = (
+                None if self._split is None else _split_in(self._header[self._split], cells[self._split])
+            )
         if not label:
             raise (Unlabelled if first else InputError)(f"{self._path}, line {number}: the label is missing.")
         if not self._is_image(image):
@@ -147,8 +155,14 @@ class Columns:
             named = [i for i in seen if lists.has_image_extension(cells[i])]
             found = named or [i for i in seen if self._is_image(cells[i])] or others
             image = self._only("image", [i for i in found if _IMAGE_TITLE.fullmatch(titles[i])] or found)
-        naming = (i for i, cell in enumerate(cells[: len(titles)]) if _names_a_split(titles[i], cell))
-        self._split = next((i for i in naming if i not in (image, label)), None)
+        spare = [i for i in range(len(titles)) if i not in (image, label, *labels)]
+        titled = [
+            i for i in spare if _SPLIT_TITLE.fullmatch(titles[i]) or _SPLIT_QUESTION.fullmatch(titles[i])
+        ]
+        # A column that could be the label may well begin with the class "train".
+        seeming = [i for i in spare if i < len(cells) and splits.of_cell(cells[i]) and len(titles) > 2]
+        self._split = next(iter(titled or seeming), None)
+        self.splits_surely = bool(titled or (seeming and label is None and not labels))
         if label is None:
             taken = (image, self._split)
             rest = labels or [i for i in others if i not in taken and titles[i] not in _NO_LABELS]
@@ -253,8 +267,11 @@ def _plain(title: str) -> str:
     return re.sub(r"[\s_.-]", "", title.casefold())
 
 
-def _names_a_split(title: str, cell: str) -> bool:
-    return bool(_SPLIT_TITLE.fullmatch(title) and (splits.is_split(cell) or cell.lower().endswith("test")))
+def _split_in(title: str, cell: str) -> str:
+    if (question := _SPLIT_QUESTION.fullmatch(_plain(title))) and cell.lower() in _ANSWERS:
+        otherwise = "val" if question[1] == "train" else "train"
+        return question[1] if _ANSWERS[cell.lower()] else otherwise
+    return cell
 
 
 def _is_title(plain: str) -> bool:

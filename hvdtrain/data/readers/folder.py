@@ -1,16 +1,22 @@
 """The data folder as a reader sees it. What a reader looks at is stamped, so a stale index can be told."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hvdtrain.data.images import UNREAD, is_image_name
+from hvdtrain.data.images import is_image_name
 from hvdtrain.errors import InputError
 
 #: Size, time of last change and inode; None for a path that does not exist.
 Stamp = tuple[int, int, int] | None
 
+#: What lies beside images, and is none. Any other file that cannot be read is counted.
+_BESIDE = re.compile(
+    r"(readme|licen[cs]e).*|.*\.(txt|[ct]sv|jsonl?|xml|ya?ml|md|html?|ini|db|log|py|ipynb|sh|zip|tar|t(ar\.)?gz)",
+    re.IGNORECASE,
+)
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
@@ -55,7 +61,7 @@ class Folder:
         self.root, self.options, config_dir = root, options, options.config_dir
         self.stamps: dict[str, Stamp] = {}
         self.notes: list[str] = []
-        #: The images that are left out for their format.
+        #: The files that are left out for their format.
         self.unread: set[str] = set()
         #: Where list files are looked for, in order.
         self.list_places = [""]
@@ -94,7 +100,7 @@ class Folder:
         prefix = os.path.join(place, "")
         found = [prefix + name for name in files if is_image_name(name)]
         if len(found) < len(files):
-            self.unread.update(prefix + name for name in files if name.lower().endswith(UNREAD))
+            self.unread.update(prefix + n for n in files if not (is_image_name(n) or _BESIDE.fullmatch(n)))
         yield from found
         for name in subfolders:
             yield from self.images(prefix + name, (*above, self.stamps[place]))

@@ -31,14 +31,16 @@ def read(folder: Folder) -> Dataset | None:
     classes = _name_classes(train)
     val = train.select(slice(0))
     if val_map and folder.options.validation:
-        val = _read_map(folder, val_map, len(classes), trained)[0]
+        val = _read_map(folder, val_map, len(classes), np.sort(trained))[0]
+    elif not folder.options.validation:  # --val-split could put an image's lines on both sides.
+        train = train.select(np.sort(np.unique(trained, return_index=True)[1]))
     return Dataset("map files", classes, train, val)
 
 
 def _read_map(
     folder: Folder, name: str, num_classes: int, trained: np.ndarray | None = None
 ) -> tuple[Examples, np.ndarray]:
-    """Also return the sorted hashes of the images' paths, which another map may not have among its own."""
+    """Also return the hashes of the images' paths. None may be among the sorted ones of `trained`."""
     path = folder.watch(name)
     parser = _Parser(folder, name)
     files = FilesBuilder(folder.root)
@@ -70,7 +72,7 @@ def _read_map(
         files.extend(images, map(labels.__getitem__, texts), spans)
     if not len(files):
         raise InputError(f"{path} lists no images. Each line should be an image's path, a tab and a label.")
-    return Examples.of(*files.finish()), np.sort(np.concatenate(hashes))
+    return Examples.of(*files.finish()), np.concatenate(hashes)
 
 
 def _by_archive(images: list[str]) -> dict[str, tuple[list[int], list[str]]]:

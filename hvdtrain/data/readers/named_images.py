@@ -13,7 +13,8 @@ class NamedImages:
 
     def __init__(self, folder: Folder, top: str) -> None:
         self._folder, self._top = folder, top
-        self._paths = set(folder.images(top))
+        unread, self._paths = set(folder.unread), set(folder.images(top))
+        folder.unread = unread if self._paths else folder.unread  # A row that names one says so itself.
         self.are_imagenets = any(IMAGENET in path for path in self._paths)
         self._by_key: dict[str, list[str]] = {}
         for path in sorted(self._paths):

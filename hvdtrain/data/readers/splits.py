@@ -30,3 +30,10 @@ def find(folder: Folder, split: re.Pattern[str], *, flat: bool = False) -> str |
 
 def is_split(name: str) -> bool:
     return any(each.fullmatch(name) for each in (TRAIN, VAL, TEST))
+
+
+def of_cell(cell: str) -> re.Pattern[str] | None:
+    """The split that a table's cell names, such as PublicTest or dev."""
+    name = cell.lower()
+    name = "test" if name.endswith(("test", "holdout")) else "val" if name in ("dev", "eval") else name
+    return next((each for each in (TRAIN, VAL, TEST) if each.fullmatch(name)), None)

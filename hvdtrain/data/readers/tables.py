@@ -20,7 +20,6 @@ _VAL = r"(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
 _TEST = r"(.*_)?test([_-].*|labels|[0-9]*)"
 _HELD_OUT = ((_VAL, splits.VAL), (_TEST, splits.TEST))
 _OTHER = re.compile(rf"({_VAL}|{_TEST}|.*submission.*)\.[ct]sv", re.IGNORECASE)
-_TEST_ROW = re.compile(rf"{splits.TEST.pattern}|.*test", re.IGNORECASE)
 #: A wider table holds pixels.
 _MOST_COLUMNS = 150
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data")
@@ -36,13 +35,15 @@ def read(folder: Folder) -> Dataset | None:
         table, validates = table or _main_table(folder, splits.find(folder, split, flat=True), pattern), False
     if not table:
         return None
-    rows, held_out = _by_split(table.path, list(table.rows()))
+    rows, held_out = _by_split(table, folder.options.scoring)
     first: dict[str, Row] = {}
     for row in rows:
         if (earlier := first.setdefault(row.image, row)).label.casefold() != row.label.casefold():
             raise lists.bad_line(
                 table.path, row.line, f"{row.image} has another label on line {earlier.line}"
             )
+    if not folder.options.validation:  # --val-split could put an image's rows on both sides.
+        rows = list(first.values())
     classes, labels = class_list.of_labels(folder, {row.label for row in rows})
     train = _examples(folder, [row.image for row in rows], [labels[row.label] for row in rows])
     val = None
@@ -90,7 +91,7 @@ def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> Table | None
                 f"The folders in {folder.path(top)} and the labels in {table.path} sort the images into "
                 "different classes. For the labels, give --label-column. For the folders, move the table."
             )
-        if not agrees or (rows[0].split and not top):
+        if not agrees or (not top and any(row.split != rows[0].split for row in rows)):
             return Table(folder, name, table.images)
     return None
 
@@ -125,17 +126,23 @@ def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | No
     return found[0] if found else None
 
 
-def _by_split(path: str, rows: list[Row]) -> tuple[list[Row], list[Row]]:
+def _by_split(table: Table, scoring: bool) -> tuple[list[Row], list[Row]]:
     """The training rows, and the validation rows or else the test rows."""
-    parts: dict[re.Pattern[str], list[Row]] = {splits.TRAIN: [], splits.VAL: [], _TEST_ROW: []}
+    rows = list(table.rows())
+    named = {cell: splits.of_cell(cell) for cell in {row.split for row in rows} if cell is not None}
+    # Under another title, one split among other words is chance, as with the vehicle "train".
+    if not (table.columns.splits_surely or len(set(named.values()) - {None}) > 1):
+        return rows, []
+    parts: dict[re.Pattern[str], list[Row]] = {splits.TRAIN: [], splits.VAL: [], splits.TEST: []}
     for row in rows:
-        name = "train" if row.split is None else row.split
-        if not (split := next((each for each in parts if each.fullmatch(name)), None)):
-            raise lists.bad_line(path, row.line, f"the split is {row.split!r}, and not train, val or test")
+        if not (split := named[row.split or ""]):
+            problem = f"the split is {row.split!r}, and not train, val or test"
+            raise lists.bad_line(table.path, row.line, problem)
         parts[split].append(row)
-    if not parts[splits.TRAIN]:
-        raise InputError(f"{path} has no row whose split is train.")
-    return parts[splits.TRAIN], parts[splits.VAL] or parts[_TEST_ROW]
+    held_out = parts[splits.VAL] or parts[splits.TEST]
+    if not (parts[splits.TRAIN] or scoring):
+        raise InputError(f"{table.path} has no row whose split is train.")
+    return (parts[splits.TRAIN], held_out) if parts[splits.TRAIN] else (held_out, [])
 
 
 def _validation(
