@@ -1,4 +1,4 @@
-"""From an index to batches of tensors. This is the only module of the package that loads TensorFlow."""
+"""From an index to batches of tensors. Of this package, only this and `orientation.py` load TensorFlow."""
 
 import logging
 import os
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.data.images import TURN_BYTES, TURN_MARKS, CorruptImage, for_tensorflow
+from hvdtrain.data.images import CorruptImage, for_tensorflow
 from hvdtrain.data.index import Examples
+from hvdtrain.data.orientation import Photo, photo_of
 from hvdtrain.data.sharding import Share, rows_per_step, shares_in_turn, training_shares, validation_shares
 from hvdtrain.data.stores import Files, Pixels
 from hvdtrain.data.tones import Tones
@@ -54,26 +55,9 @@ def validation_batches(
     return _Batches(examples, lambda image, _: transform(image), shares, rows=rows, pad=False, warns=warns)
 
 
-def decode_tensor(content: tf.Tensor, turns: bool = False) -> tf.Tensor:
+def decode_tensor(content: tf.Tensor) -> tf.Tensor:
     # Despite its name, the op reads PNG and GIF too. Its default DCT is a rougher one than Pillow's.
-    image = tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
-    return upright(image, content) if turns else image
-
-
-def upright(image: tf.Tensor, content: tf.Tensor) -> tf.Tensor:
-    """Turn an image as the EXIF orientation in its file's head says."""
-    head, turn = tf.strings.substr(content, 0, TURN_BYTES), 1
-    for mark in TURN_MARKS:
-        after = tf.strings.split(head, mark, maxsplit=1)[1:]
-        found = tf.cast(tf.io.decode_raw(after, tf.uint8, fixed_length=1), tf.int32)[:, 0]
-        turn = tf.reduce_max(tf.concat([[turn], found], 0))
-
-    def turned() -> tf.Tensor:
-        swapped = tf.cond(turn > 4, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
-        flipped = tf.gather([[False, False], [False, True], [True, True], [True, False]], (turn - 1) % 4)
-        return tf.reverse(swapped, tf.boolean_mask([0, 1], flipped))
-
-    return tf.ensure_shape(tf.cond((turn > 1) & (turn < 9), turned, lambda: image), (None, None, 3))
+    return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
 
 
 class _Batches:
@@ -163,9 +147,11 @@ def _transform_steps(
         stored, shape = tf.TensorSpec([None], tf.string), (64, 64, 3)
 
     def decode_one(slot: tf.Tensor, seed: tf.Tensor, content: tf.Tensor) -> tuple:
-        return slot, seed, decode_tensor(content, examples.tones.turns)
+        image = decode_tensor(content)
+        return slot, seed, photo_of(image, content) if examples.tones.turns else image
 
-    def transform_one(slot: tf.Tensor, seed: tf.Tensor, image: tf.Tensor) -> tuple:
+    def transform_one(slot: tf.Tensor, seed: tf.Tensor, image: Any) -> tuple:
+        image = image.upright() if isinstance(image, Photo) else image
         return slot, tf.cast(transform(image, seed), tf.float32)
 
     def make_batch(

@@ -7,7 +7,8 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from hvdtrain.data.pipeline import decode_tensor, upright
+from hvdtrain.data.orientation import photo_of
+from hvdtrain.data.pipeline import decode_tensor
 from hvdtrain.data.tones import Tones
 from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow.cpu_kernels import on_two_rows_or_more
@@ -76,4 +77,4 @@ def _decode(file: tf.Tensor, tones: Tones) -> tf.Tensor:
         return tf.cond(tf.strings.substr(file, 24, 1) == b"\x10", deep, on_its_ground)
 
     is_png = tf.strings.substr(file, 0, 4) == b"\x89PNG"
-    return upright(tf.cond(is_png, png, lambda: decode_tensor(file)), file)
+    return photo_of(tf.cond(is_png, png, lambda: decode_tensor(file)), file).upright()

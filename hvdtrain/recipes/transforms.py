@@ -1,7 +1,8 @@
 """Transforms of one image, shared by the recipes.
 
 They run inside tf.data once per image, where each op has a fixed cost. So a random transform takes
-its numbers from one `draw` instead of calling a generator of its own.
+its numbers from one `draw` instead of calling a generator of its own. An image with a `photo`
+(see `data/orientation.py`) is turned upright only once it is small.
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ def resize(image: tf.Tensor, size: int) -> tf.Tensor:
 
 def thumbnail(image: tf.Tensor, size: int) -> tf.Tensor:
     """As `resize`, but average the pixels of an image over twice the size, where sampling would alias."""
+    if hasattr(image, "photo"):
+        return tf.ensure_shape(image.photo.turned(thumbnail(image.photo.pixels, size)), (size, size, 3))
     large = tf.size(image) > 3 * (2 * size) ** 2
     result = tf.cond(large, lambda: tf.image.resize(image, (size, size), "area"), lambda: resize(image, size))
     return tf.ensure_shape(result, (size, size, 3))
@@ -45,32 +48,41 @@ def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
 
 def square_crop(image: tf.Tensor, size: int, place: tf.Tensor | float = 0.5) -> tf.Tensor:
     """Cut a square of 87.5% of the short side and resize it. `place` is from 0 to 1, down and across."""
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    sides = _sides(image)
     side = tf.math.ceil(tf.reduce_min(sides) * CENTRAL_SHARE)
     return _cut(image, tf.stack([side, side]), sides, place, size)
 
 
 def central_crop(image: tf.Tensor, size: int) -> tf.Tensor:
     """Cut the central 87.5% of each side and stretch it to a square."""
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    sides = _sides(image)
     return _cut(image, tf.math.ceil(sides * CENTRAL_SHARE), sides, 0.5, size)
 
 
 def area_crop(image: tf.Tensor, size: int, draws: tf.Tensor, *, least_area: float) -> tf.Tensor:
     """Cut a random share of the area at an aspect from 3/4 to 4/3, and resize it. Takes four draws."""
-    sides = tf.cast(tf.shape(image)[:2], tf.float32)
+    sides = _sides(image)
     area = tf.reduce_prod(sides) * (least_area + (1 - least_area) * draws[0])
     aspect = tf.exp((2 * draws[1] - 1) * [-math.log(4 / 3), math.log(4 / 3)])
     box = tf.minimum(tf.math.ceil(tf.sqrt(area * aspect)), sides)
     return _cut(image, box, sides, draws[2:4], size)
 
 
+def _sides(image: tf.Tensor) -> tf.Tensor:
+    return tf.cast(image.photo.sides() if hasattr(image, "photo") else tf.shape(image)[:2], tf.float32)
+
+
 def _cut(
     image: tf.Tensor, box: tf.Tensor, sides: tf.Tensor, place: tf.Tensor | float, size: int
 ) -> tf.Tensor:
-    corner = tf.cast(tf.round((sides - box) * place), tf.int32)
-    extent = tf.concat([tf.cast(box, tf.int32), [3]], 0)
-    return resize(tf.slice(image, tf.concat([corner, [0]], 0), extent), size)
+    def part(pixels: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor) -> tf.Tensor:
+        return resize(tf.slice(pixels, tf.concat([corner, [0]], 0), tf.concat([extent, [3]], 0)), size)
+
+    where = tf.cast(tf.round((sides - box) * place), tf.int32), tf.cast(box, tf.int32)
+    if not hasattr(image, "photo"):
+        return part(image, *where)
+    small = part(image.photo.pixels, *image.photo.locate(*where))
+    return tf.ensure_shape(image.photo.turned(small), (size, size, 3))
 
 
 def jitter(

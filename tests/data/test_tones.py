@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from hvdtrain import Task
 from hvdtrain.data.images import for_tensorflow
+from hvdtrain.recipes import load_recipe
 from tests.data.samples import encoded, opened, picture, write
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -67,3 +69,20 @@ def test_a_photo_is_turned_by_tensorflow(tmp_path, turn):
     with Image.open(tmp_path / "val/a/1.png") as image:
         for pixels in results:
             np.testing.assert_allclose(np.float32(pixels), ImageOps.exif_transpose(image), atol=2)
+
+
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_a_recipe_that_turns_a_photo_late_gives_what_the_upright_pixels_do(turn):
+    import tensorflow as tf
+
+    from hvdtrain.data.orientation import photo_of
+
+    exif, task, seed = Image.Exif(), Task(num_classes=2, image_size=8), tf.constant([turn, 1], tf.int64)
+    exif[0x0112] = turn
+    pixels = np.random.default_rng(0).integers(256, size=(27, 43, 3), dtype=np.uint8)
+    image = photo_of(tf.constant(pixels), encoded(picture(0), exif=exif)).upright()
+    for recipe in map(load_recipe, ("resnet", "resnet50", "inception", "alexnet")):
+        for transform in (recipe.preprocess, lambda image, task, r=recipe: r.augment(image, seed, task)):
+            np.testing.assert_allclose(
+                transform(image, task), transform(tf.constant(image.numpy()), task), atol=2e-3
+            )
