@@ -36,19 +36,20 @@ def main(argv: list[str]) -> int:
     parser.add_settings({"stall_timeout": DECLARED["stall_timeout"]}, {"stall_timeout": _STALL_SECONDS})
     parser.set_defaults(stall_timeout=_STALL_SECONDS)
 
-    avoid_bridges()
-    return on_all_ranks(lambda: (parser.parse_args(argv),), _doctor, same_versions=False)
+    undo = avoid_bridges()
+
+    def doctor(world: World, flags: argparse.Namespace) -> int:
+        undo()
+        status = _examine(world, flags.quick)
+        return _self_test(world) if flags.self_test and not status else status
+
+    return on_all_ranks(lambda: (parser.parse_args(argv),), doctor, same_versions=False)
 
 
 def _show(world: World, *lines: str, end: str = "\n\n") -> None:
     if world.is_chief:
         sys.stdout.write("\n".join(lines) + end)
         sys.stdout.flush()
-
-
-def _doctor(world: World, flags: argparse.Namespace) -> int:
-    status = _examine(world, flags.quick)
-    return _self_test(world) if flags.self_test and not status else status
 
 
 def _self_test(world: World) -> int:

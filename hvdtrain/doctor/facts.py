@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from hvdtrain.errors import InputError
 
 _PACKAGES = ("tensorflow", "keras", "numpy", "numba", "mpi4py", "horovod")
 PROBE_SECONDS = 180
+_EXCLUDED = "OMPI_MCA_btl_tcp_if_exclude"
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,17 @@ def _probe() -> Stack:
     return Stack(**{key: value for answer in answers for key, value in answer.items()}, error=error)
 
 
-def avoid_bridges() -> None:
-    """Keep Open MPI off container bridges, where the doctor would hang as a training run does."""
+def avoid_bridges() -> Callable[[], object]:
+    """Keep Open MPI off container bridges, where the doctor would hang as a training run does.
+
+    Call the result once MPI has started, or the setting would pass for one of the user's.
+    """
     bridges = [interface.name for interface in list_interfaces() if interface.is_bridge]
-    if not bridges:
-        return
+    if not bridges or any(f"OMPI_MCA_btl_tcp_if_{each}" in os.environ for each in ("include", "exclude")):
+        return lambda: None
     # Open MPI refuses an exclusion beside an inclusion, which may come from a site's file.
     settings, _ = _output(["ompi_info", "--param", "btl", "tcp", "--level", "9", "--parsable"], 10)
     sources = [line for line in settings.splitlines() if ":btl_tcp_if_" in line and ":source:" in line]
-    if all(line.endswith(":default") for line in sources) and "OMPI_MCA_btl_tcp_if_include" not in os.environ:
-        os.environ.setdefault("OMPI_MCA_btl_tcp_if_exclude", ",".join(["127.0.0.0/8", *bridges]))
+    if all(line.endswith(":default") for line in sources):
+        os.environ[_EXCLUDED] = ",".join(["127.0.0.0/8", *bridges])
+    return lambda: os.environ.pop(_EXCLUDED, None)
