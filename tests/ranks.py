@@ -146,6 +146,8 @@ def _serve(address, engine):
                     break
                 function, args, kwargs, folder = request
                 os.chdir(folder)
+                if engine:  # Each test stands for a script of its own.
+                    session.current().has_distributed = False
                 faulthandler.dump_traceback_later(_TIMEOUT - 5)  # so that a hang says where it is
                 pipe.send((world.rank, function(world, *args, **kwargs), None))
             except BaseException:

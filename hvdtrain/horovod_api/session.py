@@ -86,6 +86,8 @@ class Session:
         self.tape_gradients: WeakValueDictionary[str, Any] = WeakValueDictionary()
         #: Each distributed model's `ModelState`, kept apart so that the model saves as plain Keras.
         self.models: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
+        #: Whether there has been one. `models` cannot tell, as each rank collects garbage in its own time.
+        self.has_distributed = False
         #: The `FinishedFits` of each run folder.
         self.finished_fits: dict[str, Any] = {}
         #: By model, the optimizers that its step applies and that are none of its attributes.

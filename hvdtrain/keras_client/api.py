@@ -52,6 +52,7 @@ def distribute(
     given = {name: value for name, value in locals().items() if name != "model" and value is not None}
     keras_2.check_model(distribute, model)
     session, options = sessions.current(), make_options(given, keyword)
+    session.has_distributed = True
     if model in session.models:
         session.models[model].configure(options)
     else:

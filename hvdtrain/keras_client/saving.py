@@ -18,7 +18,7 @@ def _save(original: Callable, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     name, path = list(call.arguments.items())[1]
     # A script in Horovod's way saves on the ranks that it chooses, and the others may be anywhere.
-    is_shared = once.applies() and (sessions.current().script or sessions.current().models)
+    is_shared = once.applies() and (sessions.current().script or sessions.current().has_distributed)
     is_shared = is_shared and isinstance(path, str | os.PathLike) and tf.executing_eagerly()
     if not is_shared or once.is_private(path):
         return original(*args, **kwargs)

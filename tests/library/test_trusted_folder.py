@@ -195,3 +195,14 @@ def test_a_stream_goes_on_from_its_place_however_slowly_it_reads(world):
         fit("run", At(1, 3, crash))
     with mock.patch("hvdtrain.keras_client.epochs.REPLAY_SECONDS", 0):
         assert fit("run") == fit("unbroken")
+
+
+def test_a_save_is_written_once_whichever_ranks_still_hold_a_distributed_model(world):
+    kept = hvd.distribute(keras.Sequential([keras.Input((1,)), layers.Dense(1)]))
+    if world.rank == 1:
+        session.current().models.clear()  # as its garbage collector may
+    plain = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    with mock.patch.object(plain, "get_config", wraps=plain.get_config) as serialized:
+        plain.save("plain.keras")
+    hvd.barrier()
+    assert kept.built and world.allgather(serialized.called) == [True, False]
