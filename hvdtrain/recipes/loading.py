@@ -1,7 +1,6 @@
 """Find a recipe by its command name, its module or its file."""
 
 import importlib
-import importlib.util
 import sys
 import traceback
 from pathlib import Path
@@ -61,10 +60,11 @@ def _import(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"hvdtrain_recipe_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    """From its source: cached bytecode can miss an edit that keeps the file's size."""
+    name = f"hvdtrain_recipe_{path.stem}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

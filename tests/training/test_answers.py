@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -128,6 +129,7 @@ def test_someone_else_s_recipe_is_not_run_unasked(run, tmp_path):
 def test_an_edited_recipe_does_not_resume(tmp_path):
     def train(name, source):
         (tmp_path / name).write_text(source)
+        os.utime(tmp_path / name, (1e9, 1e9))  # With one size and time, Python's cached bytecode would pass.
         flags = ("--dataset", "digits", "--image-size", 4, "--max-steps", 3, "--output-dir", "run")
         return hvdtrain("train", f"{name}:plain", *flags, cwd=tmp_path)
 
