@@ -77,6 +77,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_teardown(item, nextitem):
     if _on_horovod(item) and not _on_horovod(nextitem):
         end_launches("horovod")
+    elif _on_horovod(nextitem) and not _on_horovod(item):
+        end_launches()  # In the full run, the idle ranks hold over 10 GB by now.
 
 
 @pytest.hookimpl(tryfirst=True)
