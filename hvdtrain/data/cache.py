@@ -28,7 +28,7 @@ COSTLY_SECONDS = 1.0
 SETTLE_SECONDS = 2.0
 
 #: Raise it when a reader would index the same folder otherwise.
-_RULES = 3
+_RULES = 4
 _ARRAYS = ("names", "ends", "spans")
 
 

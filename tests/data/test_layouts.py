@@ -228,10 +228,16 @@ def held_out_alone(root, layout):
         write_shard(root / "validation-00000-of-00001", [(label, b"x", NAMES[label]) for label in labels])
     elif layout == "npz":
         np.savez(root := root / "held.npz", x_test=np.full((3, 4, 4), 9, np.uint8), y_test=labels)
+    elif layout == "idx":
+        write_idx((root := root / "idx") / "t10k-images-idx3-ubyte", np.full((3, 4, 4), 9))
+        write_idx(root / "t10k-labels-idx1-ubyte", np.array(labels))
+    elif layout == "cifar":
+        write(root / "test_batch.bin", b"".join(bytes([label]) + bytes(3072) for label in labels))
+        write(root / "batches.meta.txt", "\n".join(NAMES))
     return root
 
 
-@pytest.mark.parametrize("layout", ["folders", "table", "map", "shards", "npz"])
+@pytest.mark.parametrize("layout", ["folders", "table", "map", "shards", "npz", "idx", "cifar"])
 def test_a_set_that_is_only_scored_needs_no_training_images(tmp_path, layout):
     data = opened(root := held_out_alone(tmp_path, layout), scoring=True)
     assert not len(data.val)
@@ -265,6 +271,7 @@ def test_an_array_s_hot_pixel_and_transparent_ground_leave_its_picture(tmp_path)
     ("title", "cells"),
     [
         ("is_valid", ["False", "True"]),
+        ("is_test", ["F", "T"]),
         ("is_training_image", [1, 0]),
         ("group", ["Training", "PublicTest"]),
         ("official split", ["train", "dev"]),
@@ -302,3 +309,16 @@ def test_an_image_that_is_listed_twice_is_never_on_both_sides_of_a_val_split(tmp
         data = opened(tmp_path, val_split=0.5)
         both = sorted(listing(data.train, tmp_path) + listing(data.val, tmp_path))
         assert both == [(f"images/i{n}.png", n % 2) for n in range(8)]
+
+
+def test_validation_images_that_were_copied_from_the_training_folders_are_counted(tmp_path):
+    for split, contents in (("train", "abc"), ("val", "aBC")):
+        for name in NAMES:
+            for n, content in enumerate(contents):
+                write(tmp_path / split / name / f"i{n}.png", content)
+    (note,) = opened(tmp_path).notes
+    assert f"3 of 9 validation images compared, such as {tmp_path}/val/mole/i0.png, are in train/ too" in note
+    assert not opened(tmp_path, val_split=0.5).notes
+    for name in NAMES:
+        (tmp_path / "train" / name / "i0.png").unlink()
+    assert not opened(tmp_path).notes

@@ -26,7 +26,7 @@ from hvdtrain.errors import InputError
 MAX_VALUES = 1 << 32
 _MAX_LABEL_BYTES = 1 << 30
 _CHUNK = 1 << 20
-_IDX_IMAGES = re.compile(r"(.*)train([-_])images([-_.]idx)[34](-ubyte)(\.gz)?", re.IGNORECASE)
+_IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)[-_]images[-_.]idx[34]-ubyte(\.gz)?", re.IGNORECASE)
 _PARTS = dict.fromkeys(("x", "image", "img", "data"), "x") | dict.fromkeys(("y", "label", "target"), "y")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGED = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, struct.error, NotImplementedError)
@@ -68,18 +68,20 @@ class _Array(NamedTuple):
 
 
 def find(path: str) -> str | None:
-    """Return the `.npz` file or the IDX file of training images, if `path` is or holds one."""
+    """Return the `.npz` file or an IDX file of images, if `path` is or holds one."""
     if os.path.isfile(path):
         return path if path.lower().endswith(".npz") else None
     # torchvision keeps MNIST in raw/.
     for place in filter(os.path.isdir, (path, os.path.join(path, "raw"))):
         names = {name for name in os.listdir(place) if name[0] != "." and os.path.isfile(f"{place}/{name}")}
         unpacked = (name for name in names if name.removesuffix(".gz") not in names - {name})
-        idx = list(filter(_IDX_IMAGES.fullmatch, unpacked))
-        found = sorted(idx or (name for name in names if name.lower().endswith(".npz")))
+        idx = list(filter(None, map(_IDX_IMAGES.fullmatch, unpacked)))
+        trained = [match[0] for match in idx if match[2].lower() == "train"]
+        npz = [name for name in names if name.lower().endswith(".npz")]
+        found = sorted(trained or npz or (match[0] for match in idx))
         if found and not _holds_image_files(path):
             if len(found) > 1:
-                advice = "Keep each set in a folder of its own." if idx else "Give one as --data-dir."
+                advice = "Give one as --data-dir." if found[0] in npz else "Keep each in a folder of its own."
                 raise InputError(f"{place} holds several data sets: {', '.join(found[:5])}. {advice}")
             return os.path.join(place, found[0])
     return None
@@ -98,7 +100,7 @@ def _holds_image_files(root: str) -> bool:
 def read(path: str, options: Options) -> Dataset:
     folder, is_npz = Folder(os.path.dirname(path), options), path.lower().endswith(".npz")
     with ExitStack() as stack, _naming(path):
-        found = _npz_pairs(path, stack, options.scoring) if is_npz else _idx_pairs(path, stack)
+        found = (_npz_pairs if is_npz else _idx_pairs)(path, stack, options.scoring)
         pairs = list(islice(found, 1 + options.validation))
         for images, labels in pairs:
             _check(images, labels)
@@ -153,9 +155,11 @@ def _keras_name(key: str) -> str:
     return f"{part}_{split}" if split and part and len(words) == 2 else key
 
 
-def _idx_pairs(path: str, stack: ExitStack) -> Iterator[tuple[_Array, _Array]]:
+def _idx_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Array, _Array]]:
     place, match = os.path.dirname(path), _IDX_IMAGES.fullmatch(os.path.basename(path))
     assert match
+    if match[2].lower() != "train" and not scoring:
+        raise InputError(f"{path} has no training images beside it, such as train-images-idx3-ubyte.")
     present = [name for name in sorted(os.listdir(place)) if os.path.isfile(f"{place}/{name}")]
 
     def find_file(split: str, part: str) -> str | None:

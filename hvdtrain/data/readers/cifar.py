@@ -57,6 +57,10 @@ def read(path: str, options: Options) -> Dataset:
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= len(classes)))):
             problem = f"the label {labels[wrong[0]]} is not from 0 to {len(classes) - 1}"
             raise InputError(f"{sources[batch]}, record {wrong[0] + 1}: {problem}.")
+    kind = f"{'CIFAR-10' if classes == CLASSES else 'CIFAR-10 format'}, {edition} edition"
+    if options.scoring and list(batches) == [_TEST]:
+        alone = _join([batches[_TEST]])
+        return Dataset(kind, classes, alone, alone.select(slice(0)))
     lengths = {batch: len(labels) for batch, (_, labels) in batches.items()}
     genuine = classes == CLASSES and 10_000 in lengths.values()
     last = max([5 if genuine else 1, *(int(batch.rpartition("_")[2]) for batch in batches if batch != _TEST)])
@@ -72,8 +76,7 @@ def read(path: str, options: Options) -> Dataset:
             )
     train = _join([batches.pop(name) for name in names])
     val = _join([batches[_TEST]]) if options.validation else train.select(slice(0))
-    kind = "CIFAR-10" if classes == CLASSES else "CIFAR-10 format"
-    return Dataset(f"{kind}, {edition} edition", classes, train, val)
+    return Dataset(kind, classes, train, val)
 
 
 def _join(batches: list[tuple[np.ndarray, np.ndarray]]) -> Examples:

@@ -1,5 +1,6 @@
 """A folder per class, under `train/` and `val/` or on their own."""
 
+import filecmp
 import os
 from collections.abc import Container, Mapping, Sequence
 
@@ -9,6 +10,8 @@ from hvdtrain.data.readers import class_list, splits, tables
 from hvdtrain.data.readers.folder import Folder
 from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
+
+_COMPARED_FILES = 1000
 
 
 def read(folder: Folder) -> Dataset | None:
@@ -54,7 +57,9 @@ def read(folder: Folder) -> Dataset | None:
     labels.update((name, label) for label, name in enumerate(classes))
     val = None
     if top and val_dir and folder.options.validation:
-        val = _read_val(folder, _unwrapped(folder, val_dir, labels), labels, present if listed else ())
+        val_dir = _unwrapped(folder, val_dir, labels)
+        if val := _read_val(folder, val_dir, labels, present if listed else ()):
+            _note_copies(folder, val, val_dir, top)
     return Dataset("class folders", tuple(classes), train, val or train.select(slice(0)))
 
 
@@ -114,3 +119,14 @@ def _read_val(
         elif name not in labels and name not in unlisted and any(folder.images(place)):
             raise InputError(f"{folder.path(place)} is a class that the training images lack.")
     return Examples.of(*files.finish())
+
+
+def _note_copies(folder: Folder, val: Examples, val_dir: str, train_dir: str) -> None:
+    """A validation set that was copied out of the training set, and not moved, keeps its names."""
+    here = folder.path(val_dir)
+    names = [os.path.relpath(val.store.name(row), here) for row in val.sample(_COMPARED_FILES)]
+    if copies := filecmp.cmpfiles(here, folder.path(train_dir), names, shallow=False)[0]:
+        folder.notes.append(
+            f"{len(copies):,} of {len(names):,} validation images compared, such as {here}/{copies[0]}, are "
+            f"in {train_dir}/ too, which makes the scores too good. Keep each in one, or give --val-split."
+        )

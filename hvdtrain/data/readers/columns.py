@@ -17,7 +17,7 @@ _LABEL_TITLE = re.compile(r"(label|class|category|target|wnid|synset)(e?s|id|ind
 _SPLIT_TITLE = re.compile(r".*split(s|name|type)?|(data)?partition")
 #: One that answers this with yes or no does too.
 _SPLIT_QUESTION = re.compile(r"is(train|val|test)(id|ing|idation)?(image)?")
-_ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_ANSWERS = {word: word[0] in "ty1" for word in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0")}
 _NO_LABELS = ("fold", "split", "size", "width", "height")
 _FILE_NAME = re.compile(r"/|\.[a-z][a-z0-9]{1,4}$", re.IGNORECASE)
 
