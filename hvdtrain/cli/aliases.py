@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from hvdtrain.errors import InputError
 from hvdtrain.recipes import RECIPES
+from hvdtrain.trainer.values import TRUTH
 
-_TRUTH = dict.fromkeys(("true", "t", "yes", "1"), True) | dict.fromkeys(("false", "f", "no", "0"), False)
 _SCALE_UP = "--scale-up"  # stands in until the whole line has been seen
 _SCALE_UP_BATCH = "32"
 
@@ -34,9 +34,9 @@ def _renamed(flag: str) -> _Alias:
 
 def _switch(*arguments: str) -> _Alias:
     def rewrite(value: str) -> list[str]:
-        if value.lower() not in _TRUTH:
+        if value.lower() not in TRUTH:
             raise ValueError("expected True or False")
-        return list(arguments) if _TRUTH[value.lower()] else []
+        return list(arguments) if TRUTH[value.lower()] else []
 
     return _Alias(rewrite, is_switch=True)
 
@@ -185,7 +185,7 @@ def _look_up(word: str) -> tuple[str, _Alias | None, str | None]:
 
 def _take_value(name: str, alias: _Alias, pending: list[str]) -> str:
     if alias.is_switch:
-        return pending.pop(0) if pending and pending[0].lower() in _TRUTH else "true"
+        return pending.pop(0) if pending and pending[0].lower() in TRUTH else "true"
     if not pending or re.match(r"-\D", pending[0]):
         raise InputError(f"{name} needs a value")
     return pending.pop(0)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+TRUTH = dict.fromkeys(("true", "t", "yes", "1"), True) | dict.fromkeys(("false", "f", "no", "0"), False)
 
 
 def integer(least: int, most: int = 2**53) -> Callable[[str], int]:
@@ -61,7 +62,7 @@ def bits(text: str) -> int:
 
 
 def switch(text: str) -> bool:
-    return one_of("true", "false", "yes", "no", "1", "0")(text) in ("true", "yes", "1")
+    return TRUTH[one_of(*TRUTH)(text)]
 
 
 def path(text: str) -> str:
