@@ -5,14 +5,17 @@ import logging
 import os
 import sys
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from hvdtrain.checkpoint import cloud
 from hvdtrain.cli import launch
 from hvdtrain.cli.parser import Parser, given, typed
 from hvdtrain.cli.ranks import refuse
+from hvdtrain.cluster.launcher import find_launch
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.reporting import logs
+from hvdtrain.runner.script import require_script, run_script
 from hvdtrain.supervisor.supervise import Supervisor
 from hvdtrain.trainer import values
 from hvdtrain.trainer.settings import (
@@ -30,7 +33,8 @@ _SETTINGS = (
 )
 _HELP = {
     "sync_batch_norm": "take batch-norm statistics over the whole batch, as by default",
-    "seed": "for Python, NumPy, TensorFlow and Keras, until the script sets its own (default: a random one)",
+    "seed": "for Python, NumPy, TensorFlow and Keras, until the script sets its own (default: none, but a "
+    "random one with --output-dir)",
     "output_dir": "the run folder; a run found there is resumed",
 }
 
@@ -45,11 +49,10 @@ def main(argv: list[str]) -> int:
         return refuse(error)
     if flags.np or flags.hosts or flags.hostfile:
         return _launch(parser, flags, chosen)
-    # A set's order must be the same on all ranks, and in a rerun. Python reads this only as it starts.
+    # A set's order must be the same in a rerun, and on all ranks after hvd.init().
+    # Python reads this only as it starts.
     if not os.environ.get("PYTHONHASHSEED", "").isdigit():
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
-    from hvdtrain.runner.script import run_script
-
     return run_script(flags.script, flags.arguments, chosen)
 
 
@@ -70,8 +73,8 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
     if not (rest := rest[rest[:1] == ["--"] :]):
         parser.error("name the script, as in: hvdtrain run -np 4 train.py")
     flags.script, *flags.arguments = rest
-    if not os.path.exists(flags.script):
-        raise InputError(f"there is no script {flags.script}")
+    if flags.np or flags.hosts or flags.hostfile or not find_launch():  # Among ranks, only rank 0 needs it.
+        require_script(flags.script)
     chosen = given(flags, _SETTINGS)
 
     for name in ("restart", "checkpoint_every"):
@@ -98,7 +101,7 @@ def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -
         for name, value in chosen.items()
     ]
     command = [sys.executable, "-P", "-m", "hvdtrain", "run", *words, "--", flags.script, *flags.arguments]
-    job = launch.make_job(parser, flags, slots, command)
+    job = replace(launch.make_job(parser, flags, slots, command), is_script=True)
     logs.to_console(0)
     logging.getLogger("hvdtrain").setLevel(logging.WARNING)  # The standard output is the script's.
     return Supervisor(job).run()

@@ -15,7 +15,8 @@ from hvdtrain.errors import EXIT_FAILED, HvdtrainError
 from hvdtrain.masking import masked
 
 _ABORT_SECONDS = 5
-_RUNNER = "hvdtrain/runner/script.py"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RUNNER, _AUTOGRAPH = f"{_PACKAGE}runner/script.py", "autograph/impl/api.py"
 _aborting = threading.Lock()
 
 
@@ -38,18 +39,33 @@ def _explain(error: BaseException) -> tuple[str, int]:
         cause = "out of memory. Lower --batch-size, or start fewer ranks on this host."
     else:
         cause = "unexpected error."
-    lines = traceback.format_exception(type(error), error, in_the_script(error.__traceback__))
+    lines = traceback.format_exception(in_the_script(error))
     return f"{cause}\n{''.join(lines).rstrip()}", EXIT_FAILED
 
 
-def in_the_script(trace: TracebackType | None) -> TracebackType | None:
-    """Under `hvdtrain run` a traceback begins in the script, as it would under `python`."""
-    later = trace
-    while later and not later.tb_frame.f_code.co_filename.endswith(_RUNNER):
-        later = later.tb_next
-    while later and later.tb_frame.f_code.co_filename.endswith(_RUNNER):
-        later = later.tb_next
-    return later or trace
+def in_the_script(error: BaseException) -> BaseException:
+    """Take our frames out of the traceback of an error in a script under `hvdtrain run`, and return it."""
+    if not any(frame.f_code.co_filename == _RUNNER for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return error
+    pending, seen = [error], set[int]()
+    while pending:
+        seen.add(id(each := pending.pop()))
+        each.__traceback__ = _without_our_frames(each.__traceback__)
+        pending += [x for x in (each.__cause__, each.__context__) if x is not None and id(x) not in seen]
+    return error
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    kept: list[TracebackType] = []
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        # What comes before the runner is the command's start. Our hooks are wrapped for AutoGraph.
+        is_wrapper = file.endswith(_AUTOGRAPH) and trace.tb_frame.f_code.co_name == "wrapper"
+        kept = [] if file == _RUNNER else kept if file.startswith(_PACKAGE) or is_wrapper else [*kept, trace]
+        trace = trace.tb_next
+    for entry in reversed(kept):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace
 
 
 def record(message: str) -> None:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from hvdtrain.cluster import failure, library
 from hvdtrain.cluster.launcher import Launch, find_launch, is_first_on_host, lacks_process_manager
@@ -32,6 +32,8 @@ class _Job:
 
 
 _job: _Job | None = None
+#: Holds the id of the process that has joined the job. Its children inherit the launcher's variables too.
+_RANK_PID = "HVDTRAIN_RANK_PID"
 
 
 def run(main: Callable[[World], int], *, stall_timeout: float = 300, same_versions: bool = True) -> int:
@@ -62,8 +64,7 @@ def start(*, stall_timeout: float = 300, members: Any = None) -> World:
 
     def end_job(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if find_launch() is None and not isinstance(error, HvdtrainError):
-            error.__traceback__ = failure.in_the_script(trace)
-            previous_hook(kind, error, error.__traceback__)
+            previous_hook(kind, failure.in_the_script(error), error.__traceback__)
             return
         status = _handle(error)
         if isinstance(error, HvdtrainError):
@@ -110,11 +111,27 @@ def stop() -> None:
         watchdog.close()
 
 
+def abandon() -> None:
+    """Let this process end without the other ranks, which cannot come. The launcher then ends them."""
+    global _job
+    if _job is not None and _job.watchdog is not None:
+        _job.watchdog.close()
+    _job = None
+
+
+def fail(error: BaseException) -> NoReturn:
+    """End every rank, because of an error on this one."""
+    assert _job is not None and _job.watchdog is not None
+    _job.watchdog.fail(*failure.explain(error, f"rank {_job.world.rank} on {_job.world.host}"))
+
+
 def _join(stall_timeout: float, members: Any = None) -> World:
     global _job
     if _job is not None:
         return _job.world
-    launch, progress = find_launch(), Progress()
+    # A pool that spawns its workers has each of them import the script again, with its call of `init`.
+    is_child = os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
+    launch, progress = None if is_child else find_launch(), Progress()
     owns_mpi = not library.is_running()
     if launch is None or (launch.size == 1 and lacks_process_manager(launch)):
         if isinstance(members, list):
@@ -122,6 +139,7 @@ def _join(stall_timeout: float, members: Any = None) -> World:
         _job = _Job(World(None, progress), None, False, os.getpid())
         return _job.world
 
+    os.environ[_RANK_PID] = str(os.getpid())
     watchdog = Watchdog(progress, launch.rank, stall_timeout)
     try:
         with watchdog.deadline("start-up", interface_advice()):
@@ -173,7 +191,7 @@ def _handle(error: BaseException) -> int:
         return status
     world = _job.world
     if _job.watchdog is not None and world.size > 1 and not is_agreed(error):
-        _job.watchdog.fail(*failure.explain(error, f"rank {world.rank} on {world.host}"))
+        fail(error)
     message, status = failure.explain(error, "")
     (failure.report if world.is_chief else failure.record)(message)
     return status

@@ -17,6 +17,9 @@ class Progress:
         self.grace = 0.0
         # The ranks whose data have arrived since the watchdog last looked.
         self.senders: set[int] = set()
+        # Whether this rank only serves rank 0's calls. Its reports then pass on a request to stop.
+        self.is_worker = False
+        self.worker_interrupted = False
 
     def heartbeat(self, phase: str) -> None:
         """Tell the watchdog that one more step or batch of `phase` is under way."""

@@ -1,10 +1,12 @@
 """Turn USR1, TERM and INT into a request to stop, to act on between steps. A second INT quits at once."""
 
+import functools
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -31,7 +33,42 @@ def catch_signals(numbers: Iterable[int] = (signal.SIGUSR1, signal.SIGTERM, sign
     earlier = {each: signal.signal(each, _on_signal) for each in numbers}
     if earlier.get(signal.SIGTERM) not in (None, _on_signal):
         _usual_term = earlier[signal.SIGTERM]
+    if signal.SIGUSR1 in earlier:
+        _keep_usr1_from_children()
     return earlier
+
+
+@functools.cache
+def _keep_usr1_from_children() -> None:
+    """Slurm sends its warning to all of a job's processes, and it would kill a program that the rank runs.
+
+    A new program loses its parent's handlers, but keeps the signals that were blocked. So this thread blocks
+    USR1, and another stays to receive it. Python runs the handler in the main thread all the same.
+    """
+
+    def receive() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+        threading.Event().wait()
+
+    threading.Thread(target=receive, name="hvdtrain-signals", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Run the handlers of INT and TERM only after the block, which their exceptions must not break off."""
+    arrived: list[tuple[int, FrameType | None]] = []
+    handlers: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {x: each for x, each in handlers.items() if callable(each) and each is not _on_signal}
+    for number in handlers:
+        signal.signal(number, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in arrived:
+            handlers[number](number, frame)
 
 
 def received() -> bool:

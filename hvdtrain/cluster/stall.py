@@ -25,6 +25,8 @@ class Status:
     slow_work: str = ""
     grace: float = 0.0
     place: str = ""
+    #: Whether the rank is a worker that a signal has reached.
+    interrupted: bool = False
 
     @property
     def activity(self) -> str:

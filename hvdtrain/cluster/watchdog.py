@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hvdtrain.cluster import failure, reaper
+from hvdtrain.cluster import failure, reaper, signals
 from hvdtrain.cluster.launcher import launcher_process, stopped_neighbours
 from hvdtrain.cluster.progress import Progress
 from hvdtrain.cluster.stall import Status, describe_silence, find_hang
@@ -196,6 +196,7 @@ class Watchdog:
             message = self._complete(probed.irecv())
             if isinstance(message, Status):
                 self._statuses[peer], self._heard_at[peer] = message, self._clock
+                self._progress.worker_interrupted |= message.interrupted
             elif message == _GOODBYE:
                 self._departed.add(peer)
             else:
@@ -221,6 +222,7 @@ class Watchdog:
             slow_work="".join(progress.slow_work[-1:]),
             grace=progress.grace,
             place=self._place() if idle > self._timeout / 2 else "",
+            interrupted=progress.is_worker and signals.received(),
         )
 
     def _place(self) -> str:

@@ -14,6 +14,7 @@ from hvdtrain.cluster.progress import Progress
 from hvdtrain.errors import HvdtrainError, InputError
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 log = logging.getLogger(__name__)
 
 _READY_TAG = 32001
@@ -42,6 +43,8 @@ class World:
         self.is_alone = False
         #: The exchange calls this while it waits, as the others may never come.
         self.on_long_wait: Callable[[], object] | None = None
+        #: Every wait for other ranks calls this. Under `hvdtrain run` it raises if a worker has failed.
+        self.on_any_wait: Callable[[], object] | None = None
         self.host = socket.gethostname()
         self._hooks: list[Callable[[], object]] = []
         if comm is not None:
@@ -56,8 +59,8 @@ class World:
 
     @property
     def interrupted(self) -> bool:
-        """Whether USR1, TERM or INT has reached this rank, or its supervisor has asked it to stop."""
-        return signals.received() or supervised.asked_to_stop()
+        """Whether a signal has reached this rank or one of its workers, or its supervisor asks it to stop."""
+        return signals.received() or self.progress.worker_interrupted or supervised.asked_to_stop()
 
     @cached_property
     def background(self) -> "World":
@@ -126,11 +129,18 @@ class World:
 
     def sleep_until(self, request: Any) -> None:
         """Wait for an MPI request without holding a core."""
+        self.wait_for(request.Test)
+
+    def wait_for(self, poll: Callable[[], T], spin_seconds: float = _SPIN_SECONDS) -> T:
+        """Call `poll` until it returns something true, and return that."""
         began = time.monotonic()
         with self.waiting():
-            while not request.Test():
-                if (waited := time.monotonic() - began) > _SPIN_SECONDS:
+            while not (result := poll()):
+                if (waited := time.monotonic() - began) > spin_seconds:
+                    if self.on_any_wait:
+                        self.on_any_wait()
                     time.sleep(min(_SHORTEST_NAP + waited / 10, _LONGEST_NAP))
+        return result
 
     def on_chief(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. Every rank gets its result, or its HvdtrainError."""
@@ -198,7 +208,7 @@ def is_agreed(error: BaseException) -> bool:
     return getattr(error, "agreed", False)
 
 
-def agreed(error: HvdtrainError) -> HvdtrainError:
+def agreed(error: E) -> E:
     """Mark an error that every rank is about to raise."""
     vars(error)["agreed"] = True
     return error

@@ -5,11 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdtrain import job as jobs
 from hvdtrain.cluster import library
 from hvdtrain.cluster.launcher import find_launch
 from hvdtrain.horovod_api.arguments import refuse
 from hvdtrain.job import current, rank, size
 from hvdtrain.parallel.tensorflow.engines import horovod_built
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called. Under `hvdtrain run` the job has begun even before that."""
+    return jobs.is_initialized() and not current().script
 
 
 def local_rank() -> int:

@@ -21,6 +21,7 @@ from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.parallel.tensorflow.devices import devices_in_use, load_tensorflow
 from hvdtrain.parallel.tensorflow.engines import ENGINES, open_engine
 from hvdtrain.patches import compat, probes, table
+from hvdtrain.workers import Workers, serve
 
 T = TypeVar("T")
 
@@ -42,12 +43,12 @@ class RunningFit:
 
 @dataclass(frozen=True)
 class Script:
-    """Under `hvdtrain run`: the `DistributeOptions` for every model, and the ranks' one seed."""
+    """Under `hvdtrain run`: the `DistributeOptions` for every model, and the seed if we have set one."""
 
     options: Any
-    seed: int
-    #: Undoes all that was done for a script that knows nothing of ranks.
-    leave_alone: Callable[[], None]
+    seed: int | None
+    #: Undoes all that was done for a script that knows nothing of ranks, and has the workers start it too.
+    run_on_every_rank: Callable[[], None]
 
 
 class Job:
@@ -74,6 +75,11 @@ class Job:
         #: A seed that all ranks have, for shuffles that the script has left unseeded.
         self.common_seed = 0
         self.script: Script | None = None
+        #: On rank 0 under `hvdtrain run`, the other ranks. They serve its calls, and do not run the script.
+        self.workers: Workers | None = None
+        #: The ranks that run the script.
+        self.script_world = world
+        self._serving = contextlib.ExitStack()
         #: The warnings that have been given, of those that a job gives only once.
         self._warnings: set[str] = set()
         synchronize_batch_norm(self.replica)
@@ -83,6 +89,50 @@ class Job:
     def shares_steps(self) -> bool:
         """A single rank shares its steps only if the nccl engine was named, which shows what that costs."""
         return self.world.size > 1 or self._engine_name == "nccl"
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the caller is the script on rank 0, and the workers are not running the same code."""
+        return self.workers is not None and not self.workers.is_calling
+
+    def everywhere(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Call a function that all ranks must call together. `Workers.call` describes the options."""
+        if self.workers and not self.workers.is_calling:
+            return self.workers.call(function, *arguments, **options)
+        return function(*arguments)
+
+    def clean_up(self, function: Callable[..., object], *arguments: Any) -> None:
+        """As `everywhere`, for a function that waits for no other rank. It runs even if they are lost."""
+        if self.workers and self.workers.are_lost:
+            function(*arguments)
+        else:
+            self.everywhere(function, *arguments)
+
+    def on_all_ranks(self, variables: Iterable[T]) -> list[T]:
+        """Those of the variables that every rank has. A worker has only those that its steps use."""
+        if not self.workers:
+            return list(variables)
+        return [each for each in variables if self.workers.originals.has_copy(compat.unwrapped(each).handle)]
+
+    def begin_serving(self) -> None:
+        """Make the other ranks rank 0's workers. On those, this returns only after `end_serving`."""
+        if self.world.size == 1:
+            return
+        self._serving.enter_context(self.synchronizer.suspended())
+        self._serving.callback(synchronize_batch_norm, self.replica)
+        synchronize_batch_norm(None)
+        if self.world.is_chief:
+            self.workers = Workers(self.world, [self, self.replica])
+            self.script_world = cluster.World(None, self.world.progress)
+        else:
+            serve(self.world, [self, self.replica])
+            self._serving.close()
+
+    def end_serving(self) -> None:
+        if self.workers:
+            self.workers.release()
+            self.workers, self.script_world = None, self.world
+            self._serving.close()
 
     def fit_of(self, model: keras.Model) -> RunningFit | None:
         return next((fit for fit in reversed(self.fits) if fit.model is model), None)
@@ -101,6 +151,8 @@ class Job:
         self._engine_name = name if self._engine_name == "auto" else self._engine_name
 
     def _open_engine(self) -> Engine:
+        if self.is_alone:
+            return self.everywhere(getattr, self.replica, "engine")
         self.synchronizer.sync("the first collective on tensors")
         with self.world.raise_together():
             probes.check(probes.SCRIPT_PROBES)
@@ -147,9 +199,8 @@ def start(
     """Join the job, unless this process has done so already. `hvd.init` describes the arguments."""
     global _job
     if _job is not None:
-        if script := _job.script:
-            _job.script = None
-            script.leave_alone()
+        if _job.script and _job.pid == os.getpid():
+            _job.script.run_on_every_rank()
         return
     if _mpi_has_ended:
         raise HvdtrainError("hvd.init() cannot follow hvd.shutdown(): MPI starts only once in a process")
@@ -177,6 +228,11 @@ def shutdown() -> None:
     global _job, _mpi_has_ended
     if _job is None or _job.pid != os.getpid():  # A forked child is no rank.
         return
+    if _job.workers and _job.workers.are_lost:
+        _job = None
+        cluster.abandon()
+        return
+    _job.end_serving()
     job, _job = _job, None
     synchronize_batch_norm(None)
     _mpi_has_ended = job.world.comm is not None

@@ -97,6 +97,15 @@ class Synchronizer:
         self._unfinished: tuple[Future[SyncResult], Callable[[], SyncResult]] | None = None
         self._finishing = threading.Lock()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within the block every sync returns at once, for ranks that cannot be out of step."""
+        comm, self._comm = self._comm, None
+        try:
+            yield
+        finally:
+            self._comm = comm
+
     def sync(
         self,
         place: str,

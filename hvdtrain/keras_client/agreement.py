@@ -29,10 +29,10 @@ def mismatch(cause: str) -> Exception:
 
 
 class Agreement:
-    """For one pass over the data. With `follows_chief`, rank 0's batches count wherever the ranks' differ."""
+    """For one pass over the data."""
 
-    def __init__(self, job: Job, kind: str, source: Source, *, follows_chief: bool) -> None:
-        self._job, self._kind, self._source, self._follows_chief = job, kind, source, follows_chief
+    def __init__(self, job: Job, kind: str, source: Source) -> None:
+        self._job, self._kind, self._source = job, kind, source
         #: Whether each rank has been found to augment the images in its own way.
         self.augments = False
         #: Whether the ranks' batches have differed in more than that.
@@ -102,14 +102,12 @@ class Agreement:
         if is_augmented and is_first and self._kind == "train":
             self.augments = True
             return batches
-        if not (is_augmented or self._follows_chief or (len(causes) == 1 and source.randomness)):
+        if not (is_augmented or (len(causes) == 1 and source.randomness)):
             raise mismatch(_cause(seeds))
         if source.decoder and source.decoder.is_narrow:
             raise mismatch(READ_MORE_OFTEN)
         if world.is_chief and self._job.is_first_warning("unequal batches"):
-            cause = source.randomness.partition("\n")[0] or (
-                "they are made at random" if source.may_augment else "each has other data"
-            )
+            cause = source.randomness.partition("\n")[0] or "they are made at random"
             log.warning(
                 "the ranks' batches differ, as %s. Rank 0's count, and it sends them to the others", cause
             )

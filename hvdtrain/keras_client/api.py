@@ -60,9 +60,7 @@ def distribute(
     return model
 
 
-def make_options(
-    given: dict[str, Any], format_option: Callable[..., str], *, follows_chief: bool = False
-) -> DistributeOptions:
+def make_options(given: dict[str, Any], format_option: Callable[..., str]) -> DistributeOptions:
     """Check the arguments of `distribute` or the flags of `hvdtrain run`, and prepare the job. Collective."""
     compression, sharded = given.get("compression", "none"), bool(given.get("sharded"))
     unparsed = ("compression", "sharded", "scale_up", "output_dir")
@@ -82,15 +80,14 @@ def make_options(
         wire=None if compression == "auto" else checked_wire(compression),
         sharded=sharded,
         scale_up=scale_up and world.size > 1,
-        follows_chief=follows_chief,
         balance=settings.balance,
         sync_batch_norm=chosen.get("sync_batch_norm"),
         async_strategy=strategy if settings.strategy != "allreduce" and world.size > 1 else None,
         run=RunOptions(folder=folder, format_option=format_option, **saves) if folder else None,  # type: ignore[arg-type]
     )
     job.synchronizer.sync("hvd.distribute()")
-    world.require_same({**vars(options), "run": folder and saves})  # Only rank 0's folder matters.
-    job.common_seed = job.common_seed or world.broadcast(1 + secrets.randbelow(2**30))
+    job.script_world.require_same({**vars(options), "run": folder and saves})  # Only rank 0's folder matters.
+    job.common_seed = job.common_seed or job.script_world.broadcast(1 + secrets.randbelow(2**30))
     if options.async_strategy:
         job.prefer_engine("mpi")
         if job.replica.engine.name == "horovod":

@@ -1,6 +1,7 @@
 """A batch as Keras's iterators give it, and the marks by which ranks can tell that theirs are equal."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +29,20 @@ class Borrowed:
     batch: Any
 
 
+@dataclass(frozen=True)
+class Held:
+    """Under `hvdtrain run`, a batch of which each rank has decoded its own rows. The others are copies."""
+
+    batch: Any
+    #: On any rank this returns the batch as that rank has it.
+    take: Callable[[], Any]
+
+
 def first_batch(item: Any) -> Any:
     """The batch in what an iterator has given."""
-    return item.batches[0] if isinstance(item, Turns) else item.batch if isinstance(item, Borrowed) else item
+    if isinstance(item, Turns):
+        return item.batches[0]
+    return item.batch if isinstance(item, Borrowed | Held) else item
 
 
 def as_tensors(batch: Any) -> Any:

@@ -8,8 +8,11 @@ from typing import Any
 import keras
 
 from hvdtrain import job as jobs
+from hvdtrain.job.sync import SyncPriority
+from hvdtrain.keras_client.state import is_any_stepping
 
 _WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "ProgbarLogger")
+_FILE_WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger)
 _CHIEF_ONLY = tuple(
     getattr(keras.callbacks, name, ()) for name in (*_WRITERS, "RemoteMonitor", "TensorBoard")
 )
@@ -30,20 +33,42 @@ def own_callbacks(
             callbacks = given.callbacks = list(given.callbacks)
         else:
             callbacks = arguments["callbacks"] = keras.tree.flatten(given) if given else []
-        # Under `hvdtrain run` every rank has them all, as files and output are made single further down.
         writers = [each for each in callbacks if isinstance(each, _CHIEF_ONLY)]
-        if jobs.current().script:
-            chief_writes, writers = False, []
-            if jobs.rank():
-                callbacks[:] = [c for c in callbacks if not isinstance(c, keras.callbacks.RemoteMonitor)]
+        chief_writes &= jobs.current().script_world.size > 1
+        if chief_writes and shares_attributes:
+            callbacks[:] = _with_waits_for_the_chief(callbacks)
         if chief_writes and jobs.rank():
             callbacks[:], arguments["verbose"] = [c for c in callbacks if not isinstance(c, _CHIEF_ONLY)], 0
             if keras.config.is_interactive_logging_enabled():
                 keras.config.disable_interactive_logging()
                 stack.callback(keras.config.enable_interactive_logging)
         yield callbacks
-        if chief_writes and shares_attributes and jobs.is_distributed():
+        if chief_writes and shares_attributes:
             _copy_attributes_from_chief(writers)
+
+
+def _with_waits_for_the_chief(callbacks: list[Any]) -> Iterator[Any]:
+    """A callback of the script's own may read what one before it has just written on rank 0."""
+    writers: list[Any] = []
+    for callback in callbacks:
+        if isinstance(callback, _FILE_WRITERS):
+            writers.append(callback)
+        elif writers and not isinstance(callback, _CHIEF_ONLY):
+            by_epoch = all(getattr(each, "save_freq", "epoch") == "epoch" for each in writers)
+            yield _WaitForEpochFiles() if by_epoch else _WaitForBatchFiles()
+            writers = []
+        yield callback
+
+
+class _WaitForEpochFiles(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not is_any_stepping():
+            jobs.current().synchronizer.sync("waiting for rank 0's callbacks", priority=SyncPriority.EXPECTED)
+
+
+class _WaitForBatchFiles(_WaitForEpochFiles):
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.on_epoch_end(batch)
 
 
 def _copy_attributes_from_chief(writers: list[Any]) -> None:

@@ -90,15 +90,17 @@ class FitClient:
         self._callbacks.on_train_begin()
         self._job.synchronizer.sync("the first epoch of fit")
         # BackupAndRestore, on rank 0, may have found a backup.
-        progress.epoch = self._job.world.broadcast(fit_internals.restored_epoch(model)) or progress.epoch
+        progress.epoch = (
+            self._job.script_world.broadcast(fit_internals.restored_epoch(model)) or progress.epoch
+        )
         if not run:
             return
         self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
-        self.replica.start_afresh(model.weights)
+        self._start_afresh()
         progress.callbacks.begin()
         if found:
             keeps_rates = any("learning_rate" in each for each in changes)
-            progress.restore(run, run.restore(self), state, keeps_rates=keeps_rates)
+            progress.restore(run, self.layout(), state, keeps_rates=keeps_rates)
             step = self._first_step + found.info["fit"]["step"]
             self.position = Position(**found.info["position"] | {"step": step})
             self._resume_turns(found.info)
@@ -239,7 +241,7 @@ class FitClient:
         scores = self._epoch_scores()
         score = scores.get("val_accuracy", -scores["val_loss"] if "val_loss" in scores else math.nan)
         # The ranks' logs may differ, and they must agree on what is best.
-        score = self._job.world.broadcast(score) if self._run else math.nan
+        score = self._job.script_world.broadcast(score) if self._run else math.nan
         return Evaluated(
             position.epoch, scores, None if math.isnan(score) else score, Request.INTERRUPT in requests
         )
@@ -262,7 +264,7 @@ class FitClient:
         self._held.close()
         fit_internals.set_validation_epochs(self.model, None)
         # A rerun skips this fit and would lack its residuals, so no later fit may get them.
-        self.replica.start_afresh(self.model.weights)
+        self._start_afresh()
         if self.state:
             self.state.end_fit(self.model)
 
@@ -283,9 +285,10 @@ class FitClient:
 
     def check_finite(self) -> None:
         model, slots = self.model, [v for each in optimizers_of(self.model).values() for v in each.variables]
-        step = min(filter(None, self._job.world.allgather(self._bad_step)), default=None)
+        step = min(filter(None, self._job.script_world.allgather(self._bad_step)), default=None)
         when = f"at step {step}" if step else f"by step {self.steps_taken}"
-        self.replica.check_finite(
+        self._job.everywhere(
+            self.replica.check_finite,
             [*model.trainable_weights, *slots],
             f"{when}, in epoch {self.progress.epoch + bool(self.position.consumed)}",
             model.non_trainable_weights,
@@ -312,6 +315,9 @@ class FitClient:
 
     def summarize(self) -> dict[str, Any]:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
+
+    def _start_afresh(self) -> None:
+        self._job.clean_up(self.replica.start_afresh, self._job.on_all_ranks(self.model.weights))
 
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
         """Through the model's own `evaluate`, in which a subclass may prepare the data."""

@@ -16,6 +16,8 @@ import tensorflow as tf
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request
 from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint
+from hvdtrain.keras_client.feeding.feed import Feed
+from hvdtrain.keras_client.input_watch import InputWatch
 from hvdtrain.keras_client.own_rows import ShardedDecoder
 from hvdtrain.keras_client.scale_up import OwnBatches
 from hvdtrain.keras_client.state import ModelState
@@ -59,6 +61,9 @@ class Source:
     #: Whether the data come from Python or from a random map, so that each rank may augment them differently.
     may_augment: bool = False
     decoder: ShardedDecoder | None = None
+    #: Under `hvdtrain run`, whether each pass has the same rows, so that a host should keep those it gets.
+    rows_come_again: bool = False
+    watch: InputWatch | None = None
 
 
 class Epochs:
@@ -98,7 +103,7 @@ class Epochs:
     def _call(self, first: int, last: int, batches: Iterator[Any]) -> Call:
         is_new, self._latest = not (self._latest and self._latest() is batches), weakref.ref(batches)
         if is_new:  # Each of these costs a small step a tenth of its time.
-            self._available = self._iterator.data_adapter.num_batches
+            self._available = fit_internals.batches_in(self._iterator)
             self._spec = _as_traced(getattr(batches, "element_spec", None)) if self._traces_specs else None
         decoder = self.source.decoder
         has_own_rows = bool(decoder and decoder.is_narrow) and not (is_new and self._per_call == 1)
@@ -117,7 +122,7 @@ class Epochs:
     def replay(self, epochs: int) -> tuple[Call, Any] | None:
         """Read the finished epochs again, so that shuffles and streams go on. Return the first batch."""
         job, sample, reading = jobs.current(), None, True
-        is_cut = self._iterator.steps_per_epoch not in (None, self._iterator.data_adapter.num_batches)
+        is_cut = self._iterator.steps_per_epoch not in (None, fit_internals.batches_in(self._iterator))
         deadline = time.monotonic() + (STREAM_REPLAY_SECONDS if is_cut else REPLAY_SECONDS)
         numbers = itertools.count(1)
         with job.world.long_phase("reading the finished epochs' data"):
@@ -169,6 +174,8 @@ _shuffles: Callable[[], Iterator[int]] = jobs.per_job(itertools.count)
 def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data: Any) -> Any:
     """Keras's iterator. Without a seed, it still shuffles arrays alike on ranks that share their batches."""
     job = jobs.current()
+    if state and job.workers:
+        return _iterator_for_all_ranks(model, state, kind, data)
     if not (state and jobs.is_distributed()) or state.options.sharded:
         return fit_internals.epochs_of(model, **data)
     given, decoder, takes_turns = data["x"], None, state.options.is_sharded(kind)
@@ -181,9 +188,23 @@ def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data
     is_unseeded = compat.global_seed() is None and not isinstance(data["x"], tf.data.Dataset)
     with compat.seeded(job.common_seed + next(_shuffles())) if is_unseeded else nullcontext():
         iterator = fit_internals.epochs_of(model, **data)
-    contents, length = _contents(given, data), iterator.data_adapter.num_batches
+    contents, length = _contents(given, data), fit_internals.batches_in(iterator)
     known = (*contents, length) if contents is not None and length and not randomness else None
-    iterator.source = Source(known, randomness, contents is None, decoder)
+    watch = InputWatch(job, decoder.explain_the_wait) if decoder else None
+    iterator.source = Source(known, randomness, contents is None, decoder, watch=watch)
+    return iterator
+
+
+def _iterator_for_all_ranks(model: keras.Model, state: ModelState, kind: str, data: dict[str, Any]) -> Any:
+    """Under `hvdtrain run`, rank 0 reads the data as plain Keras does."""
+    job, options = state.job, state.options
+    cuts_evenly = not (options.is_sharded(kind) or (options.balance and kind == "train"))
+    feed = Feed(job, model, data["x"], cuts_evenly=cuts_evenly)
+    iterator = fit_internals.epochs_fed_by(model, feed.dataset_of, **data)
+    # What is predicted is seldom seen again.
+    come_again = feed.rows_come_again and kind != "predict"
+    watch = InputWatch(job, feed.explain_the_wait, rows_come_again=come_again)
+    iterator.source = Source(rows_come_again=come_again, watch=watch)
     return iterator
 
 

@@ -7,19 +7,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import keras
 
 from hvdtrain import job as jobs
-from hvdtrain.checkpoint import Store, cloud, migrate
+from hvdtrain.checkpoint import Checkpoints, Store, cloud, migrate
+from hvdtrain.cluster import World
 from hvdtrain.errors import EXIT_INTERRUPTED
+from hvdtrain.job import Job
 from hvdtrain.keras_client.callbacks import callback_list
 from hvdtrain.keras_client.client import FitClient
 from hvdtrain.keras_client.epochs import Epochs, iterator_for
 from hvdtrain.keras_client.fit_identity import FitIdentity
 from hvdtrain.keras_client.scale_up import scaled_rate
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.worker_checkpoints import CheckpointsWithWorkers
 from hvdtrain.patches import compat, fit_internals, probes
 from hvdtrain.reporting import logs
 from hvdtrain.reporting.listeners import script_listener
@@ -97,7 +101,7 @@ def fit(
     job.synchronizer.sync("the start of fit")
     # Callbacks that follow an epoch's progress must agree on its length.
     is_sharded = bool(state and state.options.is_sharded("train"))
-    lengths = job.world.allgather(data.length) if is_sharded else [data.length]
+    lengths = job.script_world.allgather(data.length) if is_sharded else [data.length]
     steps = None if None in lengths else max(filter(None, lengths), default=0)
     for optimizer in optimizers_of(model).values() if state and state.options.scale_up else ():
         scaled_rate(optimizer, steps)
@@ -122,21 +126,21 @@ def fit(
 def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
     """Begin the fit, or resume it, and end it once the block has driven the loop."""
     job, run, finished = jobs.current(), None, finished_fits()
-    logs.to_console(job.world.rank)
+    job.everywhere(_log_to_the_console)
     with ExitStack() as stack:
         stack.callback(client.close)
         if options:
             # Scripts often give the other ranks a throwaway path, where their state would be lost.
             given = options.folder
             key = given if cloud.is_remote(given) else os.path.realpath(os.path.expanduser(given))
-            folder, key = job.world.broadcast((given, key))
+            folder, key = job.script_world.broadcast((given, key))
             options = replace(options, folder=folder, restart=options.restart and key not in finished)
             done = finished.setdefault(key, FinishedFits())
             superseded = done.superseded(_weights_of(client.model), max(options.keep, 2))
             number, first_step = len(done.weights) + 1, done.position.step
             options = replace(options, fit=number, first_step=first_step, superseded=superseded)
             listener = script_listener(job.world) if options.writes_files else Listener()
-            run = stack.enter_context(Run(job.world, options, listener))
+            run = stack.enter_context(Run(job.script_world, options, listener, _open_checkpoints))
             client.position = replace(done.position, score=None, best_score=None)
             started = _begin(client, run)
         else:
@@ -155,10 +159,14 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             finished[key] = FinishedFits([*done.weights, _weights_of(client.model)], client.position)
 
 
+def _log_to_the_console() -> None:
+    logs.to_console(jobs.rank())
+
+
 def _begin(client: FitClient, run: Run) -> bool:
     """Return whether the run's files are being written. A rerun that passes through a fit writes none."""
     job, folder, number = jobs.current(), run.folder, run.options.fit
-    world, planned = job.world, client.planned
+    world, planned = job.script_world, client.planned
     with world.raise_together():
         probes.check(probes.SCRIPT_PROBES)
     if not run.found and number > 1 and planned.start:
@@ -186,8 +194,22 @@ def _begin(client: FitClient, run: Run) -> bool:
 
     if finished and (not is_last or not run.options.writes_files or world.on_chief(is_recorded)):
         return False
-    devices, seed = world.allgather(job.devices.label), job.script and {"seed": job.script.seed}
-    run.start(client, None, script=True, devices=devices, command=["python", *sys.argv], **seed or {})
+    config: dict[str, Any] = {"devices": job.everywhere(_devices, job), "command": ["python", *sys.argv]}
+    config |= {"seed": job.script.seed} if job.script else {}
+    run.start(client, None, script=True, **config)
     if run.options.writes_files:
-        logs.to_file(world, folder.logs)
+        job.everywhere(logs.to_file, job.world, folder.logs.absolute())
     return True
+
+
+def _devices(job: Job) -> list[str]:
+    return job.world.allgather(job.devices.label)
+
+
+def _open_checkpoints(world: World, folder: Path, **options: Any) -> Any:
+    job = jobs.current()
+    return (
+        CheckpointsWithWorkers(job, folder, **options)
+        if job.workers
+        else Checkpoints(world, folder, **options)
+    )

@@ -41,7 +41,8 @@ class FitIdentity:
         shared: bool,
     ) -> None:
         """`shared` says that all ranks pass the same `data`."""
-        self._model, self._shared, self._world = model, shared, jobs.current().world
+        self._model, self._shared, self._job = model, shared, jobs.current()
+        self._world = self._job.world
         self.settings = _settings(model, arguments, callbacks)
         arrays = {name: each for name, each in data.items() if _are_arrays(each)}
         self._streams = "inputs" not in arrays
@@ -70,7 +71,9 @@ class FitIdentity:
         """Collective. A checkpoint from before identities has nothing to compare."""
         if not (earlier := info.get("identity")):
             return []
-        return self._world.on_chief(lambda: self._compare(earlier, info["world_size"], is_first_fit))
+        return self._job.script_world.on_chief(
+            lambda: self._compare(earlier, info["world_size"], is_first_fit)
+        )
 
     def _compare(self, earlier: dict[str, Any], ranks: int, is_first_fit: bool) -> list[str]:
         now, resized = self.stored, ranks != self._world.size
@@ -89,7 +92,7 @@ class FitIdentity:
         if edited and earlier["seed"] != now["seed"]:  # An unchanged script may take its seed from the clock.
             found.append(f"the seed was {earlier['seed']}, and is now {now['seed']}")
         # Ranks that shared their batches have shown that the labels are the same in every process.
-        verified = self._shared and ranks > 1
+        verified = self._shared and ranks > 1 and not self._job.script
         for name in earlier["data"].keys() & now["data"].keys() if self._shared or not resized else ():
             is_labels = "labels" in name or (name == "inputs" and "labels" not in now["data"])
             if self._streams and name in ("inputs", "labels"):

@@ -39,12 +39,11 @@ class FitProgress:
         self.logs: Any = {}
         self.history: list[tuple[int, dict[str, Any]]] = []
         self.batch_size: int | None = None
-        #: The checkpoint's arrays, until the variables exist for all of them.
-        self._arrays: dict[str, np.ndarray] = {}
+        self._stored: fit_state.Restored | None = None
 
     @property
     def is_restoring(self) -> bool:
-        return bool(self._arrays)
+        return self._stored is not None
 
     def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
         model = self._model
@@ -52,7 +51,7 @@ class FitProgress:
         callbacks, arrays = self.callbacks.capture()
         state.replicated.update(arrays)
         history = json.dumps(self.history).encode()
-        if len(set(jobs.current().world.allgather(zlib.crc32(history)))) > 1:
+        if len(set(jobs.current().script_world.allgather(zlib.crc32(history)))) > 1:
             state.private[_OWN_HISTORY] = np.frombuffer(history, np.uint8)
         fit = {"step": step, "epoch": self.epoch, "stopped": self.stopped, "history": list(self.history)}
         fit |= {"logs": as_json(self.logs if mid_epoch else None), "callbacks": callbacks}
@@ -70,11 +69,14 @@ class FitProgress:
         self.callbacks.keep_logs(info["fit"]["callbacks"], held, finished=finished, cut=jobs.rank() == 0)
 
     def restore(
-        self, run: Run, arrays: dict[str, np.ndarray], state: ModelState | None, *, keeps_rates: bool
+        self, run: Run, layout: dict[str, Any], state: ModelState | None, *, keeps_rates: bool
     ) -> None:
         """Restore the callbacks, the history and the variables that exist so far."""
         assert run.found is not None
-        model, info, own = self._model, run.found.info, arrays.pop(_OWN_HISTORY, None)
+        job, checkpoints = jobs.current(), getattr(run.checkpoints, "on_each_rank", run.checkpoints)
+        self._stored = stored = job.everywhere(fit_state.Restored, checkpoints, run.found, layout, keeps=True)
+        model, info, arrays = self._model, run.found.info, stored.arrays
+        own = arrays.pop(_OWN_HISTORY, None)
         self._run, self._info, self._state, fit = run, info, state, info["fit"]
         self.epoch, self.stopped, self.logs = fit["epoch"], self.is_still_stopped(fit), from_json(fit["logs"])
         self.history = fit["history"] if own is None else json.loads(own.tobytes())
@@ -84,29 +86,28 @@ class FitProgress:
             model.history.on_epoch_end(epoch, from_json(logs))
         if model.built and model.optimizer is not None and info["one_optimizer"]:
             build_optimizer(model)
-        self._arrays = {name: each for name, each in arrays.items() if not name.startswith("callbacks/")}
+        dropped = {name for name in arrays if name.startswith("callbacks/")}
         if keeps_rates:
             rates = {
                 id(optimizer_internals.given_rate(innermost(each))) for each in optimizers_of(model).values()
             }
-            named = fit_state.named_variables(model)
-            self._arrays = {k: v for k, v in self._arrays.items() if id(named.get(k)) not in rates}
-        if "superseded_by" in info:
-            self._arrays |= run.world.on_chief(lambda: _later_weights(run, info))
-        self._restored = fit_state.assign(model, self._arrays)
+            dropped |= {name for name, each in fit_state.named_variables(model).items() if id(each) in rates}
+        later = run.world.on_chief(lambda: _later_weights(run, info)) if "superseded_by" in info else {}
+        job.everywhere(stored.change, dropped, later)
+        self._restored = fit_state.assign(model, stored)
 
     def complete_restore(self, first: FirstStep | None, *, trains: bool = True) -> None:
         """Metrics, residuals and a subclass's weights exist only once the step has seen a batch.
 
         What callbacks have changed since `restore`, such as the rate, is kept.
         """
-        if not self._arrays:
+        if not (stored := self._stored):
             return
-        model, arrays, self._arrays = self._model, self._arrays, {}
+        model, arrays, self._stored = self._model, stored.arrays, None
         wanted = arrays.keys() if trains else self._info["structure"].keys() & arrays.keys()
         lacking = wanted - fit_state.named_variables(model).keys()
         kept = {name: each for name, each in self._restored.items() if not name.startswith(fit_state.METRICS)}
-        values = {name: np.asarray(each) for name, each in kept.items()}
+        jobs.current().everywhere(stored.keep_values_of, kept)
         with jobs.current().world.long_phase("restoring"):
             # An eager step creates its variables only as it runs. Its update is overwritten below.
             if first and lacking:
@@ -116,7 +117,7 @@ class FitProgress:
         if differences := fit_state.differences(then, now, only_weights=not trains):
             raise self._run.refusal(differences)
         model.reset_metrics()
-        fit_state.assign(model, arrays | values)
+        fit_state.assign(model, stored)
         if self._state:  # Earlier formats hold other seeds for each rank.
             self._state.unchecked = True
 

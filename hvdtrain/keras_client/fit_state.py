@@ -1,15 +1,16 @@
 """All that a `fit` carries from one step to the next, as named arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtrain import job as jobs
-from hvdtrain.checkpoint import State
+from hvdtrain.checkpoint import Checkpoint, Checkpoints, State
 from hvdtrain.keras_client.replicas import bare_variables, seeds_of
-from hvdtrain.parallel.replica import Arrays, frozen_weights, refresh_copies
+from hvdtrain.parallel.replica import Arrays, Replica, Variables, frozen_weights, refresh_copies
 from hvdtrain.patches import compat
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.patches.optimizer_internals import updated_variables
@@ -79,20 +80,41 @@ def residual_names(model: keras.Model) -> dict[str, Any]:
 
 def capture(model: keras.Model, *, with_metrics: bool, own_seeds: bool = True) -> State:
     """A script does not say which state is each rank's own, so the ranks compare theirs. Collective."""
-    replica = jobs.current().replica
+    job, frozen = jobs.current(), frozen_weights(model)
     named = {k: v for k, v in named_variables(model).items() if with_metrics or not k.startswith(METRICS)}
-    differs = zip(named, replica.differing_ranks(named.values()), strict=True)
-    own = {name for name, ranks in differs if ranks or (own_seeds and name.startswith("seeds"))}
-    without_mean = {name for name in own if not tf.as_dtype(named[name].dtype).is_floating}
-    state, frozen = replica.state(named, residual_names(model), own, without_mean), frozen_weights(model)
-    state.frozen = {name for name, each in named.items() if id(each) in frozen and name not in own}
+    state = job.everywhere(_capture, job.replica, named, residual_names(model), own_seeds, keeps=True)
+    state.frozen = {name for name, each in named.items() if id(each) in frozen and name in state.replicated}
     return state
 
 
-def assign(model: keras.Model, arrays: Arrays) -> dict[str, Any]:
-    """Restore the variables and residuals that exist so far, and return those variables."""
-    named = named_variables(model).items()
+def _capture(replica: Replica, named: Variables, residuals: Variables, own_seeds: bool) -> State:
+    differs = zip(named, replica.differing_ranks(named.values()), strict=True)
+    own = {name for name, ranks in differs if ranks or (own_seeds and name.startswith("seeds"))}
+    without_mean = {name for name in own if not tf.as_dtype(named[name].dtype).is_floating}
+    return replica.state(named, residuals, own, without_mean)
+
+
+class Restored:
+    """A checkpoint's arrays as one rank has them, until the variables exist for all of them."""
+
+    def __init__(self, checkpoints: Checkpoints, found: Checkpoint, layout: dict[str, Any]) -> None:
+        """Collective."""
+        self.arrays = checkpoints.restore(found, layout)
+
+    def change(self, dropped: Collection[str], added: Arrays) -> None:
+        self.arrays = {name: each for name, each in self.arrays.items() if name not in dropped} | dict(added)
+
+    def keep_values_of(self, variables: Variables) -> None:
+        self.arrays |= {name: np.asarray(each) for name, each in variables.items()}
+
+    def load(self, replica: Replica, variables: Variables, residuals: Variables) -> None:
+        replica.load_state(self.arrays, variables, residuals)
+
+
+def assign(model: keras.Model, restored: Restored) -> dict[str, Any]:
+    """Restore the variables and residuals that exist so far, and return those variables. Collective."""
+    job, arrays, named = jobs.current(), restored.arrays, named_variables(model).items()
     saved = {k: v for k, v in named if k in arrays and arrays[k].shape == tuple(v.shape)}
-    jobs.current().replica.load_state(arrays, saved, residual_names(model))
+    job.everywhere(restored.load, job.replica, saved, residual_names(model))
     refresh_copies(model)
     return saved

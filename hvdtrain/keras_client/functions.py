@@ -24,6 +24,8 @@ def _make_function(kind: str, original: Callable, model: keras.Model, force: boo
     if not jobs.is_initialized():
         return original(model, force)
     name, state = f"{kind}_function", state_of(model)
+    if jobs.current().script and not state:
+        return original(model, force)
     if kind == "train":
         if state:
             state.wrap_optimizers(model)
@@ -60,7 +62,8 @@ def _call(
     The data are batches that a `Pass` has prepared, or else that of `train_on_batch` and its like.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    if state.runs_alone or state.is_stepping or not (is_main and tf.executing_eagerly()):
+    is_ours = is_main and tf.executing_eagerly() and (not state.job.script or state_of(model))
+    if state.runs_alone or state.is_stepping or not is_ours:
         return plain(data)
     items = data if kind == "predict" else take(data, model.steps_per_execution)
     if isinstance(items[0], Prepared):
@@ -75,6 +78,6 @@ def _all_ranks_predict(state: ModelState, batches: list[Any]) -> bool:
     """A rank may call `predict_on_batch` alone, or with rows of its own."""
     if state.options.sharded or is_any_stepping():
         return False
-    marks = fingerprint(as_tensors(batches))
+    marks = () if state.job.workers else fingerprint(as_tensors(batches))
     synced = state.job.synchronizer.sync("predict_on_batch", value=marks, priority=SyncPriority.EXPECTED)
     return synced.full and synced.same

@@ -13,7 +13,7 @@ from hvdtrain.keras_client import inference, running_fit
 from hvdtrain.keras_client.callbacks import own_callbacks
 from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
 from hvdtrain.keras_client.fit import fit
-from hvdtrain.keras_client.once import script_line
+from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import ModelState, average, is_any_stepping, state_of
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import fit_internals, patching
@@ -25,7 +25,7 @@ def _hook(hook: Callable) -> Callable:
     """The hook gets a function that calls Keras's method, the model, its state and the arguments by name."""
 
     def dispatch(original: Callable, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if not jobs.is_initialized():
+        if not jobs.is_initialized() or (jobs.current().script and not state_of(model)):
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
         return hook(lambda: original(*call.args, **call.kwargs), model, state_of(model), call.arguments)

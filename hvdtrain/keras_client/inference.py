@@ -16,7 +16,7 @@ from hvdtrain.keras_client.passes import Pass, is_read_by
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.patches import fit_internals
 from hvdtrain.sharing import OwnRows
-from hvdtrain.sharing.batches import joined
+from hvdtrain.sharing.step import join_rows
 
 #: So many tensors of predictions travel together.
 _JOINED = 64
@@ -71,7 +71,7 @@ def predict(
     leaves = tf.nest.flatten(outputs)
     kept = [index for index, each in enumerate(leaves) if isinstance(each, OwnRows)]
     for chunk in (kept[start : start + _JOINED] for start in range(0, len(kept), _JOINED)):
-        for index, whole in zip(chunk, joined(state.job.world, [leaves[i].rows for i in chunk]), strict=True):
+        for index, whole in zip(chunk, join_rows(state.job, [leaves[i] for i in chunk]), strict=True):
             leaves[index] = whole
     outputs = tf.nest.pack_sequence_as(outputs, leaves)
     callbacks.on_predict_end()

@@ -1,145 +1,83 @@
-"""A change to a file that every rank makes happens once on each file system, before a rank there goes on."""
+"""Under `distribute`, a save that every rank makes happens once on each file system."""
 
 import contextlib
-import inspect
 import os
 import pickle
-import sysconfig
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
-
-import keras
-import tensorflow as tf
+from typing import TypeVar
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request, SyncPriority
+from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import is_any_stepping
+from hvdtrain.patches.patching import replaced
 
 T = TypeVar("T")
-#: Where the code that is not the script's lies.
-LIBRARIES = (
-    *(str(Path(each).parent) + os.sep for each in (keras.__file__, tf.__file__, Path(__file__).parent)),
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
-    "<frozen",
-)
 
 
-class FileSystems:
-    """Which ranks see the same files. `once` keeps one for the job."""
-
-    def __init__(self) -> None:
-        #: By a device of this rank's, a label for each rank. Equal labels share that file system.
-        self.labels: dict[int, list[int]] = {}
-        #: By a path that this rank gave, the one that it stands for, as when both are named by the clock.
-        self.aliases: dict[str, str] = {}
-        #: What `tempfile` has made, which is this rank's own.
-        self.private: set[str] = set()
-        self.is_acting = False
-
-    def resolve(self, path: Any) -> Any:
-        """Rank 0's name for this rank's path."""
-        if not (self.aliases and isinstance(path, str | os.PathLike)):
-            return path
-        own = Path(os.path.abspath(path))
-        known = next((each for each in (own, *own.parents) if str(each) in self.aliases), None)
-        return path if known is None else str(Path(self.aliases[str(known)], own.relative_to(known)))
+@dataclass
+class _FileSystems:
+    #: By a device of this rank's, a label for each rank. Equal labels share that file system.
+    labels: dict[int, list[int]] = field(default_factory=dict)
+    is_saving: bool = False
 
 
-file_systems = jobs.per_job(FileSystems)
-
-
-def is_private(path: Any) -> bool:
-    """Whether each rank has this path to itself, or shares it by rules of its own, as a cache does."""
-    own = Path(os.path.abspath(os.fsdecode(path)))
-    if own.parts[1:2] in (("dev",), ("proc",), ("sys",)) and not own.is_relative_to("/dev/shm"):
-        return True
-    is_cache = any(own.is_relative_to(Path.home() / name) for name in (".cache", ".config", ".local"))
-    is_temporary = not file_systems().private.isdisjoint(map(str, (own, *own.parents)))
-    return is_cache or is_temporary or "__pycache__" in own.parts
+_file_systems = jobs.per_job(_FileSystems)
 
 
 def applies() -> bool:
-    """Only the script's main thread takes part, and only outside a change that is under way."""
+    """Only the script's main thread takes part, and only outside a save that is under way."""
     if not jobs.is_distributed() or threading.current_thread() is not threading.main_thread():
         return False
     job = jobs.current()
-    return job.pid == os.getpid() and not (file_systems().is_acting or job.world.is_alone)
+    is_busy = _file_systems().is_saving or job.world.is_alone
+    return job.has_distributed and not job.script and job.pid == os.getpid() and not is_busy
 
 
-@contextlib.contextmanager
-def acting_alone() -> Iterator[None]:
-    systems = file_systems()
-    earlier, systems.is_acting = systems.is_acting, True
-    try:
-        yield
-    finally:
-        systems.is_acting = earlier
+def once(path: str, save: Callable[[], T], otherwise: T) -> T:
+    """The first rank on a file system saves, and the others wait. They get its error, or return `otherwise`.
 
-
-def script_line() -> str:
-    frame: Any = inspect.currentframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-def once(
-    what: str,
-    path: Any,
-    change: Callable[[], T],
-    otherwise: Callable[[Any], T] = lambda result: result,
-    *,
-    shares_result: bool = True,
-) -> T:
-    """The first rank on a file system makes the `change`. The others get its error, or call `otherwise`.
-
-    A rank that comes here alone makes the change alone, so a script's ranks may part ways.
+    A rank that comes here alone saves alone, so a script's ranks may part ways.
     """
-    job, path = jobs.current(), os.fsdecode(file_systems().resolve(path))
-    with acting_alone():
-        group = _sync(what, path)
-        if group[0] != job.world.rank:
-            result, error = job.world.receive(group[0]) if len(group) > 1 else (None, None)
-            if error:
+    world = jobs.current().world
+    with replaced(_file_systems(), "is_saving", True):
+        group = _sync(path)
+        if group[0] != world.rank:
+            if error := world.receive(group[0]):
                 raise error
             with contextlib.suppress(OSError):  # NFS looks at a folder afresh when it is opened.
                 os.close(os.open(_folder_of(path), os.O_RDONLY))
-            return otherwise(result)
-        outcome: tuple[Any, Exception | None] = None, RuntimeError(f"rank {group[0]} did not finish {what}")
+            return otherwise
+        outcome: Exception | None = RuntimeError(f"rank {group[0]} did not finish saving")
         try:
-            with job.world.long_phase(what):
-                result = change()
-            outcome = result if shares_result else None, None
+            with world.long_phase("saving"):
+                result, outcome = save(), None
             return result
         except Exception as error:
-            outcome = None, error if _travels(error) else RuntimeError(f"{type(error).__name__}: {error}")
+            outcome = error if _travels(error) else RuntimeError(f"{type(error).__name__}: {error}")
             raise
         finally:
             for rank in group[1:]:
-                job.world.send(outcome, rank)
+                world.send(outcome, rank)
 
 
-def _sync(what: str, path: str) -> list[int]:
-    """Return the ranks that are making this change on this rank's file system."""
-    job, systems = jobs.current(), file_systems()
+def _sync(path: str) -> list[int]:
+    """Return the ranks that are saving to this path on this rank's file system."""
+    job, systems = jobs.current(), _file_systems()
     world, device = job.world, _folder_of(path).stat().st_dev
-    if is_any_stepping():
-        # The others may be waiting for this rank's gradients, and never come. So nobody waits.
-        labels = systems.labels.get(device) or [world.hosts.index(host) for host in world.hosts]
-        return [labels.index(labels[world.rank]) if job.script else world.rank]
-    # Under `distribute` the script knows its ranks, and may mean each to have a file of its own.
-    place = f"{what}{'' if job.script else f' {path}'}, at {script_line()}"
+    if is_any_stepping():  # The others may be waiting for this rank's gradients, and never come.
+        return [world.rank]
     request = Request.NONE if device in systems.labels else Request.CHECK
-    synced = job.synchronizer.sync(place, value=path, request=request, priority=SyncPriority.OPTIONAL)
+    place = f"saving {path}, at {script_line()}"
+    synced = job.synchronizer.sync(place, request=request, priority=SyncPriority.OPTIONAL)
     if synced.full and Request.CHECK in synced.requests:
         systems.labels[device] = _probe(_folder_of(path))
     labels = systems.labels.get(device) or [world.hosts.index(host) for host in world.hosts]
     present = list(range(world.size)) if synced.full else synced.present
-    if synced.full and not synced.same and (chiefs := world.broadcast(path)) != path:
-        systems.aliases[os.path.abspath(path)] = os.path.abspath(chiefs)
     return [rank for rank in present if labels[rank] == labels[world.rank]]
 
 

@@ -5,7 +5,8 @@ and draw the random numbers that they draw on one machine. The step then cuts it
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -16,7 +17,51 @@ from hvdtrain.sharing.batches import edges_of
 from hvdtrain.sharing.row_by_row import goes_row_by_row
 
 _DECODERS = {"ReadFile", "DecodeImage", "DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeWav"}
-_VARIABLE_OPS = {"ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp"}
+VARIABLE_OPS = {"ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp"}
+
+
+class Plan(NamedTuple):
+    """A pipeline, cut where its decoding begins."""
+
+    source: Dataset
+    #: The nodes that decode an element, and draw no random numbers.
+    decoding: list[Dataset]
+    #: All the nodes after those, with the one that makes batches of this `size`.
+    later: list[Dataset]
+    size: int
+
+
+def plan_for(given: Dataset) -> Plan | str:
+    """Return the plan, or the node that rules one out. That is empty if the pipeline decodes nothing."""
+    if not any(map(_decodes, pipelines.nodes(given))):
+        return ""
+    after, batch = _chain(given, lambda node: kind(node) in (*MAPS, *RELAYS))
+    if kind(batch) not in BATCHES:
+        return _named(batch)
+    before, source = _chain(input_of(batch), lambda node: kind(node) in (*MAPS, *RELAYS))
+    pure = next((i for i, node in enumerate(before) if not _is_pure(node)), len(before))
+    if not any(map(_decodes, before[:pure])):
+        return _named(before[pure] if any(map(_decodes, before)) else source)
+    if not all(_is_plain(each) for each in tf.nest.flatten(source.element_spec)):
+        return f"{_named(source)}, whose elements vary in shape"
+    if not all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(given.element_spec)):
+        return "its ragged or sparse tensors"
+    if mixing := next((n for n in after if kind(n) in MAPS and not _goes_row_by_row(n)), None):
+        return f"{_named(mixing)} after the batch, which may mix rows"
+    return Plan(source, before[:pure], [*before[pure:], batch, *after], pipelines.batch_size(batch))
+
+
+def through(maps: list[Dataset], element: Any) -> Any:
+    for node in maps:
+        element = pipelines.function_of(node)(element)
+    return element
+
+
+def decoded_and_filled(own: Dataset, decode: Callable[[Any], Any], parallel_calls: int | None) -> Dataset:
+    """`own` has this rank's elements, each after the number of places in the batch that it is to fill."""
+    plain = tf.autograph.experimental.do_not_convert
+    decoded = own.map(plain(lambda times, element: (times, decode(element))), parallel_calls)
+    return decoded.flat_map(plain(lambda times, element: Dataset.from_tensors(element).repeat(times)))
 
 
 class ShardedDecoder:
@@ -24,29 +69,16 @@ class ShardedDecoder:
 
     def __init__(self, given: Dataset) -> None:
         self.dataset, self.fallback_reason, self.is_narrow = given, "", False
-        #: The training steps so far, their seconds, and those of them that were spent waiting for the input.
-        self.steps, self.seconds, self.waited = 0, 0.0, 0.0
         self._narrow: tf.Variable | None = None
-        if not any(map(_decodes, pipelines.nodes(given))):
+        if isinstance(plan := plan_for(given), str):
+            self.fallback_reason = plan
             return
-        after, batch = _chain(given, lambda node: kind(node) in (*MAPS, *RELAYS))
-        if kind(batch) not in BATCHES:
-            self.fallback_reason = _named(batch)
-            return
-        before, source = _chain(input_of(batch), lambda node: kind(node) in (*MAPS, *RELAYS))
-        pure = next((i for i, node in enumerate(before) if not _is_pure(node)), len(before))
-        if not any(map(_decodes, before[:pure])):
-            self.fallback_reason = _named(before[pure] if any(map(_decodes, before)) else source)
-        elif not all(_is_plain(each) for each in tf.nest.flatten(source.element_spec)):
-            self.fallback_reason = f"{_named(source)}, whose elements vary in shape"
-        elif not all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(given.element_spec)):
-            self.fallback_reason = "its ragged or sparse tensors"
-        elif mixing := next((n for n in after if kind(n) in MAPS and not _goes_row_by_row(n)), None):
-            self.fallback_reason = f"{_named(mixing)} after the batch, which may mix rows"
-        else:
-            self.dataset = self._decode_own_rows(source, before[:pure], pipelines.batch_size(batch))
-            for node in (*before[pure:], batch, *after):
-                self.dataset = pipelines.moved(node, self.dataset)
+        self.dataset = self._decode_own_rows(plan.source, plan.decoding, plan.size)
+        for node in plan.later:
+            self.dataset = pipelines.moved(node, self.dataset)
+
+    def explain_the_wait(self) -> str:
+        return self.fallback_reason and f"which every rank decodes in full because of {self.fallback_reason}"
 
     def decode_own_rows(self) -> None:
         if self._narrow is not None and not self.is_narrow:
@@ -69,17 +101,9 @@ class ShardedDecoder:
             own = tf.nest.map_structure(lambda part: part[start : start + length], batch)
             return Dataset.from_tensor_slices((tf.cast(times, tf.int64), own))
 
-        def decode(times: tf.Tensor, element: Any) -> Any:
-            for node in maps:
-                element = pipelines.function_of(node)(element)
-            return times, element
-
-        def fill(times: tf.Tensor, element: Any) -> Dataset:
-            return Dataset.from_tensors(element).repeat(times)
-
-        own_rows, decode, fill = map(tf.autograph.experimental.do_not_convert, (own_rows, decode, fill))
+        own = source.batch(size).enumerate().flat_map(tf.autograph.experimental.do_not_convert(own_rows))
         calls = next(filter(None, map(pipelines.parallel_calls, maps)), None)
-        filled = source.batch(size).enumerate().flat_map(own_rows).map(decode, calls).flat_map(fill)
+        filled = decoded_and_filled(own, partial(through, maps), calls)
         if (count := int(decoding[-1].cardinality())) != tf.data.UNKNOWN_CARDINALITY:
             filled = filled.apply(tf.data.experimental.assert_cardinality(count))
         return filled.with_options(decoding[-1].options())
@@ -129,4 +153,4 @@ def _goes_row_by_row(node: Dataset) -> bool:
     """Keras's random layers keep their seeds in variables, which move on alike on all ranks."""
     (graph,) = pipelines.graphs(node)
     inputs = len(tf.nest.flatten(input_of(node).element_spec, expand_composites=True))
-    return not compat.stateful_ops(graph) - _VARIABLE_OPS and goes_row_by_row(graph, inputs)
+    return not compat.stateful_ops(graph) - VARIABLE_OPS and goes_row_by_row(graph, inputs)

@@ -4,10 +4,10 @@ For each call of the step, the pass reads the batches, has the ranks agree on th
 rows.
 """
 
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -18,6 +18,7 @@ from hvdtrain.keras_client import uploads
 from hvdtrain.keras_client.agreement import READ_MORE_OFTEN, Agreement, mismatch
 from hvdtrain.keras_client.batches import (
     Borrowed,
+    Held,
     Turns,
     as_tensors,
     fingerprint,
@@ -29,14 +30,11 @@ from hvdtrain.keras_client.epochs import Call, Source, take
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import Prepared, StepFunction, functions_of, overrides, step_function
 from hvdtrain.sharing import Results, Shard
-from hvdtrain.sharing.batches import rows_in
-
-log = logging.getLogger(__name__)
+from hvdtrain.sharing.batches import Cutter, Supply, rows_in
+from hvdtrain.sharing.delivery import is_worth_sending_ahead
 
 #: Under `partial` and `local` the ranks may be at different steps, so only one step in so many has a sync.
 _STEPS_PER_SYNC = 10
-#: The input bounds a step if the wait for it takes this share of so many steps' time, and so many seconds.
-_INPUT_SHARE, _INPUT_STEPS, _INPUT_SECONDS = 0.3, 20, 2.0
 
 
 class Stepped(NamedTuple):
@@ -61,11 +59,12 @@ class Pass:
         """`is_read` says whether anything looks at each batch's result."""
         self._job = job = state.job
         self._model, self._state, self._kind, self._source = model, state, kind, source
-        self._agreement = Agreement(job, kind, source, follows_chief=state.options.follows_chief)
+        self._agreement = Agreement(job, kind, source)
         self._is_async, self._is_sharded = state.options.is_async(kind), state.options.is_sharded(kind)
         #: The second says whether the ranks' data are known to be equal.
         self._is_read, self._is_predictable = is_read, False
         self._next_batch = uploads.NextBatch()
+        self._is_worth_reading_ahead: bool | None = None
         self._calls = 0
 
     def __enter__(self) -> Self:
@@ -77,6 +76,10 @@ class Pass:
             bool(synced.requests),
             synced.same and source.contents is not None,
         )
+        if source.watch:
+            source.watch.begin_pass()
+        if self._job.workers and source.rows_come_again:
+            self._job.workers.rows.open_stores(self._job.everywhere)
         return self
 
     def __exit__(self, kind: Any, *error: object) -> None:
@@ -87,7 +90,7 @@ class Pass:
 
     def step(self, call: Call, request: Request = Request.NONE, clock: float = 0.0) -> Stepped:
         """Raises StopIteration at the end of the data. `request` and rank 0's `clock` go to all the ranks."""
-        model, began = self._model, time.perf_counter()
+        model, began, sent = self._model, time.perf_counter(), self._bytes_sent()
         function, outer = step_function(model, self._state, self._kind)
         if function is None and (self._job.world.size > 1 or not self._state.options.run):
             is_list = self._kind == "predict"
@@ -97,12 +100,16 @@ class Pass:
         waited = time.perf_counter() - began
         if function is None:
             return Stepped(outer(iter(items)), sum(map(rows_in, items)), waited)
-        if call.reads_on and self._uploads_ahead(function, call):
-            self._next_batch.request(call.batches, function.cut)
+        if call.reads_on and self._reads_ahead(function, call, items[0]):
+            if workers := self._job.workers:
+                workers.errands  # noqa: B018  Only the main thread can start them.
+                workers.announced.clear()
+            self._next_batch.request(call.batches, partial(self._cut_ahead, function))
         prepared = self.prepare(function, items, call, request, clock, uploaded)
         with nullcontext() if self._is_async else self._agreement.stepping():
             result = outer(prepared if self._kind == "predict" else iter(prepared))
-        self._watch_input(waited, time.perf_counter() - began)
+        if self._source.watch and self._kind == "train" and self._calls > 1:
+            self._source.watch.count(time.perf_counter() - began, waited, self._bytes_sent() - sent)
         return Stepped(result, sum(each.rows for each in prepared), waited, *self._agreement.take_results())
 
     def prepare(
@@ -116,7 +123,10 @@ class Pass:
     ) -> list[Prepared]:
         """Agree on the batches of one call, and make sure that the step has a program for each."""
         began, self._calls = time.perf_counter(), self._calls + 1
-        if isinstance(items[0], Turns):
+        if self._job.workers:
+            self._agreement.sync(None, request, clock)
+            shards, is_synced = [uploaded] if uploaded else [self._supplied(function, x) for x in items], True
+        elif isinstance(items[0], Turns):
             shards, is_synced = self._shard_turns(function, items[0], request, clock)
         elif self._is_sharded:
             shards, is_synced = [self._shard_own(function, each, request, clock) for each in items], True
@@ -143,6 +153,29 @@ class Pass:
         if self._kind == "predict":
             return Results.OWN_ROWS if self._model.steps_per_execution == 1 else Results.WHOLE
         return Results.ESTIMATES if has_more or function.logs_only_metrics else Results.WHOLE
+
+    def _supplied(self, function: StepFunction, item: Any) -> Shard:
+        """Under `hvdtrain run`: rank 0's shard of what it has read, with how the workers get theirs."""
+        supply = Supply(self._source.rows_come_again)
+        if isinstance(item, Held):
+            shard = Cutter(self._job.world, None)(item.batch)
+            return shard._replace(whole=None, supply=Supply(held=item.take))
+        if not isinstance(item, Turns):
+            return function.cut(as_tensors(item))._replace(supply=supply)
+        shard = self._joined(function, batches := list(map(as_tensors, item.batches)), are_equal=True)
+        return shard._replace(supply=supply._replace(batches=batches) if shard.whole is None else supply)
+
+    def _cut_ahead(self, function: StepFunction, item: Any) -> Shard:
+        """Another thread calls this during the step before."""
+        shard = function.send_ahead(self._supplied(function, item))
+        return shard if self._job.devices.gpu is None else uploads.upload(shard)
+
+    def _joined(self, function: StepFunction, batches: list[Any], *, are_equal: bool) -> Shard:
+        """Make one batch of one for each rank. `are_equal` says that all ranks have read the same ones."""
+        world, described = self._job.world, [(rows_in(each), row_shapes(each)) for each in batches]
+        described += [(0, None)] * (world.size - len(batches))
+        own = batches[min(world.rank, len(batches) - 1)]
+        return function.join(own, described, batches if are_equal else None)
 
     def _shard(
         self,
@@ -193,15 +226,7 @@ class Pass:
         self, function: StepFunction, turns: Turns, request: Request, clock: float
     ) -> tuple[list[Shard], bool]:
         """Every rank has read the batches of all."""
-        world, batches = self._job.world, list(map(as_tensors, turns.batches))
-
-        def join(batches: list[Any], *, are_equal: bool) -> Shard:
-            described = [(rows_in(each), row_shapes(each)) for each in batches]
-            described += [(0, None)] * (world.size - len(batches))
-            return function.join(
-                batches[min(world.rank, len(batches) - 1)], described, batches if are_equal else None
-            )
-
+        batches, join = list(map(as_tensors, turns.batches)), partial(self._joined, function)
         if self._is_predictable or (self._is_async and not self._agreement.augments):
             shard = join(batches, are_equal=True)
             if function.is_ready(shard, self._results(function, True)) and self._sync_beside(
@@ -218,25 +243,19 @@ class Pass:
         is_same = self._agreement.sync(own, request, clock)
         return function.join(batch, [own] * world.size if is_same else world.allgather(own))
 
-    def _uploads_ahead(self, function: StepFunction, call: Call) -> bool:
+    def _reads_ahead(self, function: StepFunction, call: Call, batch: Any) -> bool:
+        """Whether the next batch should be on its way to the GPU, or to the workers, during this step."""
         is_plain = not (self._is_sharded or function.is_eager) and self._model.steps_per_execution == 1
-        is_on_gpu = self._job.devices.gpu is not None
-        return is_on_gpu and is_plain and self._calls > 0 and isinstance(call.batches, tf.data.Iterator)
+        if not (is_plain and self._calls > 0 and isinstance(call.batches, tf.data.Iterator)):
+            return False
+        if self._is_worth_reading_ahead is None:
+            workers = self._job.workers
+            is_far = bool(workers and workers.rows.has_far_ranks and is_worth_sending_ahead(workers, batch))
+            self._is_worth_reading_ahead = is_far or self._job.devices.gpu is not None
+        return self._is_worth_reading_ahead
 
-    def _watch_input(self, waited: float, seconds: float) -> None:
-        decoder = self._source.decoder
-        if not (decoder and decoder.fallback_reason and self._kind == "train" and self._job.world.is_chief):
-            return
-        if self._calls > 1:
-            decoder.steps, decoder.waited = decoder.steps + 1, decoder.waited + waited
-            decoder.seconds += seconds
-        if decoder.steps > _INPUT_STEPS and decoder.waited > max(
-            _INPUT_SHARE * decoder.seconds, _INPUT_SECONDS
-        ):
-            reason, decoder.fallback_reason = decoder.fallback_reason, ""
-            log.warning(
-                "the steps wait for the input, which every rank decodes in full because of %s", reason
-            )
+    def _bytes_sent(self) -> int:
+        return self._job.workers.rows.bytes_sent if self._job.workers else 0
 
 
 def _shapes(batches: list[Any]) -> tuple:

@@ -47,10 +47,10 @@ def retrace_if_rewrapped(model: keras.Model) -> None:
 
 def check_weights(model: keras.Model, place: str) -> bool:
     """Raise if the replicas have drifted apart. Return False if some rank is elsewhere, as in `join`."""
-    weights = drift.shared(model.trainable_weights)
+    weights = jobs.current().on_all_ranks(drift.shared(model.trainable_weights))
     place += f", with {len(weights)} weights"
     if synced := jobs.current().synchronizer.sync(place, priority=SyncPriority.EXPECTED).full:
-        drift.compare(weights)
+        jobs.current().everywhere(drift.compare, weights)
     return synced
 
 

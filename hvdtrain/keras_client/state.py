@@ -1,5 +1,6 @@
 """What `distribute` knows of one model, and how it keeps the model's replicas equal."""
 
+import logging
 import os
 import threading
 import weakref
@@ -15,7 +16,7 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.cluster.world import agreed
-from hvdtrain.errors import InputError
+from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.job import Job, drift
@@ -42,6 +43,8 @@ from hvdtrain.updates.optimizer import (
     shared_state,
 )
 
+log = logging.getLogger(__name__)
+
 #: With so many rows on each rank, `partial`, `local` and `scale_up` take each rank's own batch statistics.
 _ENOUGH_ROWS = 16
 
@@ -52,8 +55,6 @@ class DistributeOptions:
     wire: WireFormat | None
     sharded: bool
     scale_up: bool
-    #: Whether rank 0's batches count wherever the ranks' differ.
-    follows_chief: bool
     balance: bool
     #: None unless the user has chosen.
     sync_batch_norm: bool | None
@@ -184,6 +185,8 @@ class ModelState:
         job, self.unchecked = self.job, False
         fresh = [each for each in optimizers_of(model).values() if each not in self._equalized]
         self.mark_optimizers_synced(model)
+        if job.workers:  # They are sent whatever the script has changed.
+            return False
         if not job.has_resumed(model):
             _copy_from_chief(drift.shared(model.weights))
             for optimizer in fresh:
@@ -212,15 +215,20 @@ def sync_epoch_end(model: keras.Model, state: ModelState | None, latest: Any) ->
     average(model.non_trainable_weights)
     if not state.options.async_strategy:
         return dict(fit_internals.final_logs(model, latest))
-    for strategy in jobs.current().replica.strategies_of(model.trainable_weights):
-        if not strategy.synchronous:
-            strategy.average()
+    job = state.job
+    job.everywhere(_average_the_strategies, job.replica, job.on_all_ranks(model.trainable_weights))
     average(model.trainable_weights)  # those that no strategy carries
-    average_variables(state.job, [each.value for each in model.metrics_variables])
+    average_variables(job, [each.value for each in model.metrics_variables])
     results = model.get_metrics_result()
-    everyone = state.job.world.allgather(fit_internals.plain_logs(latest))
+    everyone = job.script_world.allgather(fit_internals.plain_logs(latest))
     means = {name: np.mean([each[name] for each in everyone], axis=0) for name in everyone[0]}
     return fit_internals.plain_logs({name: results.get(name, mean) for name, mean in means.items()})
+
+
+def _average_the_strategies(replica: Replica, weights: list[Any]) -> None:
+    for strategy in replica.strategies_of(weights):
+        if not strategy.synchronous:
+            strategy.average()
 
 
 def is_any_stepping() -> bool:
@@ -231,7 +239,13 @@ def is_any_stepping() -> bool:
 
 def average(weights: list[Any]) -> None:
     """Set the weights that differ to their mean."""
-    replica = _sync_over(weights := drift.shared(weights))
+    job = jobs.current()
+    if (weights := job.on_all_ranks(drift.shared(weights))) or not job.workers:
+        job.everywhere(_average, weights)
+
+
+def _average(weights: list[Any]) -> None:
+    replica = _sync_over(weights)
     differing = replica.differing(weights)
     own = {str(i): each.numpy() for i, each in enumerate(differing) if tf.as_dtype(each.dtype).is_floating}
     if len(own) < len(differing):
@@ -257,6 +271,19 @@ def state_of(model: keras.Model) -> ModelState | None:
     if job.script:
         if threading.current_thread() is not threading.main_thread() or os.getpid() != job.pid:
             return None
+        if job.workers and job.workers.are_lost:
+            _go_on_alone(job)
+            return None
         if model not in model_states():
             model_states()[model] = ModelState(job, job.script.options)
     return model_states().get(model)
+
+
+def _go_on_alone(job: Job) -> None:
+    """The script has caught an error in a step, which has left the workers waiting in a collective."""
+    assert job.script
+    options = job.script.options
+    if options.run or options.scale_up:
+        raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
+    if job.is_first_warning("lost workers"):
+        log.warning("the other ranks cannot go on after the error in a step, so rank 0 works alone")

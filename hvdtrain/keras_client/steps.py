@@ -17,11 +17,14 @@ from hvdtrain.parallel.fused_batch_norm import batch_norm_for_sharing
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import compat, patching
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
-from hvdtrain.sharing.batches import Cutter, concatenate, joined, rows_in, rows_of, whole_shard
+from hvdtrain.sharing.batches import Cutter, Supply, concatenate, joined, rows_in, rows_of, whole_shard
+from hvdtrain.sharing.delivery import whole_batch
 from hvdtrain.sharing.markers import OWN_ROWS_SCOPE, WHOLE_BATCH_SCOPE
+from hvdtrain.sharing.step import Rehearsal
 from hvdtrain.trainer.settings import FEW_ROWS
 from hvdtrain.updates import marking
 from hvdtrain.updates.optimizer import exchanges_of
+from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +85,13 @@ class StepFunction:
         self._model, self._state, self._kind = model, state, kind
         self._step = keras_step(model, kind)
         self.is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
+        #: What runs on a whole batch, where the step is not shared.
+        self._unshared = self._step
+        if not self.is_eager:
+            self._unshared = tf.function(
+                self._step, reduce_retracing=True, jit_compile=bool(model.jit_compile)
+            )
+        self.is_shared = not self.is_eager
         #: Whether a test step returns just the metrics, so that its last batch need not give whole logs.
         self.logs_only_metrics = False
         #: Whether the step works on the ranks' own batches joined, and whether that has been tried.
@@ -91,9 +101,7 @@ class StepFunction:
 
     def run(self, batches: Sequence[Prepared]) -> Any:
         with patching.replaced(self._state, "is_stepping", True):
-            results = [
-                self._run_eagerly(each.shard) if self.is_eager else self._shared(*each) for each in batches
-            ]
+            results = list(map(self._run_one, batches))
         return concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
 
     def flush(self) -> None:
@@ -101,7 +109,10 @@ class StepFunction:
 
     def cut(self, batch: Any) -> Shard:
         """Any thread may call this."""
-        return whole_shard(self._job.world, batch) if self.is_eager else self._cutter(batch)
+        return self._cutter(batch) if self.is_shared else whole_shard(self._job.world, batch)
+
+    def send_ahead(self, shard: Shard) -> Shard:
+        return self._shared.send_ahead(shard) if self.is_shared and self._is_worth_sharing(shard) else shard
 
     def only_own_rows(self, shard: Shard, *, is_augmented: bool) -> Shard:
         """For a batch in which the other ranks' rows are not those that they have themselves. Collective."""
@@ -122,7 +133,7 @@ class StepFunction:
             if world.is_chief and self._job.is_first_warning("batches that stand alone"):
                 log.warning("the ranks' batches cannot be joined, so each steps on its own, and they average")
             return Shard(edges, (0,) * len(leaves), own, stands_alone=True)
-        if all(counts) and not self.is_eager and all(x is None or isinstance(x, tf.Tensor) for x in leaves):
+        if all(counts) and self.is_shared and all(x is None or isinstance(x, tf.Tensor) for x in leaves):
             return Shard(edges, tuple(int(x is not None and x.shape.rank > 0) for x in leaves), own)
         return self.cut(
             concatenate(everyone) if everyone else joined(world, own if counts[world.rank] else None)
@@ -139,14 +150,17 @@ class StepFunction:
         model, state = self._model, self._state
         if self._has_run and not state.unchecked and (shard.stands_alone or self._shared.has_traced(shard)):
             return shard
+        if self._job.workers and not self._is_worth_sharing(shard):
+            return shard
         with self._job.world.long_phase("the first step"), patching.replaced(state, "is_stepping", True):
             if state.unchecked and state.equalize(model):
                 self._renew()
             if not self._has_run:
                 shard = self._begin(shard)
             shard = self._trace(shard, spec)
-            if self._kind == "train" and state.undecided and not self.is_eager:
-                shard = self._choose_format(shard, spec)
+            if self._kind == "train" and state.undecided and self.is_shared:
+                with self._unless_workers_cannot():
+                    shard = self._choose_format(shard, spec)
         self._has_run = True
         return shard
 
@@ -161,8 +175,32 @@ class StepFunction:
         """
         if self.is_eager:
             self.run([batch])
-        else:
+            return
+        with self._unless_workers_cannot():
             self._shared.prepare(*batch)
+
+    def _run_one(self, batch: Prepared) -> Any:
+        if self.is_shared and self._is_worth_sharing(batch.shard):
+            with self._unless_workers_cannot():
+                return self._shared(*batch)
+        return self._run_unshared(batch.shard)
+
+    def _is_worth_sharing(self, shard: Shard) -> bool:
+        """Rank 0 needs no workers to predict a row or two, as a script that generates text does."""
+        return not (self._job.workers and self._kind == "predict") or any(shard.multiples)
+
+    @contextmanager
+    def _unless_workers_cannot(self) -> Iterator[None]:
+        """End the block if the workers cannot run the step. Rank 0 then runs it alone from here on."""
+        try:
+            yield
+        except CannotSend as error:
+            self.is_shared = False
+            self._shared.flush()
+            log.warning(
+                "rank 0 runs %s's %s step alone, with no gain in speed, because %s",
+                *(self._model.name, self._kind, error),
+            )
 
     def _renew(self) -> None:
         """Forget the traces, as something that they hold has changed."""
@@ -182,8 +220,9 @@ class StepFunction:
         """What follows from the first batch."""
         model, state, world = self._model, self._state, self._job.world
         if self.is_eager and world.is_chief and self._job.is_first_warning(f"eager {model.name}"):
+            who = "rank 0" if self._job.workers else "every rank"
             log.warning(
-                "%s runs eagerly, so every rank computes all of its steps, with no gain in speed", model.name
+                "%s runs eagerly, so %s computes all of its steps, with no gain in speed", model.name, who
             )
         if self._kind != "train" or self.is_eager:
             return shard
@@ -198,15 +237,15 @@ class StepFunction:
                 cure,
             )
         if state.options.balance and not state.slices:
-            whole = joined(world, shard.own) if shard.whole is None else shard.whole
+            whole = whole_batch(self._job, shard)
             state.slices = tuning.choose_slices(self._job, model, state.earlier, whole)
             self._cutter = Cutter(world, state.slices)
-            return self.cut(whole)
+            return self.cut(whole)._replace(supply=Supply(shard.supply.come_again))
         return shard
 
     def _trace(self, shard: Shard, spec: Any) -> Shard:
         model, state = self._model, self._state
-        if self.is_eager:
+        if not self.is_shared:
             return shard
         known = len(model.variables), len(exchanges_of(model))
         if state.options.is_sharded(self._kind) and any(shard.multiples) and not self._has_joined:
@@ -221,7 +260,8 @@ class StepFunction:
 
     def _try_joining(self, shard: Shard) -> Shard:
         """A step may be written for one size of batch, as a stateful RNN's is. Then each rank has its own."""
-        self._has_joined, alone = True, Shard(shard.edges, (0,) * len(shard.multiples), shard.own, None, True)
+        self._has_joined = True
+        alone = shard._replace(multiples=(0,) * len(shard.multiples), whole=None, stands_alone=True)
         # A trace that failed would leave the weights that it has created with no values.
         if not all(layer.built for layer in compat.layers_of(self._model)):
             self._shared.trace(alone)
@@ -232,10 +272,8 @@ class StepFunction:
         return shard if self._can_join else alone
 
     def _choose_format(self, shard: Shard, spec: Any) -> Shard:
-        def backprop() -> int:
-            self._shared(shard, Results.GRADIENTS, spec)
-            tf.test.experimental.sync_devices()  # The call returns once a GPU's kernels are queued.
-            return self._shared.prepare(shard, Results.GRADIENTS, spec)[1].summary.round_trips
+        def backprop() -> Rehearsal:
+            return self._shared.rehearsal(shard, Results.GRADIENTS, spec)
 
         tuning.choose_format(self._job, self._model, self._state, backprop, self._renew)
         return self._trace(shard, spec)
@@ -258,8 +296,11 @@ class StepFunction:
             stack.enter_context(avoiding_slow_kernels(single_rows=has_single_rows))
             yield
 
-    def _run_eagerly(self, shard: Shard) -> Any:
-        """The optimizers still exchange their gradients, which keeps the replicas equal."""
+    def _run_unshared(self, shard: Shard) -> Any:
+        """Where every rank runs it, the optimizers still exchange gradients, to keep the replicas equal."""
+        if self._job.workers:
+            batches = shard.supply.batches if shard.stands_alone else [whole_batch(self._job, shard)]
+            return list(map(self._unshared, batches))[-1]
         count, result = len(self._model.variables), self._step(shard.own)
         if len(self._model.variables) != count:  # The step has created weights, each rank its own.
             self._state.equalize(self._model)

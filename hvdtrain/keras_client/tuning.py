@@ -10,14 +10,18 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.errors import InputError
-from hvdtrain.exchange.formats import FP32
+from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.job import Job
 from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.parallel import balance
 from hvdtrain.patches import compat
-from hvdtrain.sharing.batches import rows_in
+from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
+from hvdtrain.sharing.batches import Supply, rows_in
+from hvdtrain.sharing.step import Rehearsal
 from hvdtrain.trainer import tuning
 from hvdtrain.trainer.settings import keyword
+from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +43,48 @@ def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, 
 
         return tf.nest.map_structure(first_rows, keras.utils.unpack_x_y_sample_weight(batch)[0])
 
-    return tuning.choose_slices(job.world, earlier, model, inputs, rows_in(batch))
+    if not job.workers:
+        return tuning.choose_slices(job.world, earlier, model, inputs, rows_in(batch))
+    step = SharedStep(job, balance.backprop_of(model), SharingOptions(waits=False))
+
+    def seconds_for(slices: list[int]) -> list[float]:
+        """The workers have no model, so they time a program of its backprop."""
+        own = [inputs(max(rows, 1)) for rows in slices]
+        leaves, edges = len(tf.nest.flatten(own[0])), tuple(range(len(own) + 1))
+        shard = Shard(edges, (0,) * leaves, own[0], stands_alone=True, supply=Supply(batches=own))
+        try:
+            return job.everywhere(balance.time_each_rank, job.world, step.rehearsal(shard, Results.WHOLE))
+        except CannotSend:
+            return [1.0] * len(slices)
+
+    return tuning.choose_slices(job.world, earlier, model, inputs, rows_in(batch), seconds_for=seconds_for)
 
 
 def choose_format(
-    job: Job, model: keras.Model, state: ModelState, backprop: Callable[[], int], retrace: Callable[[], None]
+    job: Job,
+    model: keras.Model,
+    state: ModelState,
+    backprop: Callable[[], Rehearsal],
+    retrace: Callable[[], None],
 ) -> None:
-    """`backprop` runs the step as far as its gradients, and returns how many round trips that took."""
+    """`backprop` gives a function that runs the step as far as its gradients."""
     changed = [*model.non_trainable_variables, *bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
-    if state.may_use_own_statistics and _has_batch_norm(model) and not _bears_statistics(job, backprop):
+    has_a_choice = state.may_use_own_statistics and _has_batch_norm(model)
+    if has_a_choice and not job.everywhere(_bears_statistics, job, backprop()):
         state.syncs_batch_norm = False
         retrace()
     size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
-    wire = tuning.choose_wire(job.replica.engine, backprop, size, [], keyword, low_bits=True)
+    wire = job.everywhere(_choose_wire, job, backprop(), size)
     for variable, value in zip(changed, before, strict=True):
         variable.assign(value)
     state.decide(wire)
     if wire != FP32:  # The optimizer may now run before the codes.
         retrace()
+
+
+def _choose_wire(job: Job, backprop: Rehearsal, size: int) -> WireFormat:
+    return tuning.choose_wire(job.replica.engine, backprop, size, [], keyword, low_bits=True)
 
 
 def _has_batch_norm(model: keras.Model) -> bool:

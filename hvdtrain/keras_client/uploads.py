@@ -1,10 +1,9 @@
-"""Sends a rank's own rows of a batch to its GPU, while the step before is still running."""
+"""Sends a batch's rows on their way, to the GPU or to the workers, while the step before is still running."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from hvdtrain.keras_client.batches import as_tensors
 from hvdtrain.parallel.tensorflow.transfers import to_device
 from hvdtrain.sharing import Shard
 
@@ -22,8 +21,8 @@ class NextBatch:
     def __init__(self) -> None:
         self._coming: tuple[Iterator[Any], Future[Shard]] | None = None
 
-    def request(self, batches: Iterator[Any], cut: Callable[[Any], Shard]) -> None:
-        self._coming = batches, _uploading.submit(lambda: upload(cut(as_tensors(next(batches)))))
+    def request(self, batches: Iterator[Any], prepare: Callable[[Any], Shard]) -> None:
+        self._coming = batches, _uploading.submit(lambda: prepare(next(batches)))
 
     def take(self, batches: Iterator[Any]) -> Shard | None:
         """Return None unless a batch of this iterator was requested. Its end raises StopIteration."""

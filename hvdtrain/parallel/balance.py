@@ -17,11 +17,34 @@ _NOISE = 1.1
 
 
 def measure_slices(
-    world: World, model: keras.Model, inputs: Callable[[int], Any], total: int, least: int = 1
+    world: World,
+    model: keras.Model,
+    inputs: Callable[[int], Any],
+    total: int,
+    least: int = 1,
+    seconds_for: Callable[[list[int]], list[float]] | None = None,
 ) -> list[int]:
-    """Return each rank's rows of a batch of `total`. `inputs` makes so many rows. Collective."""
+    """Return each rank's rows of a batch of `total`. `inputs` makes so many rows. Collective.
 
-    @tf.function(autograph=False)
+    Where the other ranks have no model, `seconds_for` gives each rank's time for a pass over its slice.
+    """
+    backprop = tf.function(backprop_of(model), autograph=False)
+
+    def time_own_slice(slices: list[int]) -> list[float]:
+        given = inputs(max(slices[world.rank], 1))
+        return time_each_rank(world, lambda: backprop(given).numpy())
+
+    slices = in_proportion([1.0] * world.size, total, least)
+    for _ in range(2):  # Part of a pass's time does not shrink with its rows.
+        seconds = np.array((seconds_for or time_own_slice)(slices))
+        if seconds.max() < _NOISE * seconds.min():
+            break
+        slices = in_proportion(np.maximum(slices, 1) / seconds, total, least)
+    return slices
+
+
+def backprop_of(model: keras.Model) -> Callable[[Any], tf.Tensor]:
+    @tf.autograph.experimental.do_not_convert
     def backprop(given: Any) -> tf.Tensor:
         # Not as in training, which would change statistics and seeds, and may wait for other ranks.
         with tf.GradientTape() as tape:
@@ -31,20 +54,18 @@ def measure_slices(
         gradients = tape.gradient(outputs, [weight.value for weight in model.trainable_weights])
         return tf.linalg.global_norm([tf.cast(each, tf.float32) for each in gradients if each is not None])
 
-    slices = in_proportion([1.0] * world.size, total, least)
-    for _ in range(2):  # Part of a pass's time does not shrink with its rows.
-        given = inputs(max(slices[world.rank], 1))
-        backprop(given).numpy()
-        world.barrier()
-        began, passes = time.perf_counter(), 0
-        while passes < 2 or time.perf_counter() - began < _MEASURING_SECONDS:
-            backprop(given).numpy()
-            passes += 1
-        seconds = np.array(world.allgather((time.perf_counter() - began) / passes))
-        if seconds.max() < _NOISE * seconds.min():
-            break
-        slices = in_proportion(np.maximum(slices, 1) / seconds, total, least)
-    return slices
+    return backprop
+
+
+def time_each_rank(world: World, work: Callable[[], object]) -> list[float]:
+    """Return the seconds that `work` takes on each rank, while all of them are at it. Collective."""
+    work()
+    world.barrier()
+    began, passes = time.perf_counter(), 0
+    while passes < 2 or time.perf_counter() - began < _MEASURING_SECONDS:
+        work()
+        passes += 1
+    return world.allgather((time.perf_counter() - began) / passes)
 
 
 def in_proportion(speeds: Sequence[float] | np.ndarray, total: int, least: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -13,11 +12,12 @@ from keras.src.backend.common import global_state
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.client import device_lib
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import device_lib, pywrap_tf_session
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
+from tensorflow.python.framework import config, op_def_registry
 from tensorflow.python.ops import (
     gen_array_ops,
     gen_linalg_ops,
@@ -50,12 +50,13 @@ SAVERS = (
     (legacy_h5_format, "save_model_to_hdf5"),
     (tf.train.Checkpoint, "_write"),
 )
-#: `get_file`, under each name by which a script or Keras's data sets and applications call it.
-DOWNLOADS = tuple(
-    (module, "get_file")
-    for name, module in list(sys.modules.items())
-    if name.startswith("keras.") and vars(module).get("get_file") is keras.utils.get_file
-)
+#: Every eager op runs through one of the first two, and every traced function through the third.
+EAGER_OP, SLOW_EAGER_OP = (pywrap_tfe, "TFE_Py_FastPathExecute"), (pywrap_tfe, "TFE_Py_Execute")
+FUNCTION_CALL = (concrete_function.ConcreteFunction, "_call_flat")
+#: `tf.load_op_library` ends in this, whatever name a package has imported it by.
+LOAD_OP_LIBRARY = (pywrap_tf_session, "TF_LoadLibrary")
+#: The attribute in which a Keras variable keeps its regularizer.
+REGULARIZER = "_regularizer"
 #: For `replaced`: the methods of `current_context()` that `tf.config` calls, under all of its spellings.
 CHOOSE_DEVICES, SET_MEMORY_GROWTH = "set_visible_devices", "set_memory_growth"
 LOGICAL_DEVICES = "get_logical_device_configuration"
@@ -178,6 +179,16 @@ def must_compile(call: tf.Operation) -> bool:
     return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
 
 
+def calls_a_function(op: tf.Operation) -> bool:
+    return _has_function_attributes(op.type)
+
+
+@functools.cache
+def _has_function_attributes(kind: str) -> bool:
+    definition = op_def_registry.get(kind)
+    return definition is None or any("func" in each.type for each in definition.attr)
+
+
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
     """The graph of a function that one of this graph's ops calls."""
     while (function := graph._get_function(name)) is None:
@@ -235,3 +246,24 @@ def current_context() -> Any:
 def runtime_config() -> Any:
     """The `ConfigProto` that holds what `tf.config` has been told."""
     return eager.context().config
+
+
+def set_variable_id(variable: tf.Variable, key: str) -> None:
+    """Keras's optimizers find a weight's state by this key, so a worker's copy needs rank 0's."""
+    variable._unique_id = key
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """The shape and type of the variable behind an eager handle. None for any other kind of resource."""
+    if (data := handle._handle_data) is None or not data.shape_and_type:
+        return None
+    return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
+
+
+def has_op(kind: str) -> bool:
+    return op_def_registry.get(kind) is not None
+
+
+def is_deterministic() -> bool:
+    """Whether `enable_op_determinism` has been called."""
+    return bool(config.is_op_determinism_enabled())

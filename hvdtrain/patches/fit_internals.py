@@ -1,5 +1,6 @@
 """The private parts of Keras's own `fit`, `evaluate` and `predict`."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer as keras_trainer
-from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.utils import python_utils
+
+from hvdtrain.patches.patching import replaced
 
 #: Among the keywords with which `fit` calls `evaluate`, to have it use the `validation_epochs`.
 CACHED_VALIDATION = "_use_cached_eval_dataset"
@@ -20,6 +23,65 @@ def epochs_of(model: keras.Model, **data: Any) -> Any:
     return keras_trainer.TFEpochIterator(
         distribute_strategy=model.distribute_strategy, steps_per_execution=model.steps_per_execution, **data
     )
+
+
+def epochs_fed_by(model: keras.Model, feed: Callable[[Any], Any], **data: Any) -> Any:
+    """As `epochs_of`, but `feed` is given Keras's adapter, and returns what each epoch iterates over."""
+    epochs = keras_trainer.TFEpochIterator.__new__(keras_trainer.TFEpochIterator)
+    super(keras_trainer.TFEpochIterator, epochs).__init__(
+        steps_per_execution=model.steps_per_execution, **data
+    )
+    epochs._distribute_strategy, epochs._distributed_dataset = (
+        model.distribute_strategy,
+        feed(epochs.data_adapter),
+    )
+    return epochs
+
+
+def batches_in(epochs: Any) -> int | None:
+    """How many the data have, if that is known. Unlike the adapter, this does not ask a PyDataset again."""
+    return epochs._num_batches
+
+
+def arrays_of(adapter: Any) -> Any:
+    """The inputs, labels and weights that an adapter slices. None for the adapters of other data."""
+    return adapter._inputs if isinstance(adapter, array_data_adapter.ArrayDataAdapter) else None
+
+
+def as_sliced(arrays: Any) -> Any:
+    """The arrays as tensors, in the types and the structure that their batches get."""
+    return keras.tree.lists_to_tuples(array_slicing.convert_to_sliceable(arrays, target_backend="tensorflow"))
+
+
+def dataset_with_arrays(adapter: Any, arrays: Any) -> tf.data.Dataset:
+    """The batches that the adapter would make of other arrays, which have as many rows."""
+    with replaced(adapter, "_inputs", arrays):
+        return adapter.get_tf_dataset()
+
+
+class _Indices:
+    """Stands for a PyDataset, and gives each batch's index in place of the batch."""
+
+    def __init__(self, dataset: keras.utils.PyDataset) -> None:
+        self._dataset = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+
+def build_batches_with(adapter: Any, build: Callable[[Iterator[int]], Iterator[Any]]) -> None:
+    """Have a PyDataset's adapter get its batches from `build`, which gets their indices in order."""
+
+    def batches(generator: Callable[[Any], Iterator[int]]) -> Iterator[Any]:
+        twin = copy.copy(adapter)
+        twin.py_dataset, twin._standardize_batch = _Indices(adapter.py_dataset), lambda index: index
+        return map(adapter._standardize_batch, build(generator(twin)))
+
+    for name in ("_finite_generator", "_infinite_generator"):
+        setattr(adapter, name, functools.partial(batches, getattr(type(adapter), name)))
 
 
 def validation_epochs(model: keras.Model) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -41,19 +41,39 @@ def batch_size(node: Dataset) -> int:
     return int(node._batch_size)
 
 
+def drops_remainder(node: Dataset) -> bool:
+    return bool(node._drop_remainder)
+
+
 def parallel_calls(node: Dataset) -> int | None:
     return int(node._num_parallel_calls) if kind(node).startswith("Parallel") else None
 
 
 def function_of(node: Dataset) -> Callable[[Any], Any]:
     """A map's function as it was traced. Another trace would see changed closures and draw new seeds."""
-    traced = node._map_func
 
     def call(element: Any) -> Any:
-        flat = traced.function(*structure.to_tensor_list(input_of(node).element_spec, element))
-        return structure.from_compatible_tensor_list(node.element_spec, tf.nest.flatten(flat))
+        flat = traced_function(node)(*flattened(input_of(node).element_spec, element))
+        return packed(node.element_spec, tf.nest.flatten(flat))
 
     return call
+
+
+def traced_function(node: Dataset) -> Any:
+    """A map's concrete function, which takes and returns an element's flat tensors."""
+    return node._map_func.function
+
+
+def flat_specs(spec: Any) -> list[tf.TensorSpec]:
+    return structure.get_flat_tensor_specs(spec)
+
+
+def flattened(spec: Any, element: Any) -> list[tf.Tensor]:
+    return structure.to_tensor_list(spec, element)
+
+
+def packed(spec: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    return structure.from_compatible_tensor_list(spec, list(tensors))
 
 
 def moved(node: Dataset, onto: Dataset) -> Dataset:
@@ -63,7 +83,7 @@ def moved(node: Dataset, onto: Dataset) -> Dataset:
         with patching.patched(wrapper, lambda *args, **kwargs: node._map_func):
             return onto.map(None, parallel_calls(node))
     if kind(node) in BATCHES:
-        return onto.batch(node._batch_size, bool(node._drop_remainder), parallel_calls(node))
+        return onto.batch(node._batch_size, drops_remainder(node), parallel_calls(node))
     if kind(node) == "Prefetch":
         return onto.prefetch(node._buffer_size)
     if kind(node) == "AssertCardinality":
@@ -77,8 +97,11 @@ def may_be_random(dataset: Dataset) -> bool:
 
 
 def runs_python(dataset: Dataset) -> bool:
-    found = (compat.ops_in(graph) for node in nodes(dataset) for graph in graphs(node))
-    return any("PyFunc" in name for names in found for name in names)
+    return any(calls_python(graph) for node in nodes(dataset) for graph in graphs(node))
+
+
+def calls_python(graph: tf.Graph) -> bool:
+    return any("PyFunc" in name for name in compat.ops_in(graph))
 
 
 def is_unordered(dataset: Dataset) -> bool:

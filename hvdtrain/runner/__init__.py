@@ -1,1 +1,1 @@
-"""`hvdtrain run` on one rank: a script that knows nothing of ranks, with its side effects happening once."""
+"""`hvdtrain run` on one rank: rank 0 runs the script as `python` would, and the others serve its steps."""

@@ -1,9 +1,7 @@
-"""What other libraries need under `hvdtrain run`: experiment trackers, and TensorFlow's own strategies."""
+"""What a script meets under `hvdtrain run`: TensorFlow's own strategies, and a word on own loops."""
 
 import functools
 import logging
-import os
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,11 +9,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-import wrapt
 
-from hvdtrain import job as jobs
-from hvdtrain.cluster import World
-from hvdtrain.keras_client.once import script_line
+from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import is_any_stepping
 from hvdtrain.patches import patching
 
@@ -31,46 +26,17 @@ def stand_in_for_strategies(undo: ExitStack) -> None:
         undo.enter_context(patching.replaced(module, name, stand_in))
 
 
-def log_once(undo: ExitStack, world: World) -> None:
-    """The other ranks' calls work as ever, and record nothing that lasts."""
-    if world.is_chief:
-        return
-    writers = [(tf.summary, "create_file_writer")]
-    undo.enter_context(patching.patched(writers, lambda *args, **kwargs: tf.summary.create_noop_writer()))
-
-    def silence_wandb(wandb: Any) -> None:
-        if jobs.current().script:
-            disabled = patching.patched(
-                [(wandb, "init")], lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"})
-            )
-            undo.enter_context(disabled)
-
-    def divert_mlflow(mlflow: Any) -> None:
-        if jobs.current().script:
-            folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="hvdtrain-mlflow-"))
-            os.environ |= {"MLFLOW_ALLOW_FILE_STORE": "true"}
-            for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # Those exist only in the real store.
-                os.environ.pop(name, None)
-            mlflow.set_tracking_uri(f"file://{folder}")
-            setters = [(mlflow, "set_tracking_uri"), (mlflow, "set_registry_uri")]
-            undo.enter_context(patching.patched(setters, lambda *args, **kwargs: None))
-
-    wrapt.register_post_import_hook(silence_wandb, "wandb")
-    wrapt.register_post_import_hook(divert_mlflow, "mlflow")
-
-
-def warn_of_own_loops(undo: ExitStack, world: World) -> None:
+def warn_of_own_loops(undo: ExitStack) -> None:
     @functools.cache
     def warn() -> None:
         log.warning(
-            "%s updates weights outside fit, so each of the %d ranks trains a whole copy, with no gain in "
-            "speed. Move the step into a model's train_step and call fit, or use hvd.DistributedGradientTape "
-            "(docs/api.md)",
-            *(script_line(), world.size),
+            "%s updates weights outside fit, so rank 0 does that alone, with no gain in speed. Move the step "
+            "into a model's train_step and call fit, or use hvd.DistributedGradientTape (docs/api.md)",
+            script_line(),
         )
 
     def apply(original: Callable, *args: Any, **kwargs: Any) -> Any:
-        if world.is_chief and not is_any_stepping() and threading.current_thread() is threading.main_thread():
+        if not is_any_stepping() and threading.current_thread() is threading.main_thread():
             warn()
         return original(*args, **kwargs)
 

@@ -1,75 +1,127 @@
-"""Runs the script as `python` would, with all of its models distributed and one seed on all ranks."""
+"""Runs the script on rank 0 as `python` would, with the other ranks as the workers of all its models."""
 
+import builtins
 import os
 import random
 import runpy
 import secrets
+import signal
 import sys
 import threading
 import types
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder, cloud
-from hvdtrain.cluster import supervised
+from hvdtrain.cluster import failure, supervised
 from hvdtrain.errors import EXIT_INTERRUPTED, Diverged, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
+from hvdtrain.runner import ending
 from hvdtrain.trainer.settings import flag
+
+if TYPE_CHECKING:
+    from hvdtrain.job import Job
 
 #: What stays in place until the process ends. Collecting it would undo it.
 _KEPT: list[ExitStack] = []
 
 
 def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int:
-    """`chosen` has the flags. An uncaught error or an exit leaves this function as it left the script."""
+    """`chosen` has the flags. An exit leaves this function as it left the script."""
+    ending.watch_from_a_parent()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with without_startup_noise():
         from hvdtrain import job as jobs
         from hvdtrain.keras_client import api
-        from hvdtrain.runner import files, gpus, libraries, streams
 
     strategy = chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
     jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
-    job, world = jobs.current(), jobs.current().world
-    world.require_same(
-        {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED"), "the script's arguments": arguments}
-    )
-    seed = world.on_chief(lambda: _choose_seed(chosen))
+    job = jobs.current()
+    job.world.on_chief(lambda: require_script(script))
+    seed = job.world.on_chief(lambda: _choose_seed(chosen))
     chosen.pop("seed", None)
     if (bits := chosen.pop("quantization_bits", 32)) != 32:
         chosen["compression"] = f"q{bits}"
-    options = api.make_options(chosen, flag, follows_chief=True)
+    options = api.make_options(chosen, flag)
 
     # A script that calls hvd.init() knows of its ranks, and gets back all that was done for it here.
-    with ExitStack() as unaware:
-        unaware.enter_context(_one_seed(seed))
-        gpus.keep_own_gpu(unaware, job)
-        libraries.stand_in_for_strategies(unaware)
-        if world.size > 1:
-            streams.print_once(unaware, world)
-            files.change_files_once(unaware)
-            libraries.log_once(unaware, world)
-            libraries.warn_of_own_loops(unaware, world)
-        job.script = jobs.Script(options, seed, unaware.close)
-        sys.argv[:] = [script, *arguments]
-        sys.path[: 0 if sys.flags.safe_path else 1] = [str(Path(script).resolve().parent)]
-        try:
-            _execute(script)
-        except BaseException as error:
-            _note_own_ending(error)
+    _KEPT.append(unaware := ExitStack())
+    job.script = jobs.Script(options, seed, lambda: _run_on_every_rank(job, unaware))
+    if job.world.is_chief:
+        _prepare_rank_0(job, unaware)
+    else:
+        _serve(job)
+        if job.script:
+            return 0
+        require_script(script)
+    sys.argv[:] = [script, *arguments]
+    sys.path[: 0 if sys.flags.safe_path else 1] = [str(Path(script).resolve().parent)]
+    try:
+        _execute(script)
+    except BaseException as error:
+        status = _status_of(error)
+        # A refusal may be one host's fault, and a lost peer shows as an error of ours.
+        is_ours = isinstance(error, HvdtrainError) and not isinstance(error, Diverged)
+        if is_ours or status == EXIT_INTERRUPTED or _is_from_mpi(error):
+            ending.leave_to_the_supervisor()
+        elif status and not job.script:
+            supervised.tell("exiting", status=status)
+        if not job.script or isinstance(error, SystemExit):
             raise
-        finally:
-            # Exit handlers and threads may still print, so the other ranks stay silent.
-            files.stop()
-            _KEPT.append(unaware.pop_all())
+        _report(error)
+        raise SystemExit(status) from None
     return 0
+
+
+def require_script(script: str) -> None:
+    if not os.path.exists(script):
+        raise InputError(f"there is no script {script}")
+
+
+def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
+    from hvdtrain.patches import compat, patching
+    from hvdtrain.runner import gpus, libraries
+    from hvdtrain.sharing.writes import watch_writes
+    from hvdtrain.workers import settings
+
+    assert job.script
+    if job.script.seed is not None:
+        unaware.enter_context(_one_seed(job.script.seed))
+    gpus.keep_own_gpu(unaware, job)
+    libraries.stand_in_for_strategies(unaware)
+    unaware.enter_context(patching.replaced(sys, "excepthook", sys.__excepthook__))
+    job.begin_serving()
+    if job.workers:
+        watch_writes(unaware, job.workers)
+        unaware.enter_context(patching.patched([compat.LOAD_OP_LIBRARY], settings.note_op_library))
+        libraries.warn_of_own_loops(unaware)
+    ending.note_that_the_script_runs()
+
+
+def _serve(job: "Job") -> None:
+    """A signal to the whole job is the script's to handle, and it may yet need its workers to do so."""
+    earlier = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
+    earlier |= cluster.catch_signals([signal.SIGUSR1, signal.SIGTERM])  # type: ignore[arg-type]
+    job.begin_serving()
+    if not job.script:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _run_on_every_rank(job: "Job", unaware: ExitStack) -> None:
+    job.everywhere(setattr, job, "script", None)
+    job.end_serving()
+    unaware.close()
+    ending.leave_to_the_supervisor()
 
 
 def _execute(script: str) -> None:
@@ -78,26 +130,38 @@ def _execute(script: str) -> None:
         return
     # Unlike runpy's, this module stays `__main__` to the end, for exit handlers and for pickle.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = os.path.abspath(script)
-    exec(compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+    path = os.path.abspath(script)
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
+    main.__loader__ = SourceFileLoader("__main__", path)
+    exec(compile(Path(script).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def _note_own_ending(error: BaseException) -> None:
+def _status_of(error: BaseException) -> int:
     if isinstance(error, SystemExit):
-        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return error.exit_code if isinstance(error, HvdtrainError) else 1
+
+
+def _is_from_mpi(error: BaseException) -> bool:
+    return "mpi4py.MPI.Exception" in f"{type(error).__module__}.{type(error).__name__} {error}"
+
+
+def _report(error: BaseException) -> None:
+    if isinstance(error, HvdtrainError):
+        failure.report(failure.explain(error, "")[0])
     else:
-        status = 1
-    # A refusal may be one host's fault, and a lost peer shows as an error of ours. The supervisor judges
-    # those.
-    if status != EXIT_INTERRUPTED and (not isinstance(error, HvdtrainError) or isinstance(error, Diverged)):
-        supervised.tell("exiting", status=status)
+        sys.excepthook(type(error), failure.in_the_script(error), error.__traceback__)
 
 
-def _choose_seed(chosen: dict[str, Any]) -> int:
-    """A relaunch or a rerun gets the seed that the run had."""
+def _choose_seed(chosen: dict[str, Any]) -> int | None:
+    """A run that is stored needs a seed, for a relaunch or a rerun to get the same data."""
     folder, given = chosen.get("output_dir"), supervised.supervision()
     stored = RunFolder(cloud.readable(folder)).read_config().get("seed") if folder else None
     if "seed" not in chosen:
+        if not folder:
+            return None
         fresh = zlib.crc32(given.supervisor.encode()) >> 1 if given else secrets.randbelow(2**31)
         return fresh if stored is None else stored
     if stored not in (None, chosen["seed"]) and not chosen.get("restart"):

@@ -3,13 +3,26 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.patches import compat
+
+
+class Supply(NamedTuple):
+    """Under `hvdtrain run`, how the workers get their rows. By default rank 0 cuts them from the whole."""
+
+    #: Whether the same rows will be in later batches, so that a host should keep them.
+    come_again: bool = False
+    #: Each rank's own batch, under `scale_up`. The last serves any further ranks.
+    batches: Sequence[Any] = ()
+    #: On any rank this returns the batch, in which that rank has made its own rows.
+    held: Callable[[], Any] | None = None
+    #: The `SentAhead`, if the rows are on their way already.
+    ahead: Any = None
 
 
 class Shard(NamedTuple):
@@ -25,6 +38,12 @@ class Shard(NamedTuple):
     whole: Any = None
     #: Whether `own` is a batch by itself, which cannot be joined to the other ranks'.
     stands_alone: bool = False
+    supply: Supply = Supply()
+
+
+def tensors_of(batch: Any) -> list[tf.Tensor]:
+    """A batch as a traced function takes it, with ragged and sparse tensors in their parts."""
+    return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]
 
 
 def rows_of(leaf: Any) -> int | None:
@@ -78,10 +97,13 @@ class Cutter:
         if rows < self._fewest or not any(multiples):
             return whole_shard(self._world, batch)
         edges = tuple(edges_of(rows, self._shares))
-        start, end = edges[self._world.rank : self._world.rank + 2]
-        with tf.device("CPU:0"):
-            own = [_cut(x, k * start, k * end) if k else x for x, k in zip(leaves, multiples, strict=True)]
-        return Shard(edges, multiples, tf.nest.pack_sequence_as(batch, own), batch)
+        return Shard(edges, multiples, own_rows_of(batch, edges, multiples, self._world.rank), batch)
+
+
+def own_rows_of(batch: Any, edges: Sequence[int], multiples: Sequence[int], rank: int) -> Any:
+    (start, end), leaves = edges[rank : rank + 2], zip(tf.nest.flatten(batch), multiples, strict=True)
+    with tf.device("CPU:0"):
+        return tf.nest.pack_sequence_as(batch, [_cut(x, k * start, k * end) if k else x for x, k in leaves])
 
 
 def whole_shard(world: World, batch: Any) -> Shard:

@@ -22,7 +22,7 @@ BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 #: The gradients have been built already, so these only pass their inputs on.
 _IDENTITIES = frozenset({"Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient"})
 #: TensorFlow calls these stateful. They change nothing, so they may be dropped if their results are unused.
-_ONLY_READ = frozenset(
+ONLY_READ = frozenset(
     """
     CudnnRNN CudnnRNNV2 CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3 LookupTableExportV2
     LookupTableFindV2 LookupTableSizeV2 ReadVariableOp ResourceGather ResourceGatherNd VarIsInitializedOp
@@ -249,7 +249,7 @@ class _Reader:
             else:
                 nodes.append(node := self._node(graph, op, given, marker))
                 results = _passed_through(node)
-                if node.has_effect or kind in _ONLY_READ:
+                if node.has_effect or kind in ONLY_READ:
                     _note_control_inputs(
                         node, [effects[x.name] for x in op.control_inputs if x.name in effects]
                     )
@@ -271,7 +271,7 @@ class _Reader:
             node.has_effect = any(each.has_effect for block in node.blocks for each in block.nodes)
         elif marker:
             node.has_effect = bool(marker.update)
-        elif node.type not in _ONLY_READ and node.type not in STATEFUL_DRAWS:
+        elif node.type not in ONLY_READ and node.type not in STATEFUL_DRAWS:
             node.has_effect = compat.is_stateful(node.type)
         return node
 

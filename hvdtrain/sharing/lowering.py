@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdtrain.patches import compat
 from hvdtrain.sharing import control_flow, sizes
 from hvdtrain.sharing.collectives import FromChief, Gather, Gradients, Reduce
 from hvdtrain.sharing.graph import Block, Emit, Node, Value
@@ -49,6 +50,26 @@ class Settings:
     kept_equal: Collection[Value]
     #: Whether the engine's collectives can run within XLA.
     compiles_collectives: bool
+    #: Whether only rank 0 runs the script, and so has its files and its Python functions.
+    has_workers: bool
+
+
+def op_for_rank_0_alone(block: Block, *, averages: bool) -> str | None:
+    """Name an op that a worker cannot run, and whose results rank 0 cannot send to it, if there is one."""
+    for node in block.all_nodes():
+        if node.blocks or node.marker:
+            continue
+        types = {each.dtype for each in node.outputs}
+        needs_the_script = "PyFunc" in node.type or (
+            node.has_effect and not node.type.startswith(_REPEATABLE)
+        )
+        if tf.resource in types or compat.calls_a_function(node.op):
+            return node.type
+        if needs_the_script and (
+            tf.variant in types or (averages and types and node.type != "CheckNumerics")
+        ):
+            return node.type
+    return None
 
 
 def lower(
@@ -92,7 +113,7 @@ class _Lowering:
             self._add_marker(node, inputs, outputs)
         elif node.blocks:
             self._add_control_flow(node, inputs, outputs)
-        elif node.has_effect:
+        elif node.has_effect or (self._settings.has_workers and "PyFunc" in node.type):
             self._add_effect(node, inputs, outputs)
         else:
             if choice.statistics:
@@ -218,13 +239,17 @@ class _Lowering:
             inputs[1] = self._averaged(node.inputs[1], inputs[1])
         if node.accumulates and inputs[1].layout == SUM:
             inputs[1] = self._new(_times_the_ranks, inputs[1:], Slot(None, REPLICATED))
-        if not node.outputs and (node.type == "PrintV2" or "Summary" in node.type):
+        is_repeatable = node.type.startswith(_REPEATABLE)
+        prints = node.type == "PrintV2" or "Summary" in node.type
+        if not node.outputs and (prints or (self._settings.has_workers and not is_repeatable)):
             action = partial(_on_the_chief, action)
         # An effect that has a rule, as CheckNumerics has, gives each rank results of its own.
         has_values = outputs and all(
             each.dtype not in (tf.resource, tf.variant) and each.layout == REPLICATED for each in node.outputs
         )
-        if has_values and not node.type.startswith(_REPEATABLE) and not self._settings.averages:
+        if has_values and not is_repeatable and not self._settings.averages:
+            if self._settings.has_workers:
+                action = partial(_on_the_chief_with_results, node, action)
             own = [Slot(each, REPLICATED) for each in node.outputs]
             self.instructions.append(Instruction(action, inputs, own, node))
             self.instructions.append(Instruction(FromChief(), own, outputs))
@@ -277,6 +302,19 @@ def _add_to_variable(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]
 
 def _on_the_chief(action: Emit, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     return [] if rank.index else action(rank, inputs)
+
+
+def _on_the_chief_with_results(
+    node: Node, action: Emit, rank: Rank, inputs: list[tf.Tensor]
+) -> Sequence[tf.Tensor]:
+    """A worker has zeros until rank 0's results arrive. All ranks must know just as much of their shapes."""
+    shapes = [each.own_shape(rank, REPLICATED) for each in node.outputs]
+    if rank.index:
+        sides = ([size or 0 for size in shape or ()] for shape in shapes)
+        results: Sequence[tf.Tensor] = list(map(tf.zeros, sides, [each.dtype for each in node.outputs]))
+    else:
+        results = action(rank, inputs)
+    return list(map(tf.compat.v1.placeholder_with_default, results, shapes))
 
 
 def _overflowing_as_float16(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:

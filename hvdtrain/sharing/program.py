@@ -58,26 +58,52 @@ class Variant:
     averages: bool
     compiles: bool
     waits: bool
+    #: Whether only rank 0 runs the script, and so has its files and its Python functions.
+    has_workers: bool
+
+
+class Trace(NamedTuple):
+    """What a program needs of a concrete function, in a form that can be sent to a worker."""
+
+    #: Planning changes it, so it serves one attempt only.
+    block: Block
+    captured_inputs: list[tf.Tensor]
+    trainable_variables: list[tf.Variable]
+    #: For each result, whether it is a tensor by itself and no part of a ragged or sparse one.
+    dense_results: list[bool]
+
+    @staticmethod
+    def read(function: Any, *, in_xla: bool) -> "Trace":
+        block = read_graph(function.graph, in_xla=in_xla)
+        leaves = [each for each in tf.nest.flatten(function.structured_outputs) if each is not None]
+        dense = [isinstance(leaf, tf.Tensor) for leaf in leaves for _ in tf.nest.flatten(leaf, True)]
+        dense += [False] * (len(block.outputs) - len(dense))
+        return Trace(block, list(function.captured_inputs), list(function.trainable_variables), dense)
 
 
 class Program:
-    """Building one is collective, unless the ranks have batches of their own."""
+    """Building one is collective, unless the ranks have batches of their own.
+
+    If it raises `CannotConvert`, it does so on all ranks, and a plan that `is_cautious` will succeed.
+    """
 
     def __init__(
         self,
         job: Job,
-        trace: Any,
+        trace: Trace,
         inputs: Sequence[Input],
         variant: Variant,
         streams: Streams,
         accumulators: Sequence[tf.Variable],
+        is_cautious: bool,
     ) -> None:
         self._job, self._trace, self._inputs, self._variant = job, trace, inputs, variant
         self._split = [index for index, each in enumerate(inputs) if each.multiple]
+        self.input_count, block = len(inputs), trace.block
         try:
-            block, self._schedule = self._plan(accumulators, is_cautious=False)
-        except CannotConvert:
-            block, self._schedule = self._plan(accumulators, is_cautious=True)
+            self._schedule = self._plan(block, accumulators, is_cautious)
+        except CannotConvert as error:
+            raise agreed(error) from None
         draws = [node for node in block.all_nodes() if node.type in STATEFUL_DRAWS]
         self._streams = streams.of(draws, self._agree(list(map(seeds_of, draws))))
         self._estimates = variant.averages or not variant.waits or any(x.is_local for x in block.all_nodes())
@@ -92,27 +118,30 @@ class Program:
         self.function = self._build(block)
         self.summary = summarize(block, self._round_trips)
         del self._schedule
+        self._trace = trace._replace(block=Block([], [], []))
 
     def __call__(self, inputs: list[tf.Tensor]) -> Any:
         """It takes this rank's part of each input, the `whole_inputs`, and the edges if it `takes_edges`."""
         return compat.call_flat(self.function, inputs)
 
-    def _plan(self, accumulators: Sequence[tf.Variable], *, is_cautious: bool) -> tuple[Block, Schedule]:
+    def _plan(self, block: Block, accumulators: Sequence[tf.Variable], is_cautious: bool) -> Schedule:
         variant, engine = self._variant, self._job.replica.engine
-        block = read_graph(self._trace.graph, in_xla=variant.compiles)
         self._edit(block, accumulators)
         self._rows = self._count_rows()
         planner = Planner(self._rows if self._split else None, variant.compiles, is_cautious, variant.waits)
         self._symbols = self._describe_inputs(planner, block)
         planner.plan(block)
-        wants = list(map(self._wanted_of, block.outputs, self._dense_results(block)))
+        wants = list(map(self._wanted_of, block.outputs, self._trace.dense_results))
         planner.split_where_wanted(block, wants)
         round_alike(block, on_gpu=self._job.devices.gpu is not None)
         symbols = {*self._symbols, *(self._rows.symbols if isinstance(self._rows, Product) else ())}
         kept_equal = self._values_of(block, [*self._trace.trainable_variables, *accumulators])
-        settings = Settings(self._rows, symbols, variant.waits, variant.averages, kept_equal, engine.compiles)
+        settings = Settings(
+            *(self._rows, symbols, variant.waits, variant.averages, kept_equal, engine.compiles),
+            has_workers=variant.has_workers,
+        )
         whole = {block.inputs[index]: Slot(block.inputs[index], REPLICATED) for index in self._split}
-        return block, lower(block, wants, settings, whole)
+        return lower(block, wants, settings, whole)
 
     def _edit(self, block: Block, accumulators: Sequence[tf.Variable]) -> None:
         variant = self._variant
@@ -163,12 +192,6 @@ class Program:
         for value in block.inputs[len(self._inputs) :]:
             planner.assume(value, Facts())
         return symbols
-
-    def _dense_results(self, block: Block) -> list[bool]:
-        """For each result, whether it is a tensor by itself and no part of a ragged or sparse one."""
-        leaves = [each for each in tf.nest.flatten(self._trace.structured_outputs) if each is not None]
-        dense = [isinstance(leaf, tf.Tensor) for leaf in leaves for _ in tf.nest.flatten(leaf, True)]
-        return dense + [False] * (len(block.outputs) - len(dense))
 
     def _wanted_of(self, result: Value, is_dense: bool) -> Want:
         if self._variant.results is Results.GRADIENTS:

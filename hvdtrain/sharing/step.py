@@ -1,6 +1,5 @@
 """`SharedStep`: any traced function of a batch, with its work divided among the ranks."""
 
-import functools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,10 +12,14 @@ import tensorflow as tf
 from hvdtrain.job import Job
 from hvdtrain.patches import compat
 from hvdtrain.sharing import markers
-from hvdtrain.sharing.batches import Cutter, Shard, joined
-from hvdtrain.sharing.program import Input, Program, Results, Variant
+from hvdtrain.sharing.batches import Cutter, Shard, concatenate, tensors_of
+from hvdtrain.sharing.delivery import Call, Outputs, deliver, send_ahead
+from hvdtrain.sharing.layouts import CannotConvert
+from hvdtrain.sharing.lowering import op_for_rank_0_alone
+from hvdtrain.sharing.program import Input, Program, Results, Trace, Variant
 from hvdtrain.sharing.streams import Streams
 from hvdtrain.sharing.summary import Summary
+from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +49,22 @@ class SharingOptions:
 
 @dataclass(frozen=True)
 class OwnRows:
-    """This rank's rows of one result, under `Results.OWN_ROWS`."""
+    """This rank's rows of one result, under `Results.OWN_ROWS`. `join_rows` makes it whole."""
 
-    rows: tf.Tensor
+    outputs: Outputs
+    index: int
+
+    @property
+    def rows(self) -> tf.Tensor:
+        return self.outputs[self.index]
 
 
 class SharedStep:
     """Every rank makes one, and calls it with the same batches. Each gets the results that one machine would.
 
     The function is traced on the whole batch, just as `tf.function(reduce_retracing=True)` would trace it.
+    Under `hvdtrain run` only rank 0 makes one, and the workers get its programs. A step that they cannot run
+    raises `CannotSend`.
     """
 
     def __init__(self, job: Job, function: Callable[[Any], Any], options: SharingOptions) -> None:
@@ -69,6 +79,7 @@ class SharedStep:
         self._programs: dict[tuple, Program] = {}
         self._by_shapes: dict[tuple, tuple[Any, Program]] = {}
         self._unsummed: Sequence[tf.Variable] = ()
+        self._whole_inputs: list[int] = []
         self._summaries: dict[Any, Summary] = {}
         #: How many more calls have been poorly shared than well shared.
         self._poor_calls, self._has_explained = 0, False
@@ -84,15 +95,27 @@ class SharedStep:
         trace, program = self.prepare(shard, results, spec)
         if not set(map(id, self._unsummed)) <= set(map(id, program.unsummed)):
             self.flush()
-        self._unsummed = program.unsummed
-        self._streams[trace].restart_if_reseeded()
-        outputs = program(self._arguments(shard, program))
+        self._unsummed, self._whole_inputs = program.unsummed, program.whole_inputs
+        if self._streams[trace].were_reseeded:
+            self._job.everywhere(self._streams[trace].restart)
+        programs = self._programs_for(shard, results, spec) or [program]
+        outputs = deliver(self._job, programs, shard, _run, keeps=results is Results.OWN_ROWS)
         if results is Results.GRADIENTS:
             return outputs
         self._explain_if_slow(program.summary, shard)
         if results is Results.OWN_ROWS:
-            outputs = [OwnRows(x) if i in program.own_results else x for i, x in enumerate(outputs)]
+            outputs = [OwnRows(outputs, i) if i in program.own_results else x for i, x in enumerate(outputs)]
         return _packed(trace.structured_outputs, outputs)
+
+    def rehearsal(self, shard: Shard, results: Results, spec: Any = None) -> "Rehearsal":
+        """Return a function with which every rank can repeat this call, to time it. Collective."""
+        programs = self._programs_for(shard, results, spec) or [self.prepare(shard, results, spec)[1]]
+        return deliver(self._job, programs, shard, Rehearsal, keeps=True)
+
+    def send_ahead(self, shard: Shard) -> Shard:
+        """From another thread, during a call: send the workers their rows for the next one."""
+        workers = self._job.workers
+        return send_ahead(workers, shard, self._whole_inputs) if workers else shard
 
     def is_prepared(self, shard: Shard, results: Results) -> bool:
         """Whether a call would run at once, with nothing to trace or build."""
@@ -127,17 +150,41 @@ class SharedStep:
         split = [tensor for tensor, each in zip(trace.inputs, inputs, strict=False) if each.multiple]
         is_static = options.compiles or not split or any(each.shape[0] is not None for each in split)
         edges = shard.edges if is_static and not shard.stands_alone else None
-        variant = Variant(results, edges, shard.stands_alone, options.compiles, options.waits)
+        job = self._job
+        variant = Variant(
+            results, edges, shard.stands_alone, options.compiles, options.waits, bool(job.workers)
+        )
         key = trace, variant, tuple(each if options.compiles else each.multiple for each in inputs)
         if key not in self._programs:
-            streams = self._streams.setdefault(trace, Streams())
-            streams = Streams() if results is Results.GRADIENTS else streams
-            with self._job.world.long_phase("sharing the step"):
-                program = Program(self._job, trace, inputs, variant, streams, options.accumulators())
+            if trace not in self._streams:
+                self._streams[trace] = job.everywhere(Streams, keeps=True)
+            is_trial = results is Results.GRADIENTS
+            streams = job.everywhere(Streams, keeps=True) if is_trial else self._streams[trace]
+            try:
+                program = self._build(trace, inputs, variant, streams, is_cautious=False)
+            except CannotConvert:
+                program = self._build(trace, inputs, variant, streams, is_cautious=True)
             self._programs[key] = program
             if results is not Results.GRADIENTS:
                 self._record(trace, program.summary, shard)
         return self._programs[key]
+
+    def _build(
+        self, function: Any, inputs: list[Input], variant: Variant, streams: Streams, *, is_cautious: bool
+    ) -> Program:
+        job, trace = self._job, Trace.read(function, in_xla=variant.compiles)
+        if job.workers and (op := op_for_rank_0_alone(trace.block, averages=variant.averages)):
+            raise CannotSend(f"only rank 0 can run its op {op}")
+        arguments = job, trace, inputs, variant, streams, self._options.accumulators(), is_cautious
+        with job.world.long_phase("sharing the step"):
+            return job.everywhere(Program, *arguments, keeps=True, is_checked=True)
+
+    def _programs_for(self, shard: Shard, results: Results, spec: Any) -> list[Program]:
+        """One for each rank, where rank 0 has batches for the workers that may be of other shapes."""
+        if not (shard.stands_alone and (batches := shard.supply.batches)):
+            return []
+        own = (batches[min(rank, len(batches) - 1)] for rank in range(self._job.world.size))
+        return [self.prepare(shard._replace(own=each), results, spec)[1] for each in own]
 
     def _record(self, trace: Any, summary: Summary, shard: Shard) -> None:
         if shard.stands_alone:
@@ -160,21 +207,40 @@ class SharedStep:
                     *(100 * summary.work // 1, self._options.name, summary.cause),
                 )
 
-    def _arguments(self, shard: Shard, program: Program) -> list[tf.Tensor]:
-        arguments = _tensors(shard.own)
-        if program.whole_inputs and shard.whole is None:
-            arguments += joined(self._job.world, [arguments[index] for index in program.whole_inputs])
-        elif program.whole_inputs:
-            arguments += map(_tensors(shard.whole).__getitem__, program.whole_inputs)
-        if program.takes_edges:
-            arguments.append(_edges_tensor(shard.edges))
-        return arguments
+
+class Rehearsal:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __call__(self) -> int:
+        """Return the number of the program's round trips, once it has ended."""
+        _run(self._call)
+        tf.test.experimental.sync_devices()  # The call returns once a GPU's kernels are queued.
+        return self._call.program.summary.round_trips
+
+
+def _run(call: Call) -> Outputs:
+    return Outputs(call.program(call.arguments))
+
+
+def join_rows(job: Job, results: Sequence[OwnRows]) -> list[tf.Tensor]:
+    """Return each result with all ranks' rows, on the ranks that run the script. Collective."""
+    return job.everywhere(_join_rows, job, results)
+
+
+def _join_rows(job: Job, results: Sequence[OwnRows]) -> list[tf.Tensor]:
+    collect = job.world.gather if job.script else job.world.allgather
+    everyone = collect([each.rows for each in results])
+    return concatenate(everyone) if everyone else []
 
 
 def average_variables(job: Job, variables: Sequence[tf.Variable]) -> None:
     """Set variables to their mean over the ranks, in one exchange and in float64. Collective."""
-    if not variables:
-        return
+    if variables:
+        job.everywhere(_average_variables, job, variables)
+
+
+def _average_variables(job: Job, variables: Sequence[tf.Variable]) -> None:
     own = [np.asarray(each, np.float64).ravel() for each in variables]
     means = np.asarray(job.replica.engine.allreduce(np.concatenate(own))) / job.world.size
     for variable, mean in zip(variables, np.split(means, np.cumsum(list(map(len, own)))), strict=False):
@@ -187,10 +253,6 @@ def _is_all_split(shard: Shard) -> bool:
     return all(multiple for leaf, multiple in leaves if isinstance(leaf, tf.Tensor) and leaf.shape.rank)
 
 
-def _tensors(batch: Any) -> list[tf.Tensor]:
-    return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]
-
-
 def _whole_shape(shard: Shard, leaf: tf.Tensor, multiple: int) -> tuple[int, ...]:
     shape = compat.shape_tuple(leaf)
     assert shape is not None
@@ -199,7 +261,7 @@ def _whole_shape(shard: Shard, leaf: tf.Tensor, multiple: int) -> tuple[int, ...
 
 def _inputs(shard: Shard) -> list[Input]:
     leaves = zip(tf.nest.flatten(shard.own), shard.multiples, strict=True)
-    return [Input(_whole_shape(shard, each, k), k) for leaf, k in leaves for each in _tensors(leaf)]
+    return [Input(_whole_shape(shard, each, k), k) for leaf, k in leaves for each in tensors_of(leaf)]
 
 
 def _whole_spec(shard: Shard) -> Any:
@@ -220,7 +282,7 @@ def _signature(part: Any) -> Hashable:
         return type(part), *((name, _signature(each)) for name, each in part.items())
     if isinstance(part, tuple | list):
         return type(part), *map(_signature, part)
-    return part if part is None else (tf.type_spec_from_value(part), *map(_signature, _tensors(part)))
+    return part if part is None else (tf.type_spec_from_value(part), *map(_signature, tensors_of(part)))
 
 
 def _packed(structure: Any, outputs: Sequence[Any]) -> Any:
@@ -229,9 +291,3 @@ def _packed(structure: Any, outputs: Sequence[Any]) -> Any:
         None if each is None else next(flat) for each in tf.nest.flatten(structure, expand_composites=True)
     ]
     return tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
-
-
-@functools.lru_cache(1024)
-def _edges_tensor(edges: tuple[int, ...]) -> tf.Tensor:
-    with tf.device("CPU:0"):
-        return tf.constant(edges)

@@ -31,13 +31,16 @@ class Streams:
             variables[node] = self._streams[key][0]
         return variables
 
-    def restart_if_reseeded(self) -> None:
+    @property
+    def were_reseeded(self) -> bool:
         """`tf.random.set_seed` throws the kernels away, so that their numbers begin again."""
-        if self._streams and self._seeding is not compat.latest_seeding():
-            self._seeding = compat.latest_seeding()
-            for variable, start in self._streams.values():
-                if start:
-                    variable.assign(start)
+        return bool(self._streams) and self._seeding is not compat.latest_seeding()
+
+    def restart(self) -> None:
+        self._seeding = compat.latest_seeding()
+        for variable, start in self._streams.values():
+            if start:
+                variable.assign(start)
 
 
 def seeds_of(draw: Node) -> tuple[int, int, int]:

@@ -48,6 +48,16 @@ class Ranks:
             return any(process.status() in STOPPED for process in (*self.find(), *self._live_daemons()))
         return False
 
+    def signal(self, pid: int, number: int) -> None:
+        """Signal a script. Ctrl-C reaches its children too, as it does in a terminal."""
+        for script in [each for each in self.find() if each.pid == pid]:
+            with contextlib.suppress(psutil.Error):
+                for process in [
+                    script,
+                    *(script.children(recursive=True) if number == signal.SIGINT else ()),
+                ]:
+                    process.send_signal(number)
+
     def end(self) -> None:
         for _ in range(3):  # One may fork meanwhile.
             for process in (*self.find(), *self._live_daemons()):
@@ -67,7 +77,7 @@ def main() -> None:
     ranks = Ranks(settings["supervisor"])
     ranks.end()  # Those that an earlier agent could not.
     for kind, there in (("folder", os.path.isdir), ("program", shutil.which)):
-        if not there(settings[kind]):
+        if settings[kind] and not there(settings[kind]):
             sys.exit(f"it has no {kind} {settings[kind]}")
     with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder:
         _say(folder=folder, host=asdict(examine_host(with_tensorflow=False)))
@@ -78,6 +88,8 @@ def main() -> None:
                     order = json.loads(line)
                     if order.get("stop"):
                         supervised.stop_file(folder, order["stop"]).touch()
+                    if order.get("signal"):
+                        ranks.signal(*order["signal"])
                     if order.get("end"):
                         ranks.end()
                     *whole, unread = (unread + events.read()).split(b"\n")

@@ -50,7 +50,11 @@ def command_line(
 
 
 def start(
-    line: list[str], hosts: Sequence[Host], command: Sequence[str], supervision: supervised.Supervision
+    line: list[str],
+    hosts: Sequence[Host],
+    command: Sequence[str],
+    supervision: supervised.Supervision,
+    stdin: int = subprocess.DEVNULL,
 ) -> psutil.Popen:
     environment = os.environ | {"PATH": search_path()}
     environment.pop(supervised.VARIABLE, None)
@@ -59,7 +63,7 @@ def start(
     is_open_mpi = _is_open_mpi(hosts)
     marking = ["-x", "=".join(mark)] if is_open_mpi else ["-genv", *mark]
     words = [*line, *marking, *passing_flags(environment, line, is_open_mpi=is_open_mpi), *command]
-    return psutil.Popen(words, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+    return psutil.Popen(words, env=environment, stdin=stdin, start_new_session=True)
 
 
 def passing_flags(environment: Mapping[str, str], line: Sequence[str], *, is_open_mpi: bool) -> list[str]:

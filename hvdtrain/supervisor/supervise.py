@@ -22,6 +22,7 @@ from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.environment import local_gpu_lists
 from hvdtrain.supervisor.member import Member
 from hvdtrain.supervisor.pool import Pool
+from hvdtrain.supervisor.stdin import StandardInput
 from hvdtrain.trainer import values
 from hvdtrain.trainer.settings import setting
 
@@ -47,6 +48,8 @@ class Job(LaunchOptions):
     slots: Counter[str]
     command: list[str]
     mpirun: str
+    #: Whether rank 0 runs a script, which gets the standard input. The other hosts need none of its files.
+    is_script: bool = False
 
 
 @dataclass
@@ -62,6 +65,10 @@ class _Launch:
     error: str = ""
     #: The status with which a script has ended by itself. A relaunch would do the same.
     own_status: int | None = None
+    #: Whether it has ended without MPI, so that the other ranks are still waiting for it.
+    has_vanished: bool = False
+    #: The id of the script's process, on the first member's host.
+    script: int | None = None
     lost: list[str] = field(default_factory=list)
 
 
@@ -70,7 +77,10 @@ class Supervisor:
         self._job, self._id = job, uuid.uuid4().hex
         self._launch = _Launch(0, [])
         self._saved: set[str] = set()
-        self._signals = 0
+        #: How many signals have asked for the job to stop, and those that have yet to be acted on.
+        self._signals, self._arrived = 0, list[int]()
+        self._has_passed_term = False
+        self._stdin = StandardInput() if job.is_script else None
 
     def run(self) -> int:
         job = self._job
@@ -80,7 +90,11 @@ class Supervisor:
         if set(job.slots) - {"localhost", os.uname().nodename}:
             for name in local_gpu_lists(os.environ):
                 log.warning("%s names this host's own GPUs, so the other hosts do not get it", name)
-        settings = {"supervisor": self._id, "folder": os.getcwd(), "program": job.command[0]}
+        settings = {
+            "supervisor": self._id,
+            "folder": "" if job.is_script else os.getcwd(),
+            "program": job.command[0],
+        }
         ssh_flags = mpirun.ssh_flags(job.mpi_args)
         self._pool = Pool(job.slots, settings, job.host_timeout, job.cool_down, self._on_loss, ssh_flags)
         with closing(self._pool):
@@ -95,25 +109,29 @@ class Supervisor:
     def _launch_until_done(self) -> int:
         job, restarts, fruitless = self._job, 0, 0
         self._pool.probe()
-        while not self._signals:
+        while not (self._signals or self._arrived):
             earlier, members = self._launch, self._pool.ready()
             if len(members) < job.min_hosts:
                 count = f"{len(members)} of {len(job.slots)} hosts"
                 raise HvdtrainError(f"gave up: {count} can run the job, and --min-hosts is {job.min_hosts}")
             launch = self._launch = _Launch(earlier.number + 1, members)
             self._watch(launch)
+            if launch.own_status is not None and not launch.lost:
+                return launch.own_status
             # Open MPI 5 exits with 0 when its ssh to a host ends.
             if launch.status == 0 and not launch.lost:
                 return 0
-            if self._signals or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop):
+            if (
+                self._signals
+                or self._has_passed_term
+                or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop)
+            ):
                 break
-            if launch.own_status and not launch.lost:
-                return launch.own_status
             fruitless = 0 if launch.saved else fruitless
             if launch.status == EXIT_INTERRUPTED:
                 continue
             reason = launch.error or (f"lost {', '.join(launch.lost)}" if launch.lost else "")
-            reason = reason.partition("\n")[0] or f"mpirun exited with status {launch.status}"
+            reason = reason.partition("\n")[0].rstrip(":") or f"mpirun exited with status {launch.status}"
             self._record("failed", status=launch.status, lost=launch.lost, reason=reason, saved=launch.saved)
             if launch.status == EXIT_BAD_INPUT:
                 self._drop_newcomers(earlier, reason)
@@ -147,11 +165,17 @@ class Supervisor:
         log.info("launch %d: %s", launch.number, shlex.join(masked_command([*line, *job.command])))
         self._record("launched", hosts=slots)
         supervision = Supervision(self._id, launch.number, folders, sorted(self._saved))
-        process = mpirun.start(line, hosts, job.command, supervision)
+        with open(self._stdin.pipe() if self._stdin else os.devnull, "rb") as stdin:
+            process = mpirun.start(line, hosts, job.command, supervision, stdin.fileno())
         try:
             while (status := process.poll()) is None and not launch.lost and self._signals < 2:
                 pool.tick()
+                if self._arrived:
+                    pool.probe()  # The news that a script has begun may be under way.
                 saved = self._read_events()
+                self._act_on_signals(launch)
+                if launch.has_vanished:
+                    break
                 returned = [each.name for each in pool.ready() if each not in launch.members]
                 if (self._signals or (saved and returned)) and not launch.asked_to_stop:
                     launch.asked_to_stop = True
@@ -182,6 +206,12 @@ class Supervisor:
                 launch.saving_until = math.inf if event["possible"] else time.monotonic() + _LEAVING_SECONDS
             elif event["event"] == "exiting":
                 launch.own_status = launch.own_status or event["status"]
+            elif event["event"] == "vanished":
+                launch.has_vanished = True
+                # After an error of ours, rank 0 was ended by its watchdog and not by the script.
+                launch.own_status = launch.own_status if launch.error else event["status"]
+            elif event["event"] == "script":
+                launch.script = event["pid"]
             elif event["event"] == "error":
                 launch.error = launch.error or event["message"]
         return saved
@@ -192,8 +222,19 @@ class Supervisor:
         if any(each.name == name for each in self._launch.members):
             self._launch.lost.append(name)
 
-    def _on_signal(self, *_: object) -> None:
-        self._signals += 1
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._arrived.append(number)
+
+    def _act_on_signals(self, launch: _Launch) -> None:
+        """A script gets every INT and the first TERM, to do with as under `python`. The rest stop the job."""
+        while self._arrived:
+            number = self._arrived.pop(0)
+            is_first_term = number == signal.SIGTERM and not self._has_passed_term
+            if launch.script and (number == signal.SIGINT or is_first_term):
+                self._has_passed_term |= is_first_term
+                launch.members[0].order(signal=[launch.script, number])
+            else:
+                self._signals += 1 + (number == signal.SIGTERM and self._has_passed_term)
 
     def _record(self, event: str, **details: Any) -> None:
         now = datetime.now().astimezone().isoformat()

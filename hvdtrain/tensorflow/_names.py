@@ -15,6 +15,7 @@ from hvdtrain.horovod_api.queries import (
     gloo_built,
     gloo_enabled,
     is_homogeneous,
+    is_initialized,
     local_rank,
     local_rank_op,
     local_size,
@@ -31,7 +32,7 @@ from hvdtrain.horovod_api.shard import shard
 from hvdtrain.horovod_api.start import init
 from hvdtrain.horovod_api.tape import DistributedGradientTape, PartialDistributedGradientTape
 from hvdtrain.horovod_api.variables import allgather_object, broadcast_, broadcast_object, broadcast_variables
-from hvdtrain.job import barrier, is_initialized, rank, shutdown, size
+from hvdtrain.job import barrier, rank, shutdown, size
 from hvdtrain.job.collectives import Average, Max, Min, Product, Sum
 from hvdtrain.job.compression import Compression
 from hvdtrain.job.drift import check_replicas

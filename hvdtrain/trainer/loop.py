@@ -106,4 +106,4 @@ class Loop:
     def _report_time(self) -> None:
         if self._run:
             with self._client.replica.guard("the end of an epoch's steps"):
-                self._listener.timed(self._timer.time_spent())
+                self._listener.timed(self._timer.time_spent(self._run.world))

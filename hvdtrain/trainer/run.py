@@ -54,8 +54,16 @@ class RunOptions:
 class Run:
     """Every method is collective. Until `start`, the folder stays as it is, so a refusal loses nothing."""
 
-    def __init__(self, world: World, options: RunOptions, listener: Listener) -> None:
+    def __init__(
+        self,
+        world: World,
+        options: RunOptions,
+        listener: Listener,
+        open_checkpoints: Callable[..., Checkpoints] = Checkpoints,
+    ) -> None:
+        """`world` has the ranks that call these methods. Workers take part only through the checkpoints."""
         self.world, self.options, self.listener = world, options, listener
+        self._open_checkpoints = open_checkpoints
         self._mirror: cloud.Mirror | None = None
         self.folder = RunFolder(world.on_chief(self._locate), options.format_option("output_dir"))
         self._patience = DEFAULT_SECONDS
@@ -77,7 +85,7 @@ class Run:
             world.on_chief(self._claim)
             store = folder.checkpoints_of(self.options.fit)
             upload = self._upload if cloud.is_remote(self.options.folder) else None
-            self.checkpoints = Checkpoints(
+            self.checkpoints = self._open_checkpoints(
                 world, store, keep=self.options.keep, scratch=folder.scratch, upload=upload
             )
             held.callback(self.checkpoints.wait)
@@ -124,7 +132,7 @@ class Run:
         world.on_chief(self._refuse_foreign_files)  # A script's callbacks have opened their files by now.
         config |= {"command": masked_command(config["command"])}
         config |= {"slurm_job": os.environ["SLURM_JOB_ID"]} if "SLURM_JOB_ID" in os.environ else {}
-        self._config = {**config, "hosts": world.hosts, "versions": loaded_versions()}
+        self._config = {**config, "hosts": client.replica.world.hosts, "versions": loaded_versions()}
         self._config |= {"supervisor": given.supervisor} if given else {}
         self._saved, self._number = replace(position), self.found.step if self.found else 0
         if self.options.restart and (aside := world.on_chief(self._move_aside)):

@@ -4,6 +4,7 @@ import time
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from hvdtrain.cluster import World
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.trainer.client import Report, Stepping, StepResult
 from hvdtrain.trainer.records import Step, TimeSpent
@@ -74,11 +75,11 @@ class StepTimer:
         )
         return [record]
 
-    def time_spent(self) -> list[TimeSpent]:
-        """On rank 0, every rank's time since the last call. Collective."""
+    def time_spent(self, world: World) -> list[TimeSpent]:
+        """On rank 0, the time since the last call for each rank that runs the loop. Collective."""
         spent, self._spent = self._spent, TimeSpent(rank=self._world.rank, host=self._world.host)
         spent.step = self._client.position.step
-        return self._world.gather(spent)
+        return world.gather(spent)
 
     def _count(self, seconds: float, input_seconds: float = 0.0, exchange_seconds: float = 0.0) -> None:
         self._client.position.seconds += seconds

@@ -50,10 +50,11 @@ def choose_slices(
     inputs: Callable[[int], Any],
     total: int,
     least: int = 1,
+    seconds_for: Callable[[list[int]], list[float]] | None = None,
 ) -> list[int]:
-    """Each rank's rows of a batch of `total`. `inputs` makes so many rows."""
+    """Each rank's rows of a batch of `total`. `balance.measure_slices` describes the arguments."""
     slices = balance.recorded(world, (earlier or {}).get("balance"))
     if not slices or sum(slices) != total or min(slices) < min(least, total // world.size):
-        slices = balance.measure_slices(world, model, inputs, total, least)
+        slices = balance.measure_slices(world, model, inputs, total, least, seconds_for)
     log.info("balance: %s", balance.describe_slices(world, slices))
     return slices

@@ -52,7 +52,7 @@ def _update(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> An
     with ExitStack() as stack:
         stack.callback(_is_updating.reset, _is_updating.set(True))
         # The update must round alike on all ranks. In a shared step, `sharing/rounding.py` sees to that.
-        if jobs.is_distributed() and not marking.current():
+        if jobs.is_distributed() and not (marking.current() or jobs.current().is_alone):
             stack.enter_context(_sums_in_float64())
             stack.enter_context(_products_outside_xla())
             for name in ("assign_add", "assign_sub"):

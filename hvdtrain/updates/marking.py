@@ -115,18 +115,29 @@ def _marked(
         if isinstance(results[index], tf.Tensor) and fits_buckets(weights[index])
         if not is_overwritten(sources[index])
     ]
-
-    def exchange(terms: list[Any], riders: Riders) -> list[Any]:
-        sent = [(term, weights[place]) for term, place in zip(terms, places, strict=True) if term is not None]
-        sums = iter(
-            replace(reducer(), riders=riders).sum_terms(*map(list, zip(*sent, strict=True))) if sent else ()
-        )
-        return [None if each is None else next(sums) for each in terms]
-
+    exchange = _Sum([weights[index] for index in places], reducer)
     marked = markers.mark_sum([results[index] for index in places], exchange, **options)
     for index, gradient in zip(places, marked, strict=True):
         results[index] = gradient
     return results
+
+
+@dataclass
+class _Sum:
+    """What a marker makes of the ranks' terms of these weights' gradients."""
+
+    weights: list[tf.Variable]
+    reducer: Callable[[], GradientReducer]
+
+    def __call__(self, terms: list[Any], riders: Riders) -> list[Any]:
+        sent = [each for each in zip(terms, self.weights, strict=True) if each[0] is not None]
+        reducer = replace(self.reducer(), riders=riders)
+        sums = iter(reducer.sum_terms(*map(list, zip(*sent, strict=True))) if sent else ())
+        return [None if each is None else next(sums) for each in terms]
+
+    def __reduce__(self) -> tuple:
+        """A worker gets the reducer as it is now, and not the model that it is looked up in."""
+        return _Sum, (self.weights, partial(replace, self.reducer()))
 
 
 def _mark_update(

@@ -171,8 +171,8 @@ class OptimizerExchange:
     ) -> None:
         """Exchange the gradients, and give them to `update`, which is `optimizer`'s own `apply`."""
         # A LossScaleOptimizer calls its inner optimizer with gradients that have been exchanged. In a shared
-        # step, Keras's own `apply` marks them.
-        is_done = self._applying or is_marking()
+        # step, Keras's own `apply` marks them. Without its workers, rank 0 has nobody to exchange with.
+        is_done = self._applying or is_marking() or (jobs.is_initialized() and jobs.current().is_alone)
         if is_done or not len(grads) or (trainable_variables is None and not optimizer.built):
             update(optimizer, grads, trainable_variables)
             return

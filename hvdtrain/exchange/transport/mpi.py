@@ -114,8 +114,9 @@ class MpiTransport(Transport):
         began = time.perf_counter()
         while not (self._error or future.done()):
             if not self._drive() and (waited := time.perf_counter() - began) > _SPIN_SECONDS:
-                if waited > _LONG_SECONDS and self._world.on_long_wait:
-                    self._world.on_long_wait()
+                for check in (self._world.on_long_wait, self._world.on_any_wait):
+                    if waited > _LONG_SECONDS and check:
+                        check()
                 time.sleep(WAITING_PAUSE)
 
     def _drive(self) -> bool:

@@ -1,0 +1,50 @@
+"""Whether a worker on another host reads the same files as rank 0 would."""
+
+import os
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+#: So many bytes at each end of a file go into its checksum.
+_SAMPLED = 1 << 16
+
+
+class FileMark(NamedTuple):
+    path: str
+    size: int
+    modified: int
+    checksum: int
+
+
+def marks_of(folder: str, paths: Iterable[str | bytes]) -> list[FileMark]:
+    """On a worker, with rank 0's working folder. A file that is missing raises an error."""
+    enter(folder)
+    found = [(path, os.stat(path)) for path in map(os.fsdecode, paths) if "://" not in path]
+    return [FileMark(path, each.st_size, each.st_mtime_ns, _checksum(path)) for path, each in found]
+
+
+def enter(folder: str) -> None:
+    if os.path.isdir(folder):
+        os.chdir(folder)
+
+
+def first_difference(marks: Iterable[FileMark]) -> str | None:
+    """On rank 0: name a file of which a worker has another version."""
+    for mark in marks:
+        try:
+            own = os.stat(mark.path)
+            # A copy on another disk has a time of its own.
+            if own.st_size != mark.size or (
+                own.st_mtime_ns != mark.modified and _checksum(mark.path) != mark.checksum
+            ):
+                return mark.path
+        except OSError:
+            return mark.path
+    return None
+
+
+def _checksum(path: str) -> int:
+    with open(path, "rb") as file:
+        head = file.read(_SAMPLED)
+        file.seek(max(os.fstat(file.fileno()).st_size - _SAMPLED, len(head)))
+        return zlib.crc32(file.read(_SAMPLED), zlib.crc32(head))

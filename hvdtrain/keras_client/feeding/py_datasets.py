@@ -1,0 +1,286 @@
+"""Has the ranks build a PyDataset's batches in turn, each from a copy of the object.
+
+A copy must give what the original would. So the workers first build one batch that rank 0 builds too, and
+every later batch counts only if building it has changed nothing and has read the files that rank 0 has.
+"""
+
+import hashlib
+import io
+import itertools
+import os
+import pickle
+import random
+import sys
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+import keras
+import numpy as np
+
+from hvdtrain.cluster.world import name_ranks
+from hvdtrain.job import Job
+from hvdtrain.keras_client.batches import fingerprint
+from hvdtrain.keras_client.feeding import files
+from hvdtrain.keras_client.script_code import LIBRARIES, script_modules
+from hvdtrain.patches import compat
+from hvdtrain.workers.errands import Answer, ErrandFailed
+
+#: A batch that is built sooner is not worth its journey.
+_LEAST_SECONDS = 0.004
+#: Every worker holds a copy of the object.
+_MOST_BYTES = 1 << 28
+#: Each worker is asked for so many batches before they are due.
+_BATCHES_AHEAD = 2
+#: The copies are made anew when the script changes the object. So many that serve only briefly end that.
+_MOST_FALSE_STARTS = 3
+
+
+class _RuledOut(Exception):
+    """Says why rank 0 must build the batches."""
+
+
+class _Copy(NamedTuple):
+    """An object as it is pickled. Its large arrays are kept apart, and are not copied."""
+
+    pickled: bytes
+    arrays: list[pickle.PickleBuffer]
+
+    @staticmethod
+    def of(thing: Any) -> "_Copy":
+        arrays: list[pickle.PickleBuffer] = []
+        try:
+            _Pickler(file := io.BytesIO(), 5, arrays.append).dump(thing)
+        except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+            raise _RuledOut(f"it cannot be pickled ({error})") from None
+        return _Copy(file.getvalue(), arrays)
+
+    def digest(self) -> tuple:
+        """It is taken after every batch, so of a large array it sees only a sample."""
+        samples = fingerprint([np.frombuffer(each.raw(), np.uint8) for each in self.arrays])
+        return zlib.crc32(self.pickled), samples
+
+
+class _Pickler(cloudpickle.Pickler):
+    _bytes = 0
+
+    def reducer_override(self, thing: Any) -> Any:
+        self._bytes += thing.nbytes if isinstance(thing, np.ndarray) else 0
+        if self._bytes > _MOST_BYTES:
+            raise _RuledOut(f"it holds over {_MOST_BYTES >> 20} MB of arrays")
+        return super().reducer_override(thing)
+
+
+class BuiltInTurn:
+    """Rank 0's end. Create it in the main thread. tf.data calls `batches` in a thread of its own."""
+
+    _keys = itertools.count()
+
+    def __init__(self, job: Job, dataset: keras.utils.PyDataset) -> None:
+        assert job.workers
+        self._world, self._dataset, self._errands, self._key = (
+            job.world,
+            dataset,
+            job.workers.errands,
+            next(self._keys),
+        )
+        self._link_speed = job.workers.link_speed if job.workers.rows.has_far_ranks else float("inf")
+        #: Why rank 0 builds all the batches, if it must.
+        self.fallback_reason = ""
+        #: Rank 0's shortest time for a batch, how many it has built, and the bytes in the last one.
+        self._seconds, self._built, self._bytes = float("inf"), 0, 0
+        self._false_starts = 0
+        #: The hashes of the arrays that the workers hold.
+        self._sent: set[bytes] = set()
+
+    def __del__(self) -> None:
+        for rank in range(1, self._world.size) if self._sent else ():
+            self._errands.tell(rank, _forget, self._key)
+
+    def batches(self, order: Iterator[int]) -> Iterator[Any]:
+        due = deque(itertools.islice(order, 1))
+        while due:
+            if self._is_worth_sharing():
+                try:
+                    yield from self._in_turn(due, order)
+                except _RuledOut as error:
+                    self.fallback_reason = str(error)
+            else:
+                yield self._build(due.popleft())
+            due.extend(itertools.islice(order, 0 if due else 1))
+
+    def _is_worth_sharing(self) -> bool:
+        is_slow = self._seconds > max(_LEAST_SECONDS, self._bytes / self._link_speed)
+        return self._built > 1 and is_slow and not self.fallback_reason
+
+    def _build(self, index: int) -> Any:
+        began, batch = time.perf_counter(), self._dataset[index]
+        self._seconds, self._built = min(self._seconds, time.perf_counter() - began), self._built + 1
+        self._bytes = sum(getattr(each, "nbytes", 0) for each in keras.tree.flatten(batch))
+        return batch
+
+    def _in_turn(self, due: deque[int], order: Iterator[int]) -> Iterator[Any]:
+        """Go on until the indices end, or the script changes the object. `due` keeps those that are left."""
+        size, (digest, first, problem) = self._world.size, self._try(due[0])
+        due.popleft()
+        yield first
+        if problem:
+            raise _RuledOut(problem)
+        ranks, answers, count = itertools.cycle([*range(1, size), 0]), deque[Answer | None](), 0
+        while True:
+            due.extend(itertools.islice(order, max(0, _BATCHES_AHEAD * size - len(due))))
+            for index in list(due)[len(answers) :]:
+                rank = next(ranks)
+                answers.append(self._errands.ask(rank, _build, self._key, index) if rank else None)
+            if not due:
+                return
+            answer, count = answers.popleft(), count + 1
+            batch = _checked(answer) if answer else self._build(due[0])
+            due.popleft()
+            yield batch
+            if not answer and _Copy.of(self._dataset).digest() != digest:
+                self._false_starts += count < 2 * _BATCHES_AHEAD * size
+                if self._false_starts >= _MOST_FALSE_STARTS:
+                    raise _RuledOut("the script keeps changing it")
+                return
+
+    def _try(self, index: int) -> tuple[tuple, Any, str]:
+        """Send the copies. Return the object's digest, a batch, and why the workers' batches will not do."""
+        for module in script_modules():
+            cloudpickle.register_pickle_by_value(module)
+        began, copy = time.perf_counter(), _Copy.of(self._dataset)
+        digest, states = copy.digest(), _random_states()
+        if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:
+            raise _RuledOut("pickling it takes longer than its batches are worth")
+        hashes = [hashlib.sha1(each, usedforsecurity=False).digest() for each in copy.arrays]
+        arrays = {
+            key: None if key in self._sent else each for key, each in zip(hashes, copy.arrays, strict=True)
+        }
+        self._sent, ranks = {b"", *hashes}, range(1, self._world.size)
+        given = self._key, os.getcwd(), copy.pickled, hashes, arrays, states, index
+        answers = [self._errands.ask(rank, _adopt, *given) for rank in ranks]
+        batch = self._build(index)
+        if _Copy.of(self._dataset).digest() != digest:
+            return digest, batch, "building a batch changes the object, or a generator that it holds"
+        if pickle.dumps(_random_states()) != pickle.dumps(states) and _is_seeded():
+            return digest, batch, "its batches draw from a seeded generator, and must do so in order"
+        try:
+            differing = [
+                rank for rank, x in zip(ranks, answers, strict=True) if _marks(_checked(x)) != _marks(batch)
+            ]
+        except _RuledOut as error:
+            return digest, batch, str(error)
+        problem = (
+            f"{name_ranks(differing, self._world.hosts)} builds another batch from it" if differing else ""
+        )
+        return digest, batch, problem
+
+
+def _checked(answer: Answer) -> Any:
+    try:
+        batch, marks = answer.result()
+    except ErrandFailed as error:
+        raise _RuledOut(f"a worker cannot build its batches ({error})") from None
+    if path := files.first_difference(marks):
+        raise _RuledOut(f"a worker has another version of {path}")
+    return batch
+
+
+def _marks(batch: Any) -> Any:
+    return fingerprint(
+        [
+            np.asarray(each) if isinstance(each, np.generic | str) else each
+            for each in keras.tree.flatten(batch)
+        ]
+    )
+
+
+def _random_states() -> tuple:
+    return random.getstate(), np.random.get_state(legacy=False)
+
+
+def _is_seeded() -> bool:
+    """NumPy forgets where its first state came from once `np.random.seed` has replaced it."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return compat.global_seed() is not None or generator.seed_seq is None
+
+
+# The rest runs on a worker.
+
+
+class _Adopted(NamedTuple):
+    dataset: Any
+    digest: tuple
+    arrays: dict[bytes, Any]
+
+
+_adopted: dict[int, _Adopted] = {}
+#: While a thread builds a batch, `paths` collects the files that it opens.
+_building = threading.local()
+_is_auditing = False
+#: Python's audit events for the other ways in which a batch may change something outside the process.
+_CHANGES = frozenset({"os.system", "os.remove", "os.rename", "os.mkdir", "os.posix_spawn", "os.fork"})
+
+
+def _adopt(
+    key: int,
+    folder: str,
+    pickled: bytes,
+    hashes: list[bytes],
+    arrays: dict[bytes, Any],
+    states: tuple,
+    index: int,
+) -> tuple[Any, list[files.FileMark]]:
+    """Take a copy of the object, and build one batch with rank 0's random numbers."""
+    global _is_auditing
+    if not _is_auditing:
+        _is_auditing = True
+        sys.addaudithook(_audit)
+    files.enter(folder)
+    arrays = {name: _adopted[key].arrays[name] if each is None else each for name, each in arrays.items()}
+    # Two arrays may be equal now, and yet be changed apart.
+    buffers = [bytearray(arrays[x]) if x in hashes[:i] else arrays[x] for i, x in enumerate(hashes)]
+    dataset = pickle.loads(pickled, buffers=buffers)
+    _adopted[key] = _Adopted(dataset, _Copy.of(dataset).digest(), arrays)
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    try:
+        return _build(key, index)
+    finally:
+        random.seed()
+        np.random.seed()
+
+
+def _build(key: int, index: int) -> tuple[Any, list[files.FileMark]]:
+    dataset, digest, _ = _adopted[key]
+    _building.paths = paths = set[str]()
+    try:
+        batch = dataset[index]
+    finally:
+        _building.paths = None
+    if _Copy.of(dataset).digest() != digest:
+        raise RuntimeError("building a batch changes the object")
+    return batch, files.marks_of(os.getcwd(), paths)
+
+
+def _audit(event: str, arguments: tuple) -> None:
+    """What a batch does to the world outside must happen where the script runs."""
+    if (paths := getattr(_building, "paths", None)) is None:
+        return
+    if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+        path = os.fsdecode(arguments[0])
+        if path.startswith((*LIBRARIES, "/dev/", "/proc/", "/sys/")):
+            return
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            raise RuntimeError(f"building a batch writes to {path}")
+        paths.add(path)
+    elif event.startswith(("subprocess.", "sqlite3.connect", "shutil.")) or event in _CHANGES:
+        raise RuntimeError(f"building a batch calls {event}")
+
+
+def _forget(key: int) -> None:
+    _adopted.pop(key, None)

@@ -1,0 +1,56 @@
+"""Says once, with the cause, when the input bounds a model's training steps."""
+
+import logging
+from collections.abc import Callable
+
+from hvdtrain.job import Job
+
+log = logging.getLogger(__name__)
+
+#: The input bounds a step if it takes this share of so many steps' time, and so many seconds.
+_SHARE, _STEPS, _SECONDS = 0.3, 20, 2.0
+#: Rows that take this share of a step to travel no longer hide behind its computation.
+_LINK_SHARE = 0.6
+#: No link that anybody trains over is slower, in bytes a second. Less traffic is no reason to measure it.
+_SLOWEST_LINK = 1e6
+
+
+class InputWatch:
+    """For one source of data, over all its passes."""
+
+    def __init__(
+        self, job: Job, explain_the_wait: Callable[[], str], *, rows_come_again: bool = False
+    ) -> None:
+        self._job, self._explain_the_wait, self._rows_come_again = job, explain_the_wait, rows_come_again
+        self._has_warned, self._passes = not job.world.is_chief, 0
+        self._steps, self._seconds, self._waited, self._bytes = 0, 0.0, 0.0, 0
+
+    def begin_pass(self) -> None:
+        self._passes += 1
+
+    def count(self, seconds: float, waited: float, bytes_sent: int) -> None:
+        """Take note of a step, its wait for the batch, and the rows that went to other hosts."""
+        if self._has_warned:
+            return
+        self._steps, self._seconds, self._waited = (
+            self._steps + 1,
+            self._seconds + seconds,
+            self._waited + waited,
+        )
+        # Rows that a host keeps cost nothing in later epochs.
+        self._bytes += 0 if self._rows_come_again and self._passes < 3 else bytes_sent
+        if self._steps > _STEPS and self._seconds > _SECONDS and (message := self._message()):
+            self._has_warned = True
+            log.warning(message)
+
+    def _message(self) -> str:
+        if self._waited > max(_SHARE * self._seconds, _SECONDS) and (cause := self._explain_the_wait()):
+            return f"the steps wait for the input, {cause}"
+        workers, speed = self._job.workers, self._bytes / self._seconds
+        if not (workers and speed > _LINK_SHARE * _SLOWEST_LINK and speed > _LINK_SHARE * workers.link_speed):
+            return ""
+        return (
+            f"the steps wait for the link, over which rank 0 sends {self._bytes / self._steps / 1e6:.1f} MB of "
+            "each batch. To send less, scale and augment the data in the model's layers, and keep images "
+            "as uint8 until then. With hvd.distribute, every rank would read the data for itself"
+        )

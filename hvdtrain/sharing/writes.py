@@ -1,0 +1,70 @@
+"""Notices when the script writes to a variable or a table of which the workers have copies.
+
+Whatever the script calls, from `set_weights` to a loop of its own, ends in an eager op or in a call of a
+traced function. So those two are watched, and nothing has to be known of Keras.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import tensorflow as tf
+
+from hvdtrain.patches import compat, patching
+from hvdtrain.sharing.graph import ONLY_READ, read_graph
+from hvdtrain.workers import Workers
+
+_written_inputs: WeakKeyDictionary[tf.Graph, Sequence[int]] = WeakKeyDictionary()
+
+
+def watch_writes(undo: ExitStack, workers: Workers) -> None:
+    """What all ranks write together, within a call, need not be sent."""
+    originals = workers.originals
+
+    def eager_op(original: Callable, context: Any, kind: str, *arguments: Any) -> Any:
+        try:
+            return original(context, kind, *arguments)
+        finally:
+            if _may_write(kind) and not workers.is_calling:
+                originals.note_writes(arguments)
+
+    def slow_eager_op(original: Callable, context: Any, device: str, kind: str, *arguments: Any) -> Any:
+        try:
+            return original(context, device, kind, *arguments)
+        finally:
+            if _may_write(kind) and not workers.is_calling:
+                originals.note_writes(arguments[0])
+
+    def function_call(original: Callable, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        try:
+            return original(function, tensor_inputs, captured_inputs)
+        finally:
+            if not workers.is_calling and tf.executing_eagerly():
+                given = [*tensor_inputs, *captured_inputs]
+                if any(map(originals.has_copy, given)):
+                    originals.note_writes(given[index] for index in _inputs_written_by(function.graph))
+
+    hooks = {compat.EAGER_OP: eager_op, compat.SLOW_EAGER_OP: slow_eager_op}
+    for target, hook in {**hooks, compat.FUNCTION_CALL: function_call}.items():
+        undo.enter_context(patching.patched([target], hook))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(4096)
+def _may_write(kind: str) -> bool:
+    """A traced function is run under its own name, which is no op's."""
+    return compat.has_op(kind) and compat.is_stateful(kind) and kind not in ONLY_READ
+
+
+def _inputs_written_by(graph: tf.Graph) -> Sequence[int]:
+    if graph not in _written_inputs:
+        try:
+            block = read_graph(graph, in_xla=True)
+        except KeyError:  # A graph from TensorFlow 1 may have cycles.
+            return _written_inputs.setdefault(graph, range(len(graph.inputs)))
+        written = {
+            x for node in block.nodes for x in node.inputs if x.dtype == tf.resource and node.writes(x)
+        }
+        _written_inputs[graph] = [index for index, each in enumerate(block.inputs) if each in written]
+    return _written_inputs[graph]

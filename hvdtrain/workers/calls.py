@@ -1,0 +1,225 @@
+"""Rank 0 announces a call of a function, and every rank makes it."""
+
+import contextlib
+import logging
+import pickle
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from hvdtrain.cluster import World, lifecycle, signals, supervised
+from hvdtrain.cluster.mailbox import Mailbox
+from hvdtrain.cluster.world import agreed, is_agreed, name_ranks
+from hvdtrain.errors import HvdtrainError
+from hvdtrain.workers import copies, errands
+from hvdtrain.workers.copies import CannotSend, Changes, Originals
+from hvdtrain.workers.rows import RowSender
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+#: A worker holds its core for this long after a call, because the next step of a small model follows sooner.
+_SPIN_SECONDS = 1e-3
+#: A worker that has failed waits so long for rank 0 to hear of it. On a GPU, rank 0 may be unable to.
+_PATIENCE_SECONDS = 10.0
+#: Rank 0 looks for a failed worker's message so often while it waits.
+_LOOKING_SECONDS = 0.1
+_PROBE_BYTES = 1 << 21
+
+
+class _Announcement(NamedTuple):
+    #: What the script has done to its variables since the last call.
+    changes: Changes | None
+    #: The function and its arguments, pickled. None ends the worker's service.
+    call: bytes | None
+    #: Whether the worker keeps the result, for rank 0's result to stand for in later calls.
+    keeps: bool = False
+    #: Whether the ranks make sure that all of them could unpickle the call, before any makes it.
+    is_checked: bool = False
+    #: This worker's own further argument, if the call has one.
+    own: tuple = ()
+
+
+class Workers:
+    """Rank 0's end. The other ranks must call `serve` when it is created."""
+
+    def __init__(self, world: World, counterparts: Sequence[Any]) -> None:
+        """In a call, each of the `counterparts` stands for the one at its place in a worker's list."""
+        self.world, self._mailbox = world, Mailbox(world)
+        self.originals = Originals([world, *counterparts])
+        #: Whether the ranks are in a call, and whether one has failed so that they are out of step for good.
+        self._is_calling = self.are_lost = False
+        #: Set whenever a call has been announced.
+        self.announced = threading.Event()
+        self._failure: BaseException | None = None
+        self._looked_at, self._has_errands = 0.0, False
+        self.rows = RowSender(world)
+        world.on_any_wait = self._raise_a_workers_error
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether the caller is within a function that all ranks are running."""
+        return self._is_calling and threading.current_thread() is threading.main_thread()
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        own: Callable[[int], Any] | None = None,
+        keeps: bool = False,
+        is_checked: bool = False,
+    ) -> T:
+        """Call `function` on every rank, and return rank 0's result.
+
+        Among the arguments, a variable stands for each rank's copy of it, and so does the result of a call
+        that `keeps` it. `own` gives a last argument for each rank, which travels by plain pickle.
+
+        A call that `is_checked` may carry the script's own objects. It costs a round trip, and raises
+        `CannotSend` if a worker lacks something that they need.
+        """
+        if self.are_lost:
+            raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
+        call = self.originals.pickled((function, arguments), has_keras_objects=is_checked)
+        with signals.deferred():
+            self._is_calling = True
+            self.world.heartbeat("a call of rank 0's")
+            try:
+                changes = self.originals.take_changes(has_new_graph=is_checked)
+                self._announce(_Announcement(changes, call, keeps, is_checked), own)
+                if changes:
+                    self.originals.send_large_values(self.world)
+                if is_checked:
+                    _raise_unless_all_can(self.world, "")
+                result = function(*arguments, *([own(0)] if own else []))
+                return self.originals.keep(result) if keeps else result
+            except BaseException as error:
+                if is_agreed(error):
+                    raise
+                self._lose()
+                if self._failure is None or self._failure is error:
+                    raise
+                raise self._failure from None  # TensorFlow has wrapped it in an error of its own.
+            finally:
+                self._is_calling = False
+                self.world.pause_watchdog()
+
+    @cached_property
+    def errands(self) -> errands.Errands:
+        """The first use must be in the main thread. It starts a thread on every rank."""
+        self._has_errands = True
+        return self.call(errands.start, self.world)
+
+    @cached_property
+    def link_speed(self) -> float:
+        """The bytes in a second that rank 0 can send to another host."""
+        return self.call(_measure_the_link, self.world)
+
+    def release(self) -> None:
+        """Let the workers return from `serve`."""
+        if self._has_errands:
+            self.errands.close()
+        self._announce(_Announcement(None, None))
+        self._mailbox.close()
+        self.world.on_any_wait = None
+
+    def _announce(self, announcement: _Announcement, own: Callable[[int], Any] | None = None) -> None:
+        ranks = range(1, self.world.size)
+        if own is None:
+            self._mailbox.send(
+                dict.fromkeys(ranks, pickle.dumps(announcement, 5)), is_paced=not self.are_lost
+            )
+        else:
+            self._mailbox.send({x: pickle.dumps(announcement._replace(own=(own(x),)), 5) for x in ranks})
+        self.announced.set()
+
+    def _raise_a_workers_error(self) -> None:
+        if not self._failure and not self.are_lost and time.monotonic() > self._looked_at + _LOOKING_SECONDS:
+            self._looked_at = time.monotonic() + _PATIENCE_SECONDS  # Receiving the message is a wait too.
+            if (rank := self._mailbox.sender()) is not None:
+                self._failure = pickle.loads(self._mailbox.receive(rank))
+            self._looked_at = time.monotonic()
+        if self._failure and not self.are_lost:
+            raise self._failure
+
+    def _lose(self) -> None:
+        """Some ranks may be waiting in a collective that the others have left. Nothing can get them out."""
+        self.are_lost = True
+        self._announce(_Announcement(None, self.originals.pickled((_wait_for_the_end, (self.world,)))))
+
+
+def serve(world: World, counterparts: Sequence[Any]) -> None:
+    """Make rank 0's calls, until it releases its workers."""
+    mailbox, world.progress.is_worker = Mailbox(world), True
+    copies.counterparts[:] = [world, *counterparts]
+    while (announcement := pickle.loads(mailbox.receive(0, spin_seconds=_SPIN_SECONDS))).call:
+        world.heartbeat("a call of rank 0's")
+        try:
+            _make_call(world, announcement)
+        except Exception as error:
+            if not is_agreed(error):
+                _report(world, mailbox, error)
+    world.progress.is_worker = False
+    errands.wait_for_the_end()
+
+
+def _make_call(world: World, announcement: _Announcement) -> None:
+    changes, call, keeps, is_checked, own = announcement
+    assert call is not None
+    if changes:
+        copies.apply(changes, world)
+    problem = ""
+    try:
+        function, arguments = pickle.loads(call)
+    except Exception as error:
+        if not is_checked:
+            raise
+        problem = str(error) or type(error).__name__
+    if is_checked:
+        _raise_unless_all_can(world, problem)
+    result = function(*arguments, *own)
+    if keeps:
+        copies.keep(result)
+
+
+def _raise_unless_all_can(world: World, problem: str) -> None:
+    for rank, each in enumerate(world.allgather(problem)):
+        if each:
+            raise agreed(CannotSend(f"{name_ranks([rank], world.hosts)} cannot load it ({each})"))
+
+
+def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
+    """An error in this worker's rows is the script's, as under `python`. Any other ends the job."""
+    if isinstance(error, tf.errors.InvalidArgumentError | tf.errors.ResourceExhaustedError):
+        mailbox.send({0: pickle.dumps(type(error)(None, None, error.message))})
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < give_up:
+            if mailbox.sender() is None:
+                time.sleep(_LOOKING_SECONDS)
+                continue
+            # Rank 0 may have been some calls ahead.
+            with contextlib.suppress(Exception):
+                if pickle.loads(pickle.loads(mailbox.receive(0)).call)[0] is _wait_for_the_end:
+                    _wait_for_the_end(world)
+        supervised.tell("exiting", status=1)  # Another launch would fail in the same way.
+    lifecycle.fail(error)
+
+
+def _wait_for_the_end(world: World) -> None:
+    world.pause_watchdog()
+    threading.Event().wait()
+
+
+def _measure_the_link(world: World) -> float:
+    far = next(rank for rank, host in enumerate(world.hosts) if host != world.hosts[0])
+    world.barrier()
+    began = time.perf_counter()
+    if world.is_chief:
+        world.send(bytes(_PROBE_BYTES), far)
+    elif world.rank == far:
+        world.receive(0)
+    world.barrier()
+    return _PROBE_BYTES / (time.perf_counter() - began)

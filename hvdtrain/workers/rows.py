@@ -1,0 +1,214 @@
+"""Carries a batch's rows from rank 0 to a worker. A row that will come again travels to a host only once.
+
+Rank 0 knows rows by their fingerprints, and records where on each host they lie. Each worker appends the
+rows that it is sent to a file in memory, which the other ranks of its host read too.
+"""
+
+import itertools
+import mmap
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from hvdtrain.cluster import World
+from hvdtrain.parallel.tensorflow.transfers import to_device
+from hvdtrain.workers.errands import Errands
+
+#: A smaller row is hardly larger than its address.
+_LEAST_ROW_BYTES = 256
+#: The ranks of a host keep rows in at most this share of the memory that was free when they began to.
+_MEMORY_SHARE = 0.25
+#: An address holds a rank above these bits, and within them an offset in that rank's file.
+_OFFSET_BITS = 44
+#: A file begins with a count of its bytes that are in use.
+_HEADER_BYTES = 64
+
+
+class _Stored(NamedTuple):
+    """A tensor as the addresses of its rows, with those rows that the host does not have yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    addresses: np.ndarray
+    new_rows: np.ndarray
+    #: Where the new rows go in the receiver's file.
+    offset: int
+
+
+class SentAhead:
+    """The parcels of one batch, which travel before their step. The workers drop them if that never comes."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, errands: Errands, whole_inputs: list[int]) -> None:
+        self.whole_inputs, self._errands, self._number = whole_inputs, errands, next(self._numbers)
+        self._holders: list[int] = []
+
+    def send(self, rank: int, parcel: list[Any]) -> None:
+        self._errands.tell(rank, _receive_ahead, self._number, parcel)
+        self._holders.append(rank)
+
+    def use(self) -> int:
+        """Return what a worker gives to `unpack` in place of a parcel."""
+        self._holders = []
+        return self._number
+
+    def __bool__(self) -> bool:
+        return bool(self._holders)
+
+    def __del__(self) -> None:
+        for rank in self._holders:
+            self._errands.tell(rank, _discard, self._number)
+
+
+class RowSender:
+    def __init__(self, world: World) -> None:
+        self._world, self._lock = world, threading.Lock()
+        #: By rank, the size of its file and the bytes in use. It is empty until the files are open.
+        self._capacities: list[int] = []
+        self._used = [_HEADER_BYTES] * world.size
+        #: By a host and the size of a row, each row's address by its fingerprint.
+        self._addresses: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
+        #: How many bytes of batches have gone to other hosts.
+        self.bytes_sent = 0
+
+    @property
+    def has_far_ranks(self) -> bool:
+        return len(set(self._world.hosts)) > 1
+
+    def open_stores(self, everywhere: Callable[..., list[int]]) -> None:
+        if self.has_far_ranks and not self._capacities:
+            self._capacities = everywhere(_open_stores, self._world)
+
+    def is_far(self, rank: int) -> bool:
+        return self._world.hosts[rank] != self._world.host
+
+    def pack(self, rank: int, arrays: Sequence[np.ndarray], *, come_again: bool) -> list[Any]:
+        """Make a parcel for a worker, which must then get it. Any thread may call this."""
+        if not self.is_far(rank):
+            return list(arrays)
+        with self._lock:
+            parcel = [self._stored(rank, each) if come_again else each for each in arrays]
+            self.bytes_sent += sum(getattr(each, "new_rows", each).nbytes for each in parcel)
+        return parcel
+
+    def _stored(self, rank: int, array: np.ndarray) -> Any:
+        if not (self._capacities and array.ndim and array.size and array.dtype != object):
+            return array
+        rows = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
+        if (size := rows.shape[1]) < _LEAST_ROW_BYTES:
+            return array
+        with tf.device("CPU:0"):
+            keys = np.asarray(tf.fingerprint(rows)).view(np.int64).ravel().tolist()
+        known, offset = self._addresses[self._world.hosts[rank], size], self._used[rank]
+        new = {key: index for index, key in enumerate(keys) if key not in known}
+        if offset + size * len(new) > self._capacities[rank]:
+            return array
+        known.update(zip(new, itertools.count((rank << _OFFSET_BITS) + offset, size)))
+        self._used[rank] += size * len(new)
+        addresses = np.fromiter(map(known.__getitem__, keys), np.int64, len(keys))
+        return _Stored(array.shape, array.dtype, addresses, rows[list(new.values())], offset)
+
+
+# The rest runs on a worker.
+
+#: By rank, the files of this host.
+_files: dict[int, np.ndarray] = {}
+_own_rank = 0
+#: The rows that have overtaken earlier ones on their way here, by their offset.
+_unpublished: dict[int, int] = {}
+_parcels: dict[int, list[Any]] = {}
+_arrival = threading.Condition()
+
+
+def _open_stores(world: World) -> list[int]:
+    """Return each rank's capacity. A file in memory needs no room in /dev/shm, and ends with its ranks."""
+    global _own_rank
+    _own_rank, capacity, path = world.rank, 0, ""
+    if world.host != world.hosts[0] and hasattr(os, "memfd_create"):
+        capacity = int(_MEMORY_SHARE * _free_memory() / world.local_size)
+        os.ftruncate(descriptor := os.memfd_create("hvdtrain-rows"), capacity)
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    try:
+        for rank, each in world.allgather_on_host((world.rank, path)):
+            if each:
+                with open(each, "r+b") as file:
+                    _files[rank] = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+    except OSError:  # Each rank is in a container of its own.
+        capacity = 0
+    capacities = world.allgather(capacity)
+    failed = {host for host, each in zip(world.hosts, capacities, strict=True) if not each}
+    return [0 if host in failed else each for host, each in zip(world.hosts, capacities, strict=True)]
+
+
+def _free_memory() -> int:
+    """A scheduler's limit on the job is often far below what the host has."""
+    free = psutil.virtual_memory().available
+    with open("/proc/self/cgroup") as file:
+        groups = [line.rstrip().split(":", 2) for line in file]
+    for _, controllers, path in groups:
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        while controllers in ("", "memory"):
+            if os.path.exists(limit_file := f"/sys/fs/cgroup/{controllers}{path}/{name}"):
+                with open(limit_file) as file:
+                    limit = file.read().strip()
+                free = min(free, int(limit)) if limit.isdigit() else free
+            if path == (path := os.path.dirname(path)):
+                break
+    return free
+
+
+def unpack(parcel: list[Any] | int) -> list[tf.Tensor]:
+    if isinstance(parcel, int):
+        with _arrival:
+            _arrival.wait_for(lambda: parcel in _parcels)
+            return _parcels.pop(parcel)
+    _store(parcel)
+    with tf.device("CPU:0"):
+        return [tf.constant(_gathered(each) if isinstance(each, _Stored) else each) for each in parcel]
+
+
+def _receive_ahead(number: int, parcel: list[Any]) -> None:
+    tensors = to_device(unpack(parcel))
+    with _arrival:
+        _parcels[number] = tensors
+        _arrival.notify()
+
+
+def _discard(number: int) -> None:
+    with _arrival:
+        del _parcels[number]
+
+
+def _store(parcel: list[Any]) -> None:
+    for each in parcel:
+        if isinstance(each, _Stored) and each.new_rows.size:
+            file, end = _files[_own_rank], each.offset + each.new_rows.size
+            file[each.offset : end] = each.new_rows.ravel()
+            with _arrival:
+                _unpublished[each.offset] = end
+                while (used := max(_used_of(file)[0], _HEADER_BYTES)) in _unpublished:
+                    _used_of(file)[0] = _unpublished.pop(used)
+
+
+def _used_of(file: np.ndarray) -> np.ndarray:
+    return file[:8].view(np.int64)
+
+
+def _gathered(stored: _Stored) -> np.ndarray:
+    size = stored.new_rows.shape[1]
+    rows = np.empty((len(stored.addresses), size), np.uint8)
+    owners, offsets = np.divmod(stored.addresses, 1 << _OFFSET_BITS)
+    for rank in set(owners.tolist()):
+        file, chosen = _files[rank], owners == rank
+        while _used_of(file)[0] < offsets[chosen].max() + size:  # That rank has yet to get its parcel.
+            time.sleep(1e-4)
+        rows[chosen] = np.lib.stride_tricks.sliding_window_view(file, size)[offsets[chosen]]
+    return rows.view(stored.dtype).reshape(stored.shape)
