@@ -152,6 +152,7 @@ class Job:
 
     def _open_engine(self) -> Engine:
         if self.is_alone:
+            probes.check(probes.WORKER_PROBES)
             return self.everywhere(getattr, self.replica, "engine")
         self.synchronizer.sync("the first collective on tensors")
         with self.world.raise_together():

@@ -13,10 +13,10 @@ from hvdtrain.keras_client import inference, running_fit
 from hvdtrain.keras_client.callbacks import own_callbacks
 from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
 from hvdtrain.keras_client.fit import fit
-from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import ModelState, average, is_any_stepping, state_of
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import fit_internals, patching
+from hvdtrain.workers.script_code import script_line
 
 Arguments = dict[str, Any]
 

@@ -50,7 +50,7 @@ class InputWatch:
         if not (workers and speed > _LINK_SHARE * _SLOWEST_LINK and speed > _LINK_SHARE * workers.link_speed):
             return ""
         return (
-            f"the steps wait for the link, over which rank 0 sends {self._bytes / self._steps / 1e6:.1f} MB of "
-            "each batch. To send less, scale and augment the data in the model's layers, and keep images "
+            f"the steps wait for the link, over which rank 0 sends {self._bytes / self._steps / 1e6:.1f} MB "
+            "of each batch. To send less, scale and augment the data in the model's layers, and keep images "
             "as uint8 until then. With hvd.distribute, every rank would read the data for itself"
         )

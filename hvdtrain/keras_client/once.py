@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request, SyncPriority
-from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import is_any_stepping
 from hvdtrain.patches.patching import replaced
+from hvdtrain.workers.script_code import script_line
 
 T = TypeVar("T")
 

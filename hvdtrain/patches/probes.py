@@ -165,6 +165,50 @@ def probe_fit() -> bool:
     )
 
 
+def probe_writes() -> bool:
+    variable, weight = tf.Variable([0.0]), keras.Variable(0.0, name="probe")
+    add = tf.function(lambda: variable.assign_add([1.0]), autograph=False)
+    seen: list[Any] = []
+
+    def noted(original: Callable, *args: Any, **kwargs: Any) -> Any:
+        seen.extend(args)
+        return original(*args, **kwargs)
+
+    with patching.patched([compat.EAGER_OP, compat.FUNCTION_CALL], noted):
+        variable.assign([2.0])
+        add()
+    is_seen = any(each is variable.handle for each in seen)
+    is_seen &= any(each is add.get_concrete_function() for each in seen)
+    has_names = all(hasattr(*each) for each in (compat.SLOW_EAGER_OP, compat.LOAD_OP_LIBRARY))
+    return (
+        is_seen
+        and has_names
+        and compat.variable_spec(variable.handle) == tf.TensorSpec([1])
+        and hasattr(weight, compat.REGULARIZER)
+    )
+
+
+def probe_adapters() -> bool:
+    class Batches(keras.utils.PyDataset):
+        num_batches = 2
+
+        def __getitem__(self, index: int) -> tuple:
+            return (tf.zeros(1),)
+
+    def built_elsewhere(adapter: Any) -> Any:
+        fit_internals.build_batches_with(adapter, lambda order: ((tf.ones(1) + each,) for each in order))
+        return adapter.get_tf_dataset()
+
+    def with_other_arrays(adapter: Any) -> Any:
+        return fit_internals.dataset_with_arrays(adapter, 2 * fit_internals.arrays_of(adapter))
+
+    model, sums = keras.Model(), []
+    for feed, data in ((built_elsewhere, Batches()), (with_other_arrays, tf.ones(2))):
+        epochs = fit_internals.epochs_fed_by(model, feed, x=data)
+        sums += [float(tf.reduce_sum(next(batches))) for *_, batches in epochs]
+    return sums == [1, 2, 4] and fit_internals.batches_in(epochs) == 1
+
+
 def probe_model_methods() -> bool:
     """The hooks read these arguments by name."""
     methods = (keras.Model.fit, keras.Model.evaluate, keras.Model.predict)
@@ -316,6 +360,11 @@ SCRIPT_PROBES = {
     "checking a data set's order (`_inputs`, `_seed`, `_seed2`, `_tensors`)": probe_order,
     "keeping a rank on its GPU (the context's `set_visible_devices`, `ensure_initialized`)": probe_devices,
     "errors from inside a graph (`call_function`)": probe_graph_call,
+}
+#: What only rank 0 needs, under `hvdtrain run`.
+WORKER_PROBES = {
+    "noticing writes to variables (`TFE_Py_FastPathExecute`, `_call_flat`, `_handle_data`)": probe_writes,
+    "reading the data for all ranks (the adapters' `_inputs` and `_finite_generator`)": probe_adapters,
 }
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdtrain.keras_client.script_code import script_line
 from hvdtrain.keras_client.state import is_any_stepping
 from hvdtrain.patches import patching
+from hvdtrain.workers.script_code import script_line
 
 log = logging.getLogger(__name__)
 

@@ -173,6 +173,7 @@ class SharedStep:
         self, function: Any, inputs: list[Input], variant: Variant, streams: Streams, *, is_cautious: bool
     ) -> Program:
         job, trace = self._job, Trace.read(function, in_xla=variant.compiles)
+        job.replica.engine  # noqa: B018  Opening it is a call of its own.
         if job.workers and (op := op_for_rank_0_alone(trace.block, averages=variant.averages)):
             raise CannotSend(f"only rank 0 can run its op {op}")
         arguments = job, trace, inputs, variant, streams, self._options.accumulators(), is_cautious

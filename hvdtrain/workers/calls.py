@@ -164,6 +164,7 @@ def serve(world: World, counterparts: Sequence[Any]) -> None:
                 _report(world, mailbox, error)
     world.progress.is_worker = False
     errands.wait_for_the_end()
+    copies.forget_all()
 
 
 def _make_call(world: World, announcement: _Announcement) -> None:

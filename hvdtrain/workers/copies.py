@@ -10,6 +10,7 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -21,6 +22,7 @@ from hvdtrain.cluster import World
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.patches import compat
 from hvdtrain.workers import by_value, settings
+from hvdtrain.workers.script_code import pickled_by_value
 
 T = TypeVar("T")
 
@@ -66,14 +68,12 @@ class _Table(NamedTuple):
 
     def write(self, handle: tf.Tensor | None, value: Any) -> tf.Tensor:
         keys, values = tf.constant(value[0], self.keys), tf.constant(value[1], self.values)
-        handle = self._new(values.shape[1:]) if handle is None else handle
+        handle = self._new() if handle is None else handle
         tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
         return handle
 
-    def _new(self, shape: tf.TensorShape) -> tf.Tensor:
+    def _new(self) -> tf.Tensor:
         types = {"key_dtype": self.keys, "value_dtype": self.values}
-        if shape.rank:
-            return tf.raw_ops.AnonymousMutableHashTableOfTensors(**types, value_shape=shape)
         # TensorFlow has these types only in tables that never change.
         is_static = self.values == tf.string and self.keys != tf.int64
         return (tf.raw_ops.AnonymousHashTable if is_static else tf.raw_ops.AnonymousMutableHashTable)(**types)
@@ -122,7 +122,8 @@ class Originals:
     def pickled(self, value: Any, *, has_keras_objects: bool = False) -> bytes:
         """Unless the value `has_keras_objects` that need them, Keras's variables arrive as TensorFlow's."""
         try:
-            _Pickler(file := io.BytesIO(), self, has_keras_objects).dump(value)
+            with pickled_by_value() if has_keras_objects else nullcontext():
+                _Pickler(file := io.BytesIO(), self, has_keras_objects).dump(value)
         except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
             raise CannotSend(f"it cannot be pickled ({error})") from None
         return file.getvalue()
@@ -188,17 +189,13 @@ def _groups(values: list[Any]) -> Iterable[list[Any]]:
 
 def _kind_of(handle: tf.Tensor) -> _Variable | _Table | None:
     if "Lookup" in repr(handle):
-        # A handle does not tell the table's types, but TensorFlow refuses the wrong ones.
+        # A handle does not tell the table's types, but a lookup refuses the wrong ones.
         for table in itertools.starmap(_Table, itertools.product(_KEYS, _VALUES)):
-            try:
-                value = table.read(handle)
-            except tf.errors.OpError:
-                continue
-            try:
-                table.write(None, [each[:0] for each in value])
-            except tf.errors.OpError:
-                break
-            return table
+            keys, default = tf.zeros([0], table.keys), tf.zeros([], table.values)
+            with suppress(tf.errors.OpError):
+                tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=keys, default_value=default)
+                table.write(None, [each[:1] for each in table.read(handle)])
+                return table
         raise CannotSend("it has a lookup table that cannot be copied")
     if (spec := compat.variable_spec(handle)) is None:
         return None
@@ -226,6 +223,11 @@ _copies: dict[int, Any] = {}
 #: The results that rank 0 has yet to name.
 _kept: list[Any] = []
 counterparts: list[Any] = []
+
+
+def forget_all() -> None:
+    _copies.clear()
+    _kept.clear()
 
 
 def keep(result: Any) -> None:

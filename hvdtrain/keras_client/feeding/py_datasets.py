@@ -26,9 +26,9 @@ from hvdtrain.cluster.world import name_ranks
 from hvdtrain.job import Job
 from hvdtrain.keras_client.batches import fingerprint
 from hvdtrain.keras_client.feeding import files
-from hvdtrain.keras_client.script_code import LIBRARIES, script_modules
 from hvdtrain.patches import compat
 from hvdtrain.workers.errands import Answer, ErrandFailed
+from hvdtrain.workers.script_code import LIBRARIES, pickled_by_value
 
 #: A batch that is built sooner is not worth its journey.
 _LEAST_SECONDS = 0.004
@@ -54,7 +54,8 @@ class _Copy(NamedTuple):
     def of(thing: Any) -> "_Copy":
         arrays: list[pickle.PickleBuffer] = []
         try:
-            _Pickler(file := io.BytesIO(), 5, arrays.append).dump(thing)
+            with pickled_by_value():
+                _Pickler(file := io.BytesIO(), 5, arrays.append).dump(thing)
         except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
             raise _RuledOut(f"it cannot be pickled ({error})") from None
         return _Copy(file.getvalue(), arrays)
@@ -150,8 +151,6 @@ class BuiltInTurn:
 
     def _try(self, index: int) -> tuple[tuple, Any, str]:
         """Send the copies. Return the object's digest, a batch, and why the workers' batches will not do."""
-        for module in script_modules():
-            cloudpickle.register_pickle_by_value(module)
         began, copy = time.perf_counter(), _Copy.of(self._dataset)
         digest, states = copy.digest(), _random_states()
         if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:

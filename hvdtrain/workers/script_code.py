@@ -1,0 +1,58 @@
+"""Tells the script's own code from that of the libraries."""
+
+import functools
+import inspect
+import os
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import keras
+import tensorflow as tf
+
+#: Where the code that is not the script's lies.
+LIBRARIES = (
+    *(str(Path(each).parent) + os.sep for each in (keras.__file__, tf.__file__, Path(__file__).parent)),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
+    *(each + os.sep for each in (*site.getsitepackages(), site.getusersitepackages())),
+    "<frozen",
+)
+_pickling = threading.RLock()
+
+
+def script_line() -> str:
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+@contextmanager
+def pickled_by_value() -> Iterator[None]:
+    """Within the block, cloudpickle treats the script's own modules as it does `__main__`.
+
+    A worker then needs none of them. Afterwards the script finds cloudpickle as it has left it.
+    """
+    with _pickling, ExitStack() as stack:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name in _script_modules(len(sys.modules), os.getcwd()):
+            if name not in registered and (module := sys.modules.get(name)):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+@functools.lru_cache(1)
+def _script_modules(imported: int, working_folder: str) -> list[str]:
+    """Those from the script's folder or the working one. They change only with the number `imported`."""
+    folders = tuple(os.path.abspath(each) + os.sep for each in (sys.path[0], working_folder))
+    modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is ModuleType]
+    found = ((name, vars(each).get("__file__") or "") for name, each in modules if each.__name__ == name)
+    return [name for name, file in found if file.startswith(folders) and not file.startswith(LIBRARIES)]
