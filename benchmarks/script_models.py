@@ -15,6 +15,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "resnet": {},
     "resnet, each rank's statistics": {"sync_batch_norm": False},
     "contrastive": {},
+    "resnet, on arrays": {},
+    "photos, from a PyDataset": {},
     "dense": {},
     "dense, with a batch callback": {},
     "dense, with AUC and a batch callback": {},
@@ -48,6 +50,23 @@ def batches(name: str, count: int, folder: Path) -> Any:
     import tensorflow as tf
 
     rows = _ROWS[kind := name.partition(",")[0]]
+    if "arrays" in name:
+        images = np.random.default_rng(0).random((rows * count, 32, 32, 3), np.float32)
+        return {"x": images, "y": np.arange(len(images)) % 10, "batch_size": rows}
+    if "PyDataset" in name:
+
+        class Photos(keras.utils.PyDataset):
+            paths = sorted(map(str, folder.glob("photos/*/*")))
+
+            def __len__(self) -> int:
+                return len(self.paths) // rows
+
+            def __getitem__(self, index: int) -> tuple:
+                paths = self.paths[index * rows :][:rows]
+                images = [np.asarray(Image.open(each).resize((96, 96))) for each in paths]
+                return np.stack(images), np.array([int(Path(each).parent.name) for each in paths])
+
+        return {"x": Photos()}
     if kind == "photos":
         flip = keras.layers.RandomFlip("horizontal", seed=0)
         data = keras.utils.image_dataset_from_directory(

@@ -1,6 +1,7 @@
-"""Ordinary Keras scripts: on one host in plain Keras, and on two under `distribute` or Horovod's own tape.
+"""Ordinary Keras scripts: on one host in plain Keras, and on two under hvdtrain or Horovod's own tape.
 
-    sudo .venv/bin/python -m benchmarks.scripts [--rate 1gbit] [--round-trip MS] [--commit REV] [MODEL...]
+    sudo .venv/bin/python -m benchmarks.scripts [--rate 1gbit] [--round-trip MS] [--compression FORMAT]
+        [--only CONTENDER,...] [--commit REV] [MODEL...]
 
 Each host has one core. In each round every contender is launched once, and trains all the models in turn.
 With --commit, that commit of hvdtrain is a further contender. The table gives medians with their range. The
@@ -9,6 +10,7 @@ model to see its own.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -16,6 +18,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +33,8 @@ WARMUP = 3
 #: By a contender's name, the models that it runs, if not all.
 CONTENDERS = {
     "plain Keras": None,
-    "hvdtrain": None,
+    "distribute": None,
+    "hvdtrain run": None,
     "Horovod's tape": ("transformer", "resnet"),
     # Plain Keras on both hosts at once, each with half of the batch. They exchange nothing.
     "separate hosts": ("transformer", "lstm"),
@@ -45,6 +49,20 @@ def median_seconds(fit: Any, data: Any) -> tuple[float, float]:
     timer.on_train_batch_end = lambda *_, **__: ends.append(time.perf_counter())
     fit(data, verbose=0, callbacks=[timer])
     return float(np.median(np.diff(ends[WARMUP + 1 :]))), ends[1] - ends[0]
+
+
+def later_epochs_seconds(model: Any, data: Any) -> tuple[float, float]:
+    """Of a batch from the third epoch on, as a mean over whole epochs, and of the whole first epoch."""
+    import keras
+
+    begins, ends = [], []
+    timer = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: begins.append(time.perf_counter()),
+        on_epoch_end=lambda *_: ends.append(time.perf_counter()),
+    )
+    model.fit(**data, epochs=4, verbose=0, callbacks=[timer])
+    seconds = np.subtract(ends, begins)
+    return float(seconds[2:].mean()) / timer.params["steps"], float(seconds[0])
 
 
 def with_horovod(model: Any, data: Any) -> float:
@@ -64,11 +82,11 @@ def with_horovod(model: Any, data: Any) -> float:
     return float(np.median(np.diff(ends[WARMUP:])))
 
 
-def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
-    """Run on each rank."""
+def measure(contender: str, names: list[str], steps: int, folder: Path, compression: str) -> None:
+    """Run on each rank, or under `hvdtrain run` as the script."""
     import hvdtrain.keras as hvd  # Its import turns oneDNN on, for every contender.
 
-    is_ours = contender.startswith("hvdtrain")
+    is_ours = contender.startswith("distribute")
     if is_ours or contender == "separate hosts":
         hvd.init()
     elif contender == "Horovod's tape":
@@ -86,7 +104,7 @@ def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
             data = data.map(lambda *parts: tuple(each[: each.shape[0] // 2] for each in parts))
             hvd.barrier()
         if is_ours:
-            hvd.distribute(model, **MODELS[name])
+            hvd.distribute(model, compression=compression, **MODELS[name])
         method = model.evaluate if "evaluating" in name else partial(model.fit, shuffle=False)
         if name.startswith("dense"):
             count = 100 * steps
@@ -95,6 +113,8 @@ def measure(contender: str, names: list[str], steps: int, folder: Path) -> None:
                 for each in (10, 10, 10 + count)
             ]
             results[name] = (seconds[2] - seconds[1]) / count, seconds[0]
+        elif isinstance(data, dict):
+            results[name] = later_epochs_seconds(model, data)
         else:
             results[name] = median_seconds(method, data)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -129,18 +149,32 @@ def _program_at(commit: str, folder: Path) -> list[str]:
     return ["-c", f"import runpy, sys; sys.path.insert(0, {str(folder)!r}); {start}"]
 
 
+def _launches(contender: str, names: list[str], compression: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Python's arguments, and the models for that launch. The flags of `hvdtrain run` hold for all of them."""
+    if contender != "hvdtrain run":
+        yield ["-m", "benchmarks.scripts"], names
+        return
+    for is_usual, group in itertools.groupby(
+        sorted(names, key=lambda x: bool(MODELS[x])), lambda x: not MODELS[x]
+    ):
+        flags = ["--compression", compression, *([] if is_usual else ["--no-sync-batch-norm"])]
+        yield ["-m", "hvdtrain", "run", *flags, "benchmarks/run_as_script.py"], list(group)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=[name for name in MODELS if name != "large"])
     parser.add_argument("--rate", default="1gbit", help="the link's speed, in tc's units")
     parser.add_argument("--round-trip", type=float, metavar="MS")
+    parser.add_argument("--compression", default="none", metavar="FORMAT")
+    parser.add_argument("--only", type=lambda text: text.split(","), metavar="CONTENDER,...")
     parser.add_argument("--commit", metavar="REV")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.as_rank:
-        measure(flags.as_rank[0], flags.models, flags.steps, Path(flags.as_rank[1]))
+        measure(flags.as_rank[0], flags.models, flags.steps, Path(flags.as_rank[1]), flags.compression)
         return
 
     measured: dict[tuple[str, str], list] = {}
@@ -148,15 +182,27 @@ def main() -> None:
         if flags.round_trip:
             hosts.delay(flags.round_trip)
         write_photos(Path(folder), WARMUP + flags.steps)
-        contenders, programs = dict(CONTENDERS), {}
+        contenders, programs = (
+            {k: v for k, v in CONTENDERS.items() if k in ("plain Keras", *(flags.only or [k]))},
+            {},
+        )
         if flags.commit:
-            contenders[name := f"hvdtrain at {flags.commit}"] = None
+            contenders[name := f"distribute at {flags.commit}"] = None
             programs[name] = _program_at(flags.commit, Path(folder))
         for _ in range(flags.rounds):
             for contender, only in contenders.items():
-                if names := [name for name in flags.models if name in (only or MODELS)]:
-                    program = programs.get(contender, ["-m", "benchmarks.scripts"])
-                    own = ["--steps", flags.steps, "--as-rank", contender, folder]
+                chosen = [name for name in flags.models if name in (only or MODELS)]
+                for usual, names in _launches(contender, chosen, flags.compression) if chosen else ():
+                    program = programs.get(contender, usual)
+                    own = [
+                        "--steps",
+                        flags.steps,
+                        "--compression",
+                        flags.compression,
+                        "--as-rank",
+                        contender,
+                        folder,
+                    ]
                     launch(hosts, *program, *names, *own, ranks=1 + (contender != "plain Keras"))
                     for name, result in json.loads(Path(folder, "result.json").read_text()).items():
                         measured.setdefault((name, contender), []).append(result)

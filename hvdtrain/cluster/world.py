@@ -41,6 +41,8 @@ class World:
         self.is_chief = self.rank == 0
         #: True on rank 0 while the others wait for its `on_chief`.
         self.is_alone = False
+        #: True on rank 0 under `hvdtrain run`, except while its workers run a function together with it.
+        self.others_await_a_call = False
         #: The exchange calls this while it waits, as the others may never come.
         self.on_long_wait: Callable[[], object] | None = None
         #: Every wait for other ranks calls this. Under `hvdtrain run` it raises if a worker has failed.
@@ -76,6 +78,8 @@ class World:
             self._hooks.pop()()
 
     def barrier(self) -> None:
+        if self.others_await_a_call:
+            raise HvdtrainError("only rank 0 runs this script, so it needs hvd.init() before any collective")
         if self.size > 1:
             self.sleep_until(self.comm.Ibarrier())
 

@@ -1,7 +1,6 @@
 """A batch as Keras's iterators give it, and the marks by which ranks can tell that theirs are equal."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtrain.sharing.batches import rows_of
+from hvdtrain import job as jobs
+from hvdtrain.sharing.batches import Shard, rows_of
+from hvdtrain.sharing.delivery import whole_batch
 
 #: At most about this many values of a tensor go into a batch's fingerprint.
 _SAMPLED = 1 << 14
@@ -31,18 +32,19 @@ class Borrowed:
 
 @dataclass(frozen=True)
 class Held:
-    """Under `hvdtrain run`, a batch of which each rank has decoded its own rows. The others are copies."""
+    """Under `hvdtrain run`, a batch of which each rank has decoded its own rows, and holds them for a while."""
 
-    batch: Any
-    #: On any rank this returns the batch as that rank has it.
-    take: Callable[[], Any]
+    shard: Shard
+
+
+def gathered(item: Any) -> Any:
+    """What an iterator has given, with all its rows on this rank. Call it before reading much further."""
+    return whole_batch(jobs.current(), item.shard) if isinstance(item, Held) else item
 
 
 def first_batch(item: Any) -> Any:
     """The batch in what an iterator has given."""
-    if isinstance(item, Turns):
-        return item.batches[0]
-    return item.batch if isinstance(item, Borrowed | Held) else item
+    return item.batches[0] if isinstance(item, Turns) else item.batch if isinstance(item, Borrowed) else item
 
 
 def as_tensors(batch: Any) -> Any:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request
-from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint
+from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint, gathered
 from hvdtrain.keras_client.feeding.feed import Feed
 from hvdtrain.keras_client.input_watch import InputWatch
 from hvdtrain.keras_client.own_rows import ShardedDecoder
@@ -131,7 +131,7 @@ class Epochs:
                     if reading or call.first == 0:
                         if not (batches := self.skip(call)):
                             break
-                        sample = sample or (call, batches[0])
+                        sample = sample or (call, gathered(batches[0]))
                     elif self.length is None or not isinstance(call.batches, tf.data.Iterator):
                         self._iterator.data_adapter.on_epoch_end()
                         break

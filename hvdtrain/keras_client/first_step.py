@@ -8,13 +8,12 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.keras_client import step_digest
-from hvdtrain.keras_client.batches import Held, as_tensors, first_batch
+from hvdtrain.keras_client.batches import as_tensors, first_batch, gathered
 from hvdtrain.keras_client.epochs import Call, Source
 from hvdtrain.keras_client.passes import Pass
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import Prepared, StepFunction, step_function
 from hvdtrain.sharing.batches import rows_in
-from hvdtrain.sharing.delivery import whole_batch
 
 
 class FirstStep:
@@ -23,10 +22,9 @@ class FirstStep:
     def __init__(
         self, model: keras.Model, state: ModelState | None, source: Source, call: Call, item: Any
     ) -> None:
-        self._model, self._state, self._source, self._call, self._item = model, state, source, call, item
-        self.batch = as_tensors(first_batch(item))
-        if isinstance(item, Held) and self._shared:
-            self.batch = whole_batch(jobs.current(), self._shared[1].shard)
+        self._model, self._state, self._source, self._call = model, state, source, call
+        self._item = gathered(item)
+        self.batch = as_tensors(first_batch(self._item))
 
     def digest(self) -> dict[str, str] | None:
         """None for an eager step, which has no graph, and for one that the model's config describes."""

@@ -4,7 +4,7 @@ The other ranks' rows are filled with copies of this rank's. So the later maps s
 and draw the random numbers that they draw on one machine. The step then cuts its rows out as from any batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,9 +51,9 @@ def plan_for(given: Dataset) -> Plan | str:
     return Plan(source, before[:pure], [*before[pure:], batch, *after], pipelines.batch_size(batch))
 
 
-def through(maps: list[Dataset], element: Any) -> Any:
-    for node in maps:
-        element = pipelines.function_of(node)(element)
+def through(functions: Sequence[Callable[[Any], Any]], element: Any) -> Any:
+    for function in functions:
+        element = function(element)
     return element
 
 
@@ -103,7 +103,7 @@ class ShardedDecoder:
 
         own = source.batch(size).enumerate().flat_map(tf.autograph.experimental.do_not_convert(own_rows))
         calls = next(filter(None, map(pipelines.parallel_calls, maps)), None)
-        filled = decoded_and_filled(own, partial(through, maps), calls)
+        filled = decoded_and_filled(own, partial(through, list(map(pipelines.function_of, maps))), calls)
         if (count := int(decoding[-1].cardinality())) != tf.data.UNKNOWN_CARDINALITY:
             filled = filled.apply(tf.data.experimental.assert_cardinality(count))
         return filled.with_options(decoding[-1].options())

@@ -30,7 +30,7 @@ from hvdtrain.keras_client.epochs import Call, Source, take
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import Prepared, StepFunction, functions_of, overrides, step_function
 from hvdtrain.sharing import Results, Shard
-from hvdtrain.sharing.batches import Cutter, Supply, rows_in
+from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.delivery import is_worth_sending_ahead
 
 #: Under `partial` and `local` the ranks may be at different steps, so only one step in so many has a sync.
@@ -158,8 +158,7 @@ class Pass:
         """Under `hvdtrain run`: rank 0's shard of what it has read, with how the workers get theirs."""
         supply = Supply(self._source.rows_come_again)
         if isinstance(item, Held):
-            shard = Cutter(self._job.world, None)(item.batch)
-            return shard._replace(whole=None, supply=Supply(held=item.take))
+            return item.shard
         if not isinstance(item, Turns):
             return function.cut(as_tensors(item))._replace(supply=supply)
         shard = self._joined(function, batches := list(map(as_tensors, item.batches)), are_equal=True)

@@ -31,7 +31,7 @@ _LATENCY_PROBES = 10
 
 
 def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, batch: Any) -> list[int]:
-    with job.world.raise_together():
+    with job.script_world.raise_together():
         if type(model).call is keras.Model.call:
             raise InputError("balance times the model's call method, and this model has none")
 

@@ -196,6 +196,13 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
     return function.graph
 
 
+def register_functions(definitions: Sequence[Any]) -> None:
+    """Importing a graph does not make its functions known to the eager runtime, where tf.data looks."""
+    for definition in definitions:
+        if not eager.context().has_function(definition.signature.name):
+            eager.context().add_function_def(definition)
+
+
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Add an op of another graph to the one that is being built, with other inputs. Return its outputs."""
     graph, attributes = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)

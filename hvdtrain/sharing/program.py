@@ -1,6 +1,7 @@
 """One trace of a step, rewritten for this rank: read the graph, plan it, schedule it, and build the ops."""
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,7 +78,6 @@ class Trace(NamedTuple):
         block = read_graph(function.graph, in_xla=in_xla)
         leaves = [each for each in tf.nest.flatten(function.structured_outputs) if each is not None]
         dense = [isinstance(leaf, tf.Tensor) for leaf in leaves for _ in tf.nest.flatten(leaf, True)]
-        dense += [False] * (len(block.outputs) - len(dense))
         return Trace(block, list(function.captured_inputs), list(function.trainable_variables), dense)
 
 
@@ -131,7 +131,8 @@ class Program:
         planner = Planner(self._rows if self._split else None, variant.compiles, is_cautious, variant.waits)
         self._symbols = self._describe_inputs(planner, block)
         planner.plan(block)
-        wants = list(map(self._wanted_of, block.outputs, self._trace.dense_results))
+        dense = itertools.chain(self._trace.dense_results, itertools.repeat(False))
+        wants = list(map(self._wanted_of, block.outputs, dense))
         planner.split_where_wanted(block, wants)
         round_alike(block, on_gpu=self._job.devices.gpu is not None)
         symbols = {*self._symbols, *(self._rows.symbols if isinstance(self._rows, Product) else ())}

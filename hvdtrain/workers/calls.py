@@ -51,19 +51,19 @@ class Workers:
         """In a call, each of the `counterparts` stands for the one at its place in a worker's list."""
         self.world, self._mailbox = world, Mailbox(world)
         self.originals = Originals([world, *counterparts])
-        #: Whether the ranks are in a call, and whether one has failed so that they are out of step for good.
-        self._is_calling = self.are_lost = False
+        #: Whether a call has failed in such a way that the ranks are out of step for good.
+        self.are_lost = False
         #: Set whenever a call has been announced.
         self.announced = threading.Event()
         self._failure: BaseException | None = None
         self._looked_at, self._has_errands = 0.0, False
         self.rows = RowSender(world)
-        world.on_any_wait = self._raise_a_workers_error
+        world.on_any_wait, world.others_await_a_call = self._raise_a_workers_error, True
 
     @property
     def is_calling(self) -> bool:
         """Whether the caller is within a function that all ranks are running."""
-        return self._is_calling and threading.current_thread() is threading.main_thread()
+        return not self.world.others_await_a_call and threading.current_thread() is threading.main_thread()
 
     def call(
         self,
@@ -85,7 +85,7 @@ class Workers:
             raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
         call = self.originals.pickled((function, arguments), has_keras_objects=is_checked)
         with signals.deferred():
-            self._is_calling = True
+            self.world.others_await_a_call = False
             self.world.heartbeat("a call of rank 0's")
             try:
                 changes = self.originals.take_changes(has_new_graph=is_checked)
@@ -104,7 +104,7 @@ class Workers:
                     raise
                 raise self._failure from None  # TensorFlow has wrapped it in an error of its own.
             finally:
-                self._is_calling = False
+                self.world.others_await_a_call = True
                 self.world.pause_watchdog()
 
     @cached_property
@@ -124,7 +124,7 @@ class Workers:
             self.errands.close()
         self._announce(_Announcement(None, None))
         self._mailbox.close()
-        self.world.on_any_wait = None
+        self.world.on_any_wait, self.world.others_await_a_call = None, False
 
     def _announce(self, announcement: _Announcement, own: Callable[[int], Any] | None = None) -> None:
         ranks = range(1, self.world.size)

@@ -1,15 +1,21 @@
 """A script that knows nothing of ranks, and does all that real ones do besides training."""
 
+import atexit
+import bz2
 import csv
+import fcntl
+import glob
 import json
 import os
-import pickle
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -33,7 +39,10 @@ for line in ("one", "two"):
         print(line, file=file)
     result[line] = Path("made/log.txt").read_text()
 np.save("made/x.npy", x)
-x = np.load("made/x.npy")
+with open("made/x.npy") as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    x = np.load("made/x.npy", mmap_mode="r+")
+    x -= 0.5
 with open("made/table.csv", "x", newline="") as file:
     csv.writer(file).writerows(y.tolist())
 with h5py.File("made/y.h5", "w") as file:
@@ -48,8 +57,25 @@ shutil.move("unpacked/inner", "moved")
 shutil.rmtree("unpacked")
 subprocess.run("echo shell >> made/log.txt", shell=True, check=True)
 with tempfile.TemporaryDirectory() as folder:
-    Path(folder, "own").write_bytes(pickle.dumps(ROWS))
-    result["temporary"] = pickle.loads(Path(folder, "own").read_bytes())
+    subprocess.run(["cp", "made/log.txt", folder], check=True)
+    result["temporary"] = Path(folder, "log.txt").read_text()
+
+
+def append(line):
+    with open("made/log.txt", "a") as file:
+        print(line, file=file)
+
+
+ThreadPoolExecutor().submit(append, "thread").result()
+atexit.register(lambda: append(f"exit {model.evaluate(x, y, verbose=0):.3f}"))
+os.write(os.open("made/log.txt", os.O_WRONLY | os.O_APPEND), b"raw\n")
+with bz2.open("made/log.bz2", "at") as file:
+    file.write("row\n")
+database = sqlite3.connect("made/results.db", isolation_level=None)
+database.execute("create table if not exists results(score)")
+database.execute("insert into results values (0.9)")
+Path("made", f"part-{uuid.uuid4()}").touch()  # As a partitioned Parquet table names its files.
+result["lines"] = len(list(tf.data.TextLineDataset("made/log.txt")))
 with tf.summary.create_file_writer("events").as_default():
     tf.summary.write("rows", ROWS, step=0)
 
@@ -64,7 +90,7 @@ data = data.shuffle(ROWS).batch(8 * strategy.num_replicas_in_sync)
 timed = Path(f"at-{time.time_ns()}")
 timed.mkdir()
 best = keras.callbacks.ModelCheckpoint(timed / "best.keras", save_best_only=True)
-callbacks = [best, keras.callbacks.CSVLogger("made/history.csv")]
+callbacks = [best, keras.callbacks.CSVLogger("made/history.csv"), keras.callbacks.TensorBoard("board")]
 history = model.fit(data, epochs=3, validation_data=(x, y), callbacks=callbacks, verbose=0, shuffle=False)
 keras.saving.save_model(model, "made/model.keras")
 backbone.save_weights("made/backbone.weights.h5")
@@ -72,5 +98,31 @@ backbone.load_weights("made/backbone.weights.h5")
 loaded = keras.saving.load_model(timed / "best.keras")
 numbers = [*history.history["loss"], best.best, loaded.evaluate(x, y, verbose=0)]
 numbers += keras.saving.load_model("made/model.keras").predict(x[:3], verbose=0).ravel().tolist()
-result["files"] = sorted(os.listdir("made")), Path("made/log.txt").read_text(), os.listdir("moved")
+result["files"] = len(os.listdir("made")), Path("made/log.txt").read_text(), os.listdir("moved")
+result["rows"] = (
+    database.execute("select count(*) from results").fetchone(),
+    bz2.open("made/log.bz2", "rt").read(),
+)
+result["events"] = len(glob.glob("board/train/events*"))
+
+
+class Counted(keras.utils.PyDataset):
+    """It reshuffles whenever it is asked for its length."""
+
+    def __len__(self):
+        result["lengths"] = result.get("lengths", 0) + 1
+        self.order = np.random.permutation(ROWS)
+        return 3
+
+    def __getitem__(self, index):
+        rows = self.order[8 * index : 8 * index + 8]
+        return x[rows], y[rows]
+
+
+numbers += model.fit(Counted(), epochs=2, verbose=0).history["loss"]
+numbers += ThreadPoolExecutor().submit(loaded.fit, x, y, verbose=0).result().history["loss"]
+numbers.append(loaded.evaluate(x, y, verbose=0))
+until = time.monotonic() + 0.5
+while time.monotonic() < until:
+    loaded.train_on_batch(x, y)
 print("RESULT", json.dumps([result, np.asarray(numbers, float).tolist()]))

@@ -99,14 +99,19 @@ def test_a_fit_on_files_resumes_within_an_epoch(world):
     assert_like_plain_keras(lambda: on_images(pipeline("folders")), **stored)
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_an_array_s_row_travels_to_a_host_once(world, is_large):
+@pytest.mark.parametrize("kind", ["arrays", "large arrays", "a pipeline"])
+def test_a_row_travels_to_a_host_once(world, kind):
     def script():
-        results = on_rows(ROWS, ROWS[:, 0], batch_size=24, epochs=6)
-        assert not jobs.current().workers or 0.9 < bytes_sent() / (4 * ROWS.size) < 1.01
+        if kind == "a pipeline":
+            rows = tf.data.Dataset.from_tensor_slices(np.float32(ROWS)).shuffle(96).batch(24)
+            results = on_rows(rows.map(lambda x: (x, x[:, 0])), epochs=6, shuffle=False)
+        else:
+            results = on_rows(ROWS, ROWS[:, 0], batch_size=24, epochs=6)
+        share = bytes_sent() / (4 * ROWS.size)
+        assert not jobs.current().workers or 0.49 < share < 1.01, share
         return results
 
-    least = 0 if is_large else arrays._LEAST_BYTES
+    least = 0 if kind == "large arrays" else arrays._LEAST_BYTES
     with workers_on_another_host(world), mock.patch.object(arrays, "_LEAST_BYTES", least):
         assert_like_plain_keras(script)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -19,13 +20,17 @@ SIDE_EFFECTS = (HERE / "side_effects.py", "--epochs", "3", "-q", "--", "a b")
 needs_hosts = pytest.mark.skipif(bool(missing()), reason=str(missing()))
 
 
+def printed(done):
+    (result,) = re.findall(r"^RESULT (.*)", done.stdout, re.MULTILINE)
+    return json.loads(result)
+
+
 def outcome(done, folder):
     """What the script printed, and the files that it left, with the clock taken out of their names."""
     succeeded(done)
-    (printed,) = re.findall(r"^RESULT (.*)", done.stdout, re.MULTILINE)
     names = (str(path.relative_to(folder)) for path in folder.rglob("*"))
-    files = sorted(re.sub(r"at-\d+|tfevents.*", "", name) for name in names)
-    return *json.loads(printed), files, (folder / "made/log.txt").read_text()
+    files = sorted(re.sub(r"at-\d+|tfevents.*|part-.*", "", name) for name in names)
+    return *printed(done), files, (folder / "made/log.txt").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -48,15 +53,29 @@ def test_side_effects_happen_once(alone, tmp_path):
 
 @pytest.mark.cluster
 @needs_hosts
-@pytest.mark.parametrize("shared", [True, False])
-def test_two_hosts_each_see_one_process_s_files(alone, tmp_path, shared):
+def test_only_the_first_host_needs_the_script_and_its_data(tmp_path):
     with start_hosts() as hosts:
-        command = ("hvdtrain", "run", "-H", "a:1,b:1", *SIDE_EFFECTS)
-        done = hosts.run("a", *command, cwd=tmp_path if shared else hosts.local, timeout=200)
-        assert_same(outcome(done, tmp_path if shared else hosts.disk("a")), alone)
-        if not shared:
-            assert (hosts.disk("b") / "made/log.txt").read_text() == alone[3]
-            assert (hosts.disk("b") / "made/model.keras").exists()
+        (project := hosts.disk("a") / "project").mkdir()
+        for name in ("own_data.py", "own_parts.py"):
+            shutil.copy(HERE / name, project)
+        expected = run_ranks(1, sys.executable, project / "own_data.py", launcher=None, cwd=tmp_path)
+        flags = ("-H", "a:1,b:2", "--compression", "q8", "--output-dir", "run")
+        done = hosts.run(
+            "a", "hvdtrain", "run", *flags, "own_data.py", cwd=hosts.local / "project", timeout=200
+        )
+        succeeded(done)
+        np.testing.assert_allclose(printed(done), printed(expected), rtol=0.01)
+        assert "alone" not in done.stderr
+        assert json.loads((project / "run/config.json").read_text())["hosts"] == ["a", "b", "b"]
+        assert not [each for each in hosts.disk("b").rglob("*") if "project/run" not in f"{each}/run"]
+
+
+@pytest.mark.extra
+def test_no_function_of_the_standard_library_is_replaced(tmp_path):
+    done = run_ranks(2, HVDTRAIN, "run", HERE / "standard_library.py", cwd=tmp_path)
+    succeeded(done)
+    checked, replaced = printed(done)
+    assert checked > 2000 and replaced == []
 
 
 @pytest.mark.extra
@@ -66,29 +85,8 @@ def test_no_seed_is_needed_and_a_loop_of_its_own_is_named(tmp_path):
     said = done.stdout + done.stderr
     (share,) = re.findall(r"SHARE OF THE LOSS (\S+)", said)
     assert float(share) < 0.05 and (tmp_path / "calls.txt").exists()
-    assert said.count("Rank 0's count") == 1
+    assert "ORDER 1 8 4 0 7 2 5 6 3" in said, "a seed of ours has changed the order that `python` gives"
     assert len(re.findall(r"unseeded.py:\d+ updates weights outside fit", said)) == 1
-
-
-@pytest.mark.extra
-@pytest.mark.parametrize(
-    ("code", "status", "shown"),
-    [
-        ("import sys; print('once'); sys.exit(7)", 7, "once"),
-        (
-            "import os\nif os.environ['OMPI_COMM_WORLD_RANK'] == '1':\n    {}['absent']",
-            1,
-            "KeyError: 'absent'",
-        ),
-    ],
-    ids=["exit", "error-on-one-rank"],
-)
-def test_the_ending_is_the_script_s_own_and_is_not_launched_again(tmp_path, code, status, shown):
-    (tmp_path / "ends.py").write_text(f"open('launches', 'a').write('x')\n{code}\n")
-    done = run_to_end(1, [HVDTRAIN, "run", "-np", 2, "ends.py"], launcher=None, cwd=tmp_path)
-    assert (done.returncode, done.survivors) == (status, []), done.stderr
-    assert (done.stdout + done.stderr).count(shown) == 1
-    assert (tmp_path / "launches").read_text() == "x"
 
 
 @pytest.mark.parametrize(

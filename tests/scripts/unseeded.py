@@ -11,10 +11,10 @@ y = x[:, :1] * 2
 
 
 class Logging(keras.layers.Layer):
-    """It writes a file inside the step, and on one rank only."""
+    """It writes a file whenever it runs eagerly."""
 
     def call(self, x):
-        if tf.executing_eagerly() and os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+        if tf.executing_eagerly():
             with open("calls.txt", "a") as file:
                 file.write("called\n")
         return x
@@ -37,6 +37,7 @@ def predict_noise(epoch, logs):
     model.predict(np.random.normal(size=(2, 4)), verbose=0)
 
 
+print("ORDER", *tf.data.Dataset.range(9).shuffle(9, seed=1).as_numpy_iterator())
 before = model.evaluate(tf.data.Dataset.from_tensor_slices((x, y)).shuffle(24).batch(5), verbose=0)
 model.fit(
     Drawn(workers=2),

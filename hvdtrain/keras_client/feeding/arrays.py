@@ -20,7 +20,7 @@ def dataset_of(adapter: Any) -> tf.data.Dataset:
     if not is_plain or sum(each.nbytes for each in arrays) < _LEAST_BYTES:
         return adapter.get_tf_dataset()
     empty = fit_internals.as_sliced(keras.tree.map_structure(lambda each: each[:0], given))
-    types = [each.dtype for each in keras.tree.flatten(empty)]
+    types = [tf.as_dtype(each.dtype) for each in keras.tree.flatten(empty)]
 
     def rows(indices: np.ndarray) -> list[np.ndarray]:
         return [np.asarray(x[indices], dtype.as_numpy_dtype) for x, dtype in zip(arrays, types, strict=True)]

@@ -25,7 +25,7 @@ from hvdtrain.keras_client.feeding import files
 from hvdtrain.keras_client.feeding.graph_functions import GraphFunction
 from hvdtrain.patches import compat, pipelines
 from hvdtrain.patches.pipelines import BATCHES, MAPS, Dataset, input_of, kind
-from hvdtrain.sharing.batches import edges_of
+from hvdtrain.sharing.batches import Cutter, Supply, edges_of
 from hvdtrain.sharing.graph import STATEFUL_DRAWS
 from hvdtrain.workers import CannotSend
 from hvdtrain.workers.errands import ErrandFailed
@@ -152,11 +152,13 @@ class SharedDecoding:
         self._job, self._given, self._size, self.element_spec = job, given, plan.size, given.element_spec
         #: Why rank 0 decodes whole batches after all, if it does.
         self.fallback_reason = ""
-        self._has_tried = False
+        self._has_tried, self._cut = False, Cutter(job.world, None)
         self._verified: set[tuple[str, bytes]] = set()
         maps = [node for node in plan.decoding if kind(node) in MAPS]
         spec, calls = plan.source.element_spec, next(filter(None, map(pipelines.parallel_calls, maps)), None)
-        decode = GraphFunction.trace(partial(own_rows.through, maps), spec, plan.decoding[-1].element_spec)
+        decode = GraphFunction.trace(
+            partial(own_rows.through, list(map(_function_of, maps))), spec, plan.decoding[-1].element_spec
+        )
         later = [_stage(node) for node in plan.later if kind(node) in (*MAPS, *BATCHES)]
         self._drops_remainder = any(each.drops_remainder for each in later)
         functions = [decode, *(each.function for each in later if each.function)]
@@ -179,16 +181,17 @@ class SharedDecoding:
         )
 
     def __iter__(self) -> "_Batches":
-        return _Batches(self._batches(), self.element_spec)
+        # Each iterator moves a shuffle on to its next order, even one that Keras never reads.
+        return _Batches(self._batches(iter(self._source)), self.element_spec)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self, source: Iterator[Any]) -> Iterator[Any]:
         job, decoder = self._job, self._decoder
         assert job.workers
         job.everywhere(decoder.end)
         job.workers.originals.note_writes(self._captured)  # Another pipeline may have moved their seeds on.
         job.everywhere(decoder.begin)
         submitted: deque[tuple[int, _Elements]] = deque()
-        for number, elements in enumerate(self._checked(self._elements())):
+        for number, elements in enumerate(self._checked(self._elements(source))):
             self._submit(elements)
             submitted.append((number, elements))
             if len(submitted) > _BATCHES_AHEAD:
@@ -198,9 +201,8 @@ class SharedDecoding:
             if elements.total == self._size or not self._drops_remainder:
                 yield self._taken(number, elements)
 
-    def _elements(self) -> Iterator[tuple[Any, np.ndarray]]:
+    def _elements(self, source: Iterator[Any]) -> Iterator[tuple[Any, np.ndarray]]:
         """Each batch's elements, and a table of the files that each one reads."""
-        source = iter(self._source)
         while True:
             with pipelines.starting_batch_threads():
                 batch = next(source, None)
@@ -265,7 +267,10 @@ class SharedDecoding:
 
     def _taken(self, number: int, elements: _Elements) -> Any:
         batch = self._decoder.take(number)
-        return Held(batch, partial(self._decoder.take, number)) if elements.are_shared else batch
+        if not elements.are_shared:
+            return batch
+        supply = Supply(held=partial(self._decoder.take, number))
+        return Held(self._cut(batch)._replace(whole=None, supply=supply))
 
 
 class _Batches:
@@ -296,5 +301,8 @@ def _stage(node: Dataset) -> _Stage:
         raise CannotSend("a map after the decoding runs Python")
     if foreign := (compat.stateful_ops(graph) - _REPEATABLE) | (compat.ops_in(graph) & {"ReadFile"}):
         raise CannotSend(f"a map after the decoding has the op {min(foreign)}")
-    spec = input_of(node).element_spec
-    return _Stage(GraphFunction.of(pipelines.traced_function(node), spec, node.element_spec), calls)
+    return _Stage(_function_of(node), calls)
+
+
+def _function_of(node: Dataset) -> GraphFunction:
+    return GraphFunction.of(pipelines.traced_function(node), input_of(node).element_spec, node.element_spec)

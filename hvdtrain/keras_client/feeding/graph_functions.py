@@ -1,14 +1,14 @@
 """A function that was traced on rank 0, in a form that any rank can put into a graph of its own."""
 
+import hashlib
 import itertools
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.patches import pipelines
+from hvdtrain.patches import compat, pipelines
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,7 @@ class GraphFunction:
         definition = self.graph_def()
         names = {f"{node.name}:0" for node in definition.node}
         inputs = {name: each for name, each in zip(self.inputs, given, strict=True) if name in names}
+        compat.register_functions(definition.library.function)
         results = tf.graph_util.import_graph_def(definition, inputs, self.outputs)
         return pipelines.packed(self.output_spec, results)
 
@@ -84,7 +85,8 @@ def _needed_for(definition: Any, tensors: Sequence[str]) -> list[Any]:
 
 def _rename_functions(definition: Any) -> None:
     """TensorFlow numbers a process's functions, so a worker may have others of the same names."""
-    functions, suffix = definition.library.function, f"_{uuid.uuid4().hex[:8]}"
+    functions = definition.library.function
+    suffix = "_" + hashlib.sha256(definition.library.SerializeToString(deterministic=True)).hexdigest()[:12]
     names = {each.signature.name for each in functions}
     del definition.library.gradient[:]
     for node in itertools.chain(definition.node, *(each.node_def for each in functions)):
