@@ -150,7 +150,7 @@ def _program_at(commit: str, folder: Path) -> list[str]:
 
 
 def _launches(contender: str, names: list[str], compression: str) -> Iterator[tuple[list[str], list[str]]]:
-    """Python's arguments, and the models for that launch. The flags of `hvdtrain run` hold for all of them."""
+    """Python's arguments, and the models for that launch. Flags of `hvdtrain run` hold for them all."""
     if contender != "hvdtrain run":
         yield ["-m", "benchmarks.scripts"], names
         return

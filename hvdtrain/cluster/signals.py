@@ -1,5 +1,6 @@
 """Turn USR1, TERM and INT into a request to stop, to act on between steps. A second INT quits at once."""
 
+import _signal
 import functools
 import os
 import signal
@@ -58,15 +59,16 @@ def _keep_usr1_from_children() -> None:
 def deferred() -> Iterator[None]:
     """Run the handlers of INT and TERM only after the block, which their exceptions must not break off."""
     arrived: list[tuple[int, FrameType | None]] = []
-    handlers: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
+    # This surrounds each step. `signal` would spend longer on making enums of what `_signal` returns.
+    handlers: dict[int, Any] = {x: _signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
     handlers = {x: each for x, each in handlers.items() if callable(each) and each is not _on_signal}
     for number in handlers:
-        signal.signal(number, lambda *arguments: arrived.append(arguments))
+        _signal.signal(number, lambda *arguments: arrived.append(arguments))
     try:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         for number, frame in arrived:
             handlers[number](number, frame)
 

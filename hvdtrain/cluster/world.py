@@ -137,6 +137,9 @@ class World:
 
     def wait_for(self, poll: Callable[[], T], spin_seconds: float = _SPIN_SECONDS) -> T:
         """Call `poll` until it returns something true, and return that."""
+        if result := poll():
+            self.progress.events += 1
+            return result
         began = time.monotonic()
         with self.waiting():
             while not (result := poll()):

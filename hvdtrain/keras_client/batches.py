@@ -32,7 +32,7 @@ class Borrowed:
 
 @dataclass(frozen=True)
 class Held:
-    """Under `hvdtrain run`, a batch of which each rank has decoded its own rows, and holds them for a while."""
+    """Under `hvdtrain run`, a batch of which each rank has decoded its own rows."""
 
     shard: Shard
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import tensorflow as tf
 
+from hvdtrain.data.allocator import reuse_freed_memory
 from hvdtrain.job.sync import Request
 from hvdtrain.keras_client import uploads
 from hvdtrain.keras_client.agreement import READ_MORE_OFTEN, Agreement, mismatch
@@ -98,6 +99,8 @@ class Pass:
         uploaded = self._next_batch.take(call.batches)
         items = [uploaded.whole] if uploaded else take(call.batches, model.steps_per_execution)
         waited = time.perf_counter() - began
+        if self._job.workers and not self._calls:  # Keras reads a PyDataset as a generator's data set.
+            reuse_freed_memory()
         if function is None:
             return Stepped(outer(iter(items)), sum(map(rows_in, items)), waited)
         if call.reads_on and self._reads_ahead(function, call, items[0]):

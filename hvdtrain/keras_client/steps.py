@@ -101,7 +101,7 @@ class StepFunction:
 
     def run(self, batches: Sequence[Prepared]) -> Any:
         with patching.replaced(self._state, "is_stepping", True):
-            results = list(map(self._run_one, batches))
+            results = self._run_each(batches)
         return concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
 
     def flush(self) -> None:
@@ -179,11 +179,13 @@ class StepFunction:
         with self._unless_workers_cannot():
             self._shared.prepare(*batch)
 
-    def _run_one(self, batch: Prepared) -> Any:
-        if self.is_shared and self._is_worth_sharing(batch.shard):
+    def _run_each(self, batches: Sequence[Prepared]) -> list[Any]:
+        """The batches of one call differ only in their shards."""
+        shards = [each.shard for each in batches]
+        if self.is_shared and any(map(self._is_worth_sharing, shards)):
             with self._unless_workers_cannot():
-                return self._shared(*batch)
-        return self._run_unshared(batch.shard)
+                return self._shared.call_on_each(shards, batches[0].results, batches[0].spec)
+        return list(map(self._run_unshared, shards))
 
     def _is_worth_sharing(self, shard: Shard) -> bool:
         """Rank 0 needs no workers to predict a row or two, as a script that generates text does."""

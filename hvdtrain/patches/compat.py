@@ -17,7 +17,7 @@ from tensorflow.python.client import device_lib, pywrap_tf_session
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
-from tensorflow.python.framework import config, op_def_registry
+from tensorflow.python.framework import config, op_def_registry, ops
 from tensorflow.python.ops import (
     gen_array_ops,
     gen_linalg_ops,
@@ -161,6 +161,16 @@ def in_xla() -> bool:
 def shape_tuple(tensor: tf.Tensor) -> tuple[Any, ...] | None:
     """`tensor.shape`, without the cost of a `TensorShape`. It is None if the rank is unknown."""
     return tensor._shape_tuple()
+
+
+def array_of(tensor: tf.Tensor) -> Any:
+    """An eager tensor's values, with no copy if it is on the host. They must not be changed."""
+    return tensor._numpy()
+
+
+def host_tensor(array: Any) -> tf.Tensor:
+    """`tf.constant` on the CPU, at a fifth of the cost in Python."""
+    return ops.EagerTensor(array, "/job:localhost/replica:0/task:0/device:CPU:0")
 
 
 def slice_eagerly(tensor: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

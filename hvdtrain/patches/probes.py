@@ -179,6 +179,7 @@ def probe_writes() -> bool:
         add()
     is_seen = any(each is variable.handle for each in seen)
     is_seen &= any(each is add.get_concrete_function() for each in seen)
+    is_seen &= compat.array_of(compat.host_tensor(variable.numpy())).tolist() == [3.0]
     has_names = all(hasattr(*each) for each in (compat.SLOW_EAGER_OP, compat.LOAD_OP_LIBRARY))
     return (
         is_seen
@@ -197,7 +198,8 @@ def probe_adapters() -> bool:
 
     def built_elsewhere(adapter: Any) -> Any:
         fit_internals.build_batches_with(adapter, lambda order: ((tf.ones(1) + each,) for each in order))
-        return adapter.get_tf_dataset()
+        # Not as a generator's data set, which would slow down the allocation of memory for good.
+        return list(adapter.get_numpy_iterator())
 
     def with_other_arrays(adapter: Any) -> Any:
         return fit_internals.dataset_with_arrays(adapter, 2 * fit_internals.arrays_of(adapter))

@@ -43,6 +43,9 @@ class Shard(NamedTuple):
 
 def tensors_of(batch: Any) -> list[tf.Tensor]:
     """A batch as a traced function takes it, with ragged and sparse tensors in their parts."""
+    leaves = tf.nest.flatten(batch)
+    if all(isinstance(each, tf.Tensor) for each in leaves):  # Looking for composites is slow.
+        return leaves
     return [each for each in tf.nest.flatten(batch, expand_composites=True) if each is not None]
 
 

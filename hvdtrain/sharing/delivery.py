@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.job import Job
+from hvdtrain.patches import compat
 from hvdtrain.sharing.batches import Shard, concatenate, joined, own_rows_of, tensors_of
 from hvdtrain.sharing.program import Program
 from hvdtrain.workers import Workers, rows
@@ -19,8 +20,8 @@ _LEAST_AHEAD = 1 << 16
 _YIELDING_SECONDS = 0.1
 
 
-class Outputs(list):
-    """A program's results on one rank. Unlike a list, it can stand for the workers' results in a call."""
+class PerBatch(list):
+    """A result for each batch. Unlike a list, it can stand for each rank's own results in a later call."""
 
 
 class Call(NamedTuple):
@@ -30,33 +31,65 @@ class Call(NamedTuple):
     arguments: list[tf.Tensor]
 
 
-class _Order(NamedTuple):
-    """What all ranks are told of one call of a step."""
+@dataclass(frozen=True)
+class _Order:
+    """What all ranks are told of a call of a step. Each calls this with what it is sent for each batch."""
 
+    world: World
     #: One for all ranks, or one for each.
-    programs: Sequence[Program]
+    programs: tuple[Program, ...]
     edges: tuple[int, ...]
     multiples: tuple[int, ...]
+    then: Callable[[Call], Any]
     #: Returns the batch, if each rank has made its own rows of it.
-    held: Callable[[], Any] | None
+    held: Callable[[], Any] | None = None
+
+    def __call__(self, sent: Sequence[Any]) -> PerBatch:
+        return PerBatch(map(self._call, sent))
+
+    def _call(self, own: Any) -> Any:
+        world, program = self.world, self.programs[self.world.rank % len(self.programs)]
+        if world.is_chief:
+            return self.then(_own_call(world, program, own))
+        if self.held:
+            tensors = tensors_of(own_rows_of(self.held(), self.edges, self.multiples, world.rank))
+        else:
+            tensors = rows.unpack(own)
+        return self.then(_completed(world, program, tensors, self.edges))
 
 
-def deliver(
-    job: Job, programs: Sequence[Program], shard: Shard, then: Callable[[Call], Any], *, keeps: bool = False
-) -> Any:
-    """Give every rank its arguments, and have it call `then`. Return this rank's result. Collective."""
-    if not (workers := job.workers):
-        return then(_own_call(job.world, programs[0], shard))
-    supply, wanted = shard.supply, programs[0].whole_inputs
-    ahead = supply.ahead if supply.ahead and supply.ahead.whole_inputs == wanted else None
-    pack = None if supply.held or ahead else _packer(workers, shard, wanted)
-    number = ahead.use() if ahead else None
+class Deliverer:
+    """Gives every rank the arguments for one step's programs."""
 
-    def own(rank: int) -> Any:
-        return shard if rank == 0 else pack(rank) if pack else number
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        #: The orders that the workers hold already, by their fields. Most steps repeat an earlier one's.
+        self._orders: dict[tuple, _Order] = {}
 
-    order = _Order(programs, shard.edges, shard.multiples, supply.held)
-    return workers.call(_receive, job.world, order, then, own=own, keeps=keeps)
+    def deliver(
+        self,
+        programs: Sequence[Program],
+        shards: Sequence[Shard],
+        then: Callable[[Call], Any],
+        *,
+        keeps: bool = False,
+    ) -> PerBatch:
+        """Have every rank call `then` with its arguments for each batch. They must be cut alike."""
+        world, workers, first = self._job.world, self._job.workers, shards[0]
+        if not workers:
+            return PerBatch(then(_own_call(world, programs[0], each)) for each in shards)
+        packers = [_sent_or_packer(workers, each, programs[0].whole_inputs) for each in shards]
+
+        def own(rank: int) -> Sequence[Any]:
+            return [pack(rank) for pack in packers] if rank else shards
+
+        fields = world, tuple(programs), first.edges, first.multiples, then
+        order = _Order(*fields, first.supply.held) if first.supply.held else self._orders.get(fields)
+        if order is None:
+            order = self._orders[fields] = workers.call(_Order, *fields, keeps=True)
+        joins_inputs = programs[0].whole_inputs and first.whole is None
+        waits = bool(joins_inputs or first.supply.held or any(each.communicates for each in programs))
+        return workers.call(order, own=own, keeps=keeps, waits=waits)
 
 
 def is_worth_sending_ahead(workers: Workers, batch: Any) -> bool:
@@ -82,8 +115,17 @@ def whole_batch(job: Job, shard: Shard) -> Any:
     if shard.supply.batches:
         return concatenate(shard.supply.batches)
     if held := shard.supply.held:
-        return job.everywhere(_join_held, job.world, _Order((), shard.edges, shard.multiples, held))
+        return job.everywhere(_join_held, job.world, held, shard.edges, shard.multiples)
     return joined(job.world, shard.own)
+
+
+def _sent_or_packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable[[int], Any]:
+    """Return a function that gives what a worker must be sent with the announcement of this batch."""
+    held, ahead = shard.supply.held, shard.supply.ahead
+    if held or (ahead and ahead.whole_inputs == whole_inputs):
+        number = None if held else ahead.use()
+        return lambda rank: number
+    return _packer(workers, shard, whole_inputs)
 
 
 def _packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable[[int], list[Any]]:
@@ -92,10 +134,12 @@ def _packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable
     pack = functools.partial(workers.rows.pack, come_again=supply.come_again)
     if batches := supply.batches:
         return lambda rank: pack(
-            rank, list(map(np.asarray, tensors_of(batches[min(rank, len(batches) - 1)])))
+            rank, list(map(compat.array_of, tensors_of(batches[min(rank, len(batches) - 1)])))
         )
     leaves = zip(tf.nest.flatten(shard.whole), shard.multiples, strict=True)
-    arrays = [(np.asarray(each), k) for leaf, k in leaves for each in tensors_of(leaf)]
+    arrays = [
+        (compat.array_of(each), k) for leaf, k in leaves for each in ([leaf] if k else tensors_of(leaf))
+    ]
 
     def parcel(rank: int) -> list[Any]:
         own = [each[k * edges[rank] : k * edges[rank + 1]] if k else each for each, k in arrays]
@@ -104,21 +148,8 @@ def _packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable
     return parcel
 
 
-def _receive(world: World, order: _Order, then: Callable[[Call], Any], own: Any) -> Any:
-    program = order.programs[world.rank % len(order.programs)]
-    if world.is_chief:
-        return then(_own_call(world, program, own))
-    tensors = tensors_of(_held_rows(world, order)) if order.held else rows.unpack(own)
-    return then(_completed(world, program, tensors, order.edges))
-
-
-def _held_rows(world: World, order: _Order) -> Any:
-    assert order.held
-    return own_rows_of(order.held(), order.edges, order.multiples, world.rank)
-
-
-def _join_held(world: World, order: _Order) -> Any:
-    return joined(world, _held_rows(world, order))
+def _join_held(world: World, held: Callable[[], Any], edges: Sequence[int], multiples: Sequence[int]) -> Any:
+    return joined(world, own_rows_of(held(), edges, multiples, world.rank))
 
 
 def _own_call(world: World, program: Program, shard: Shard) -> Call:

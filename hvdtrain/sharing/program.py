@@ -112,6 +112,7 @@ class Program:
         self.whole_inputs = [index for index, slot in whole.items() if slot in self._schedule.used]
         #: The places of the results that are only this rank's rows.
         self.own_results = [i for i, slot in enumerate(self._schedule.outputs) if slot.layout == Split(0)]
+        self.communicates = self._schedule.communicates
         self._round_trips, self.takes_edges = 0, not variant.edges
         #: Whether one XLA program does all of it.
         self.is_one_program = False

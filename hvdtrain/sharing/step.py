@@ -1,5 +1,6 @@
 """`SharedStep`: any traced function of a batch, with its work divided among the ranks."""
 
+import itertools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +14,7 @@ from hvdtrain.job import Job
 from hvdtrain.patches import compat
 from hvdtrain.sharing import markers
 from hvdtrain.sharing.batches import Cutter, Shard, concatenate, tensors_of
-from hvdtrain.sharing.delivery import Call, Outputs, deliver, send_ahead
+from hvdtrain.sharing.delivery import Call, Deliverer, PerBatch, send_ahead
 from hvdtrain.sharing.layouts import CannotConvert
 from hvdtrain.sharing.lowering import op_for_rank_0_alone
 from hvdtrain.sharing.program import Input, Program, Results, Trace, Variant
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _WELL_SHARED = 0.9
 #: So many shapes of batches are remembered with their programs. Texts may come in any number of lengths.
 _MOST_SHAPES = 4096
+_RESULTS = tuple(Results)
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,13 @@ class SharingOptions:
 class OwnRows:
     """This rank's rows of one result, under `Results.OWN_ROWS`. `join_rows` makes it whole."""
 
-    outputs: Outputs
+    outputs: PerBatch
+    batch: int
     index: int
 
     @property
     def rows(self) -> tf.Tensor:
-        return self.outputs[self.index]
+        return self.outputs[self.batch][self.index]
 
 
 class SharedStep:
@@ -75,6 +78,7 @@ class SharedStep:
         ]
         #: Takes a whole batch, and returns this rank's `Shard` of it.
         self.cut = Cutter(job.world, options.shares)
+        self._deliver = Deliverer(job).deliver
         self._streams: dict[Any, Streams] = {}
         self._programs: dict[tuple, Program] = {}
         self._by_shapes: dict[tuple, tuple[Any, Program]] = {}
@@ -91,26 +95,25 @@ class SharedStep:
 
     def __call__(self, batch: Any, results: Results = Results.WHOLE, spec: Any = None) -> Any:
         """`batch` is a whole batch of eager tensors, or a `Shard`. With a `spec`, it is traced for that."""
-        shard = batch if isinstance(batch, Shard) else self.cut(batch)
-        trace, program = self.prepare(shard, results, spec)
-        if not set(map(id, self._unsummed)) <= set(map(id, program.unsummed)):
-            self.flush()
-        self._unsummed, self._whole_inputs = program.unsummed, program.whole_inputs
-        if self._streams[trace].were_reseeded:
-            self._job.everywhere(self._streams[trace].restart)
-        programs = self._programs_for(shard, results, spec) or [program]
-        outputs = deliver(self._job, programs, shard, _run, keeps=results is Results.OWN_ROWS)
-        if results is Results.GRADIENTS:
-            return outputs
-        self._explain_if_slow(program.summary, shard)
-        if results is Results.OWN_ROWS:
-            outputs = [OwnRows(outputs, i) if i in program.own_results else x for i, x in enumerate(outputs)]
-        return _packed(trace.structured_outputs, outputs)
+        return self.call_on_each([batch if isinstance(batch, Shard) else self.cut(batch)], results, spec)[0]
+
+    def call_on_each(self, shards: Sequence[Shard], results: Results, spec: Any = None) -> list[Any]:
+        """Return the results for several batches. Those that are alike reach the workers in one message."""
+
+        def kind(prepared: tuple[tuple[Any, Program], Shard]) -> tuple:
+            made, shard = prepared
+            return made, shard.edges, id(shard) if shard.stands_alone or shard.supply.held else None
+
+        groups = itertools.groupby([(self.prepare(each, results, spec), each) for each in shards], kind)
+        packed = []
+        for ((trace, program), *_), group in groups:
+            packed += self._call(trace, program, [shard for _, shard in group], results, spec)
+        return packed
 
     def rehearsal(self, shard: Shard, results: Results, spec: Any = None) -> "Rehearsal":
         """Return a function with which every rank can repeat this call, to time it. Collective."""
         programs = self._programs_for(shard, results, spec) or [self.prepare(shard, results, spec)[1]]
-        return deliver(self._job, programs, shard, Rehearsal, keeps=True)
+        return Rehearsal(self._deliver(programs, [shard], _as_it_is, keeps=True))
 
     def send_ahead(self, shard: Shard) -> Shard:
         """From another thread, during a call: send the workers their rows for the next one."""
@@ -122,7 +125,8 @@ class SharedStep:
         return _key(shard, results) in self._by_shapes
 
     def has_traced(self, shard: Shard) -> bool:
-        return any(self.is_prepared(shard, results) for results in Results)
+        *batch, _ = _key(shard, Results.WHOLE)
+        return any((*batch, results) in self._by_shapes for results in _RESULTS)
 
     def trace(self, shard: Shard, spec: Any = None) -> Any:
         """Return the step's concrete function for such a batch. The first trace may create variables."""
@@ -143,6 +147,29 @@ class SharedStep:
         """Give every rank the accumulators' true values, after calls for `Results.ESTIMATES`. Collective."""
         average_variables(self._job, self._unsummed)
         self._unsummed = ()
+
+    def _call(
+        self, trace: Any, program: Program, shards: list[Shard], results: Results, spec: Any
+    ) -> list[Any]:
+        if not set(map(id, self._unsummed)) <= set(map(id, program.unsummed)):
+            self.flush()
+        self._unsummed, self._whole_inputs = program.unsummed, program.whole_inputs
+        if self._streams[trace].were_reseeded:
+            self._job.everywhere(self._streams[trace].restart)
+        programs = self._programs_for(shards[0], results, spec) or [program]
+        keeps = results is Results.OWN_ROWS
+        outputs = self._deliver(programs, shards, _run, keeps=keeps)
+        if results is Results.GRADIENTS:
+            return outputs
+        packed = []
+        for batch, (shard, flat) in enumerate(zip(shards, outputs, strict=True)):
+            self._explain_if_slow(program.summary, shard)
+            if keeps:
+                flat = [
+                    OwnRows(outputs, batch, i) if i in program.own_results else x for i, x in enumerate(flat)
+                ]
+            packed.append(_packed(trace.structured_outputs, flat))
+        return packed
 
     def _program(self, trace: Any, shard: Shard, results: Results) -> Program:
         options, inputs = self._options, _inputs(shard)
@@ -209,19 +236,23 @@ class SharedStep:
                 )
 
 
+@dataclass(frozen=True)
 class Rehearsal:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    calls: PerBatch
 
     def __call__(self) -> int:
         """Return the number of the program's round trips, once it has ended."""
-        _run(self._call)
+        _run(call := self.calls[0])
         tf.test.experimental.sync_devices()  # The call returns once a GPU's kernels are queued.
-        return self._call.program.summary.round_trips
+        return call.program.summary.round_trips
 
 
-def _run(call: Call) -> Outputs:
-    return Outputs(call.program(call.arguments))
+def _run(call: Call) -> Any:
+    return call.program(call.arguments)
+
+
+def _as_it_is(call: Call) -> Call:
+    return call
 
 
 def join_rows(job: Job, results: Sequence[OwnRows]) -> list[tf.Tensor]:

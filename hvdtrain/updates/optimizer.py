@@ -53,7 +53,7 @@ def add_exchange(
         )
     exchange = OptimizerExchange(reducer, passes, average_passes)
     setattr(inner, _ATTRIBUTE, exchange)
-    inner.apply = partial(exchange.apply, type(inner).apply, inner)
+    inner.apply = partial(exchange.apply, _apply_of_the_class, inner)
     if local_optimizer.treats_gradients_first(inner):
         inner.apply_gradients = partial(exchange.apply_gradients, inner)
     # A schedule counts passes, as in Horovod. `iterations`, and so Adam, counts updates.
@@ -64,6 +64,11 @@ def add_exchange(
     )
     inner.register_local_var = optimizer.register_local_var = reducer.register_local
     return exchange
+
+
+def _apply_of_the_class(optimizer: keras.Optimizer, *arguments: Any) -> Any:
+    """The class's method has our hooks on it, which a worker's copy of the optimizer must not carry along."""
+    return type(optimizer).apply(optimizer, *arguments)
 
 
 def note_use(optimizer: keras.Optimizer) -> None:

@@ -1,11 +1,11 @@
 """Rank 0 announces a call of a function, and every rank makes it."""
 
 import contextlib
-import logging
+import itertools
 import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,6 @@ from hvdtrain.workers.copies import CannotSend, Changes, Originals
 from hvdtrain.workers.rows import RowSender
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 #: A worker holds its core for this long after a call, because the next step of a small model follows sooner.
 _SPIN_SECONDS = 1e-3
@@ -28,14 +27,16 @@ _SPIN_SECONDS = 1e-3
 _PATIENCE_SECONDS = 10.0
 #: Rank 0 looks for a failed worker's message so often while it waits.
 _LOOKING_SECONDS = 0.1
+#: Announcements are held back only within so many seconds of the last message.
+_HOLDING_SECONDS = 0.005
 _PROBE_BYTES = 1 << 21
 
 
 class _Announcement(NamedTuple):
     #: What the script has done to its variables since the last call.
     changes: Changes | None
-    #: The function and its arguments, pickled. None ends the worker's service.
-    call: bytes | None
+    #: The function and its arguments, as `Originals.pickled` gives them. None ends the worker's service.
+    call: bytes | int | None
     #: Whether the worker keeps the result, for rank 0's result to stand for in later calls.
     keeps: bool = False
     #: Whether the ranks make sure that all of them could unpickle the call, before any makes it.
@@ -57,6 +58,9 @@ class Workers:
         self.announced = threading.Event()
         self._failure: BaseException | None = None
         self._looked_at, self._has_errands = 0.0, False
+        #: For each worker, the announcements that have yet to be sent, and when the last were.
+        self._unsent: dict[int, list[tuple]] = {rank: [] for rank in range(1, world.size)}
+        self._sent_at = 0.0
         self.rows = RowSender(world)
         world.on_any_wait, world.others_await_a_call = self._raise_a_workers_error, True
 
@@ -72,6 +76,7 @@ class Workers:
         own: Callable[[int], Any] | None = None,
         keeps: bool = False,
         is_checked: bool = False,
+        waits: bool = True,
     ) -> T:
         """Call `function` on every rank, and return rank 0's result.
 
@@ -79,17 +84,18 @@ class Workers:
         that `keeps` it. `own` gives a last argument for each rank, which travels by plain pickle.
 
         A call that `is_checked` may carry the script's own objects. It costs a round trip, and raises
-        `CannotSend` if a worker lacks something that they need.
+        `CannotSend` if a worker lacks something that they need. Unless the function `waits` for other ranks,
+        the workers may make the call a little later, so that several announcements travel in one message.
         """
         if self.are_lost:
             raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
-        call = self.originals.pickled((function, arguments), has_keras_objects=is_checked)
+        call = self.originals.pickled(function, arguments, has_keras_objects=is_checked)
         with signals.deferred():
             self.world.others_await_a_call = False
             self.world.heartbeat("a call of rank 0's")
             try:
                 changes = self.originals.take_changes(has_new_graph=is_checked)
-                self._announce(_Announcement(changes, call, keeps, is_checked), own)
+                self._announce(_Announcement(changes, call, keeps, is_checked), own, waits=waits)
                 if changes:
                     self.originals.send_large_values(self.world)
                 if is_checked:
@@ -126,14 +132,17 @@ class Workers:
         self._mailbox.close()
         self.world.on_any_wait, self.world.others_await_a_call = None, False
 
-    def _announce(self, announcement: _Announcement, own: Callable[[int], Any] | None = None) -> None:
-        ranks = range(1, self.world.size)
-        if own is None:
-            self._mailbox.send(
-                dict.fromkeys(ranks, pickle.dumps(announcement, 5)), is_paced=not self.are_lost
-            )
-        else:
-            self._mailbox.send({x: pickle.dumps(announcement._replace(own=(own(x),)), 5) for x in ranks})
+    def _announce(
+        self, announcement: _Announcement, own: Callable[[int], Any] | None = None, *, waits: bool = True
+    ) -> None:
+        for rank, unsent in self._unsent.items():
+            unsent.append((*announcement[:-1], (own(rank),) if own else ()))
+        has_values = announcement.changes and announcement.changes.written
+        if waits or has_values or time.monotonic() > self._sent_at + _HOLDING_SECONDS:
+            messages = {rank: pickle.dumps(each, 5) for rank, each in self._unsent.items()}
+            self._unsent = {rank: [] for rank in messages}
+            self._mailbox.send(messages, is_paced=not self.are_lost)
+            self._sent_at = time.monotonic()
         self.announced.set()
 
     def _raise_a_workers_error(self) -> None:
@@ -148,14 +157,15 @@ class Workers:
     def _lose(self) -> None:
         """Some ranks may be waiting in a collective that the others have left. Nothing can get them out."""
         self.are_lost = True
-        self._announce(_Announcement(None, self.originals.pickled((_wait_for_the_end, (self.world,)))))
+        self._announce(_Announcement(None, self.originals.pickled(_wait_for_the_end, (self.world,))))
 
 
 def serve(world: World, counterparts: Sequence[Any]) -> None:
     """Make rank 0's calls, until it releases its workers."""
     mailbox, world.progress.is_worker = Mailbox(world), True
     copies.counterparts[:] = [world, *counterparts]
-    while (announcement := pickle.loads(mailbox.receive(0, spin_seconds=_SPIN_SECONDS))).call:
+    announcements = itertools.chain.from_iterable(map(_announcements, itertools.repeat(mailbox)))
+    while (announcement := next(announcements)).call:
         world.heartbeat("a call of rank 0's")
         try:
             _make_call(world, announcement)
@@ -167,14 +177,17 @@ def serve(world: World, counterparts: Sequence[Any]) -> None:
     copies.forget_all()
 
 
+def _announcements(mailbox: Mailbox) -> Iterator[_Announcement]:
+    return itertools.starmap(_Announcement, pickle.loads(mailbox.receive(0, spin_seconds=_SPIN_SECONDS)))
+
+
 def _make_call(world: World, announcement: _Announcement) -> None:
     changes, call, keeps, is_checked, own = announcement
-    assert call is not None
     if changes:
         copies.apply(changes, world)
     problem = ""
     try:
-        function, arguments = pickle.loads(call)
+        function, arguments = copies.unpickled(call)
     except Exception as error:
         if not is_checked:
             raise
@@ -203,7 +216,7 @@ def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
                 continue
             # Rank 0 may have been some calls ahead.
             with contextlib.suppress(Exception):
-                if pickle.loads(pickle.loads(mailbox.receive(0)).call)[0] is _wait_for_the_end:
+                if copies.unpickled(list(_announcements(mailbox))[-1].call)[0] is _wait_for_the_end:
                     _wait_for_the_end(world)
         supervised.tell("exiting", status=1)  # Another launch would fail in the same way.
     lifecycle.fail(error)

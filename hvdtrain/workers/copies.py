@@ -119,11 +119,13 @@ class Originals:
         weakref.finalize(result, self._drop, id(result)).atexit = False
         return result
 
-    def pickled(self, value: Any, *, has_keras_objects: bool = False) -> bytes:
-        """Unless the value `has_keras_objects` that need them, Keras's variables arrive as TensorFlow's."""
+    def pickled(self, function: Any, arguments: tuple, *, has_keras_objects: bool = False) -> bytes | int:
+        """Unless the call `has_keras_objects` that need them, Keras's variables arrive as TensorFlow's."""
+        if not arguments and id(function) in self._objects:  # Pickling would add a tenth to a small step.
+            return id(function)
         try:
             with pickled_by_value() if has_keras_objects else nullcontext():
-                _Pickler(file := io.BytesIO(), self, has_keras_objects).dump(value)
+                _Pickler(file := io.BytesIO(), self, has_keras_objects).dump((function, arguments))
         except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
             raise CannotSend(f"it cannot be pickled ({error})") from None
         return file.getvalue()
@@ -223,6 +225,10 @@ _copies: dict[int, Any] = {}
 #: The results that rank 0 has yet to name.
 _kept: list[Any] = []
 counterparts: list[Any] = []
+
+
+def unpickled(call: Any) -> tuple[Any, tuple]:
+    return (_copies[call], ()) if isinstance(call, int) else pickle.loads(call)
 
 
 def forget_all() -> None:

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.parallel.tensorflow.transfers import to_device
+from hvdtrain.patches import compat
 from hvdtrain.workers.errands import Errands
 
 #: A smaller row is hardly larger than its address.
@@ -171,8 +172,7 @@ def unpack(parcel: list[Any] | int) -> list[tf.Tensor]:
             _arrival.wait_for(lambda: parcel in _parcels)
             return _parcels.pop(parcel)
     _store(parcel)
-    with tf.device("CPU:0"):
-        return [tf.constant(_gathered(each) if isinstance(each, _Stored) else each) for each in parcel]
+    return [compat.host_tensor(_gathered(each) if isinstance(each, _Stored) else each) for each in parcel]
 
 
 def _receive_ahead(number: int, parcel: list[Any]) -> None:

@@ -94,3 +94,25 @@ assert world.interrupted
 def test_term_ends_a_forked_worker_and_only_asks_the_rank_to_stop():
     result = run_ranks(2, sys.executable, "-c", FORKING)
     assert result.returncode == 0, result.stderr
+
+
+RUNNING_A_PROGRAM = """
+import os, signal, subprocess, sys, time
+from hvdtrain import cluster
+
+world = cluster.start()
+cluster.catch_signals()
+child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+for pid in (child.pid, os.getpid()):
+    os.kill(pid, signal.SIGUSR1)
+while not world.interrupted:
+    time.sleep(0.01)
+child.communicate(b"\\n")
+assert child.returncode == 0, child.returncode
+assert os.environ["RDMAV_FORK_SAFE"] == "1"
+"""
+
+
+def test_slurm_s_warning_to_all_processes_spares_a_program_that_the_rank_runs():
+    result = run_ranks(2, sys.executable, "-c", RUNNING_A_PROGRAM, timeout=30)
+    assert result.returncode == 0, result.stderr

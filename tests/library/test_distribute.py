@@ -1,5 +1,7 @@
 """Under `distribute`, `fit`, `evaluate` and `predict` give the numbers of plain Keras."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -272,6 +274,27 @@ def test_validation_scores_the_saved_model_and_only_rank_0_writes(world):
     assert_allclose(history["val_loss"], loss, rtol=1e-5)
     masks = hvd.allgather_object(model.layers[2](tf.ones(99), training=True).numpy().tobytes())
     assert len(set(masks)) == 1
+
+
+@pytest.mark.extra
+@everywhere
+@pytest.mark.parametrize("every", ["epoch", 1])
+def test_a_callback_can_read_what_the_one_before_it_has_just_saved(world, every):
+    class SlowDisk(keras.callbacks.ModelCheckpoint):
+        def _save_model(self, *arguments, **options):
+            time.sleep(0.2)
+            super()._save_model(*arguments, **options)
+
+    def read(*_, **__):
+        saved = keras.saving.load_model("last.keras")
+        seen.append(int(saved.optimizer.iterations) - int(model.optimizer.iterations))
+
+    model, seen = hvd.distribute(classifier()), []
+    reader = keras.callbacks.LambdaCallback(
+        **{"on_epoch_end" if every == "epoch" else "on_train_batch_end": read}
+    )
+    model.fit(X, Y, ROWS, 2, verbose=0, callbacks=[SlowDisk("last.keras", save_freq=every), reader])
+    assert seen == [0, 0]
 
 
 @pytest.mark.extra

@@ -101,7 +101,7 @@ numbers += keras.saving.load_model("made/model.keras").predict(x[:3], verbose=0)
 result["files"] = len(os.listdir("made")), Path("made/log.txt").read_text(), os.listdir("moved")
 result["rows"] = (
     database.execute("select count(*) from results").fetchone(),
-    bz2.open("made/log.bz2", "rt").read(),
+    bz2.decompress(Path("made/log.bz2").read_bytes()).decode(),
 )
 result["events"] = len(glob.glob("board/train/events*"))
 

@@ -1,4 +1,4 @@
-"""Prints how many of the standard library's functions it has looked at, and those that are not the library's."""
+"""Prints how many of the standard library's functions it has looked at, and those that are replaced."""
 
 import functools
 import json
@@ -19,6 +19,10 @@ def is_foreign(function):
     while isinstance(function, functools.partial):
         function = function.func
     file = function.__code__.co_filename if isinstance(function, types.FunctionType) else "<built in>"
+    if file.endswith(
+        "typing_extensions.py"
+    ):  # TensorFlow imports it, and it mends two functions of `typing`.
+        return False
     return "site-packages" in file or not file.startswith((sysconfig.get_path("stdlib"), "<"))
 
 

@@ -59,7 +59,7 @@ def test_only_the_first_host_needs_the_script_and_its_data(tmp_path):
         for name in ("own_data.py", "own_parts.py"):
             shutil.copy(HERE / name, project)
         expected = run_ranks(1, sys.executable, project / "own_data.py", launcher=None, cwd=tmp_path)
-        flags = ("-H", "a:1,b:2", "--compression", "q8", "--output-dir", "run")
+        flags = ("-H", "a:1,b:2", "--quantization-bits", 2, "--output-dir", "run")
         done = hosts.run(
             "a", "hvdtrain", "run", *flags, "own_data.py", cwd=hosts.local / "project", timeout=200
         )

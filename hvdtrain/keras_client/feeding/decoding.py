@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.cluster.world import name_ranks
+from hvdtrain.data.allocator import reuse_freed_memory
 from hvdtrain.job import Job
 from hvdtrain.keras_client import own_rows
 from hvdtrain.keras_client.batches import Held, fingerprint
@@ -103,6 +104,8 @@ class Decoder:
                 current.batches[current.taken] = next(current.iterator)
             current.batches.pop(current.taken - self._window, None)
             current.taken += 1
+            if current.taken == 1:
+                reuse_freed_memory()
         return current.batches[number]
 
 
