@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import signal
 
 import numpy as np
 import pytest
@@ -75,6 +76,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_teardown(item, nextitem):
+    # A command that a test has run in this process keeps USR1 from its children, such as later tests' jobs.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
     if _on_horovod(item) and not _on_horovod(nextitem):
         end_launches("horovod")
     elif _on_horovod(nextitem) and not _on_horovod(item):

@@ -74,6 +74,10 @@ def deferred() -> Iterator[None]:
 
 
 def received() -> bool:
+    if signal.SIGUSR1 in _signal.sigpending():  # `raise_signal` sends it to this thread, which blocks it.
+        signal.pthread_sigmask(
+            signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+        )
     return _received
 
 

@@ -21,6 +21,7 @@ from hvdtrain.keras_client.input_watch import InputWatch
 from hvdtrain.keras_client.own_rows import ShardedDecoder
 from hvdtrain.keras_client.scale_up import OwnBatches
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.steps import overrides
 from hvdtrain.patches import compat, fit_internals, pipelines
 
 log = logging.getLogger(__name__)
@@ -199,6 +200,8 @@ def _iterator_for_all_ranks(model: keras.Model, state: ModelState, kind: str, da
     """Under `hvdtrain run`, rank 0 reads the data as plain Keras does."""
     job, options = state.job, state.options
     cuts_evenly = not (options.is_sharded(kind) or (options.balance and kind == "train"))
+    # A subclass that makes its own step function may read the iterator itself.
+    cuts_evenly &= not overrides(model, f"make_{kind}_function")
     feed = Feed(job, model, data["x"], cuts_evenly=cuts_evenly)
     iterator = fit_internals.epochs_fed_by(model, feed.dataset_of, **data)
     # What is predicted is seldom seen again.

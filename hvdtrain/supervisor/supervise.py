@@ -121,11 +121,8 @@ class Supervisor:
             # Open MPI 5 exits with 0 when its ssh to a host ends.
             if launch.status == 0 and not launch.lost:
                 return 0
-            if (
-                self._signals
-                or self._has_passed_term
-                or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop)
-            ):
+            is_told_to_stop = self._signals or self._arrived or self._has_passed_term
+            if is_told_to_stop or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop):
                 break
             fruitless = 0 if launch.saved else fruitless
             if launch.status == EXIT_INTERRUPTED:
@@ -170,7 +167,7 @@ class Supervisor:
         try:
             while (status := process.poll()) is None and not launch.lost and self._signals < 2:
                 pool.tick()
-                if self._arrived:
+                if self._arrived and job.is_script and not launch.script:
                     pool.probe()  # The news that a script has begun may be under way.
                 saved = self._read_events()
                 self._act_on_signals(launch)

@@ -30,6 +30,10 @@ _LOOKING_SECONDS = 0.1
 #: Announcements are held back only within so many seconds of the last message.
 _HOLDING_SECONDS = 0.005
 _PROBE_BYTES = 1 << 21
+_ERRORS_IN_THE_DATA = (
+    *(tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError, tf.errors.UnimplementedError),
+    *(tf.errors.NotFoundError, tf.errors.PermissionDeniedError, tf.errors.DataLossError),
+)
 
 
 class _Announcement(NamedTuple):
@@ -173,6 +177,7 @@ def serve(world: World, counterparts: Sequence[Any]) -> None:
             if not is_agreed(error):
                 _report(world, mailbox, error)
     world.progress.is_worker = False
+    world.pause_watchdog()
     errands.wait_for_the_end()
     copies.forget_all()
 
@@ -207,7 +212,7 @@ def _raise_unless_all_can(world: World, problem: str) -> None:
 
 def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
     """An error in this worker's rows is the script's, as under `python`. Any other ends the job."""
-    if isinstance(error, tf.errors.InvalidArgumentError | tf.errors.ResourceExhaustedError):
+    if isinstance(error, _ERRORS_IN_THE_DATA):
         mailbox.send({0: pickle.dumps(type(error)(None, None, error.message))})
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < give_up:

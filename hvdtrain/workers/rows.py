@@ -26,6 +26,8 @@ from hvdtrain.workers.errands import Errands
 _LEAST_ROW_BYTES = 256
 #: The ranks of a host keep rows in at most this share of the memory that was free when they began to.
 _MEMORY_SHARE = 0.25
+#: Rank 0 needs about 100 bytes for each row on each host.
+_MOST_ADDRESSES = 1 << 23
 #: An address holds a rank above these bits, and within them an offset in that rank's file.
 _OFFSET_BITS = 44
 #: A file begins with a count of its bytes that are in use.
@@ -110,7 +112,8 @@ class RowSender:
             keys = np.asarray(tf.fingerprint(rows)).view(np.int64).ravel().tolist()
         known, offset = self._addresses[self._world.hosts[rank], size], self._used[rank]
         new = {key: index for index, key in enumerate(keys) if key not in known}
-        if offset + size * len(new) > self._capacities[rank]:
+        is_full = new and sum(map(len, self._addresses.values())) > _MOST_ADDRESSES
+        if is_full or offset + size * len(new) > self._capacities[rank]:
             return array
         known.update(zip(new, itertools.count((rank << _OFFSET_BITS) + offset, size)))
         self._used[rank] += size * len(new)

@@ -1,6 +1,7 @@
 """Rank 0 decides what is in each batch, and as little of it as can be travels."""
 
 import os
+import random
 import shutil
 import time
 from pathlib import Path
@@ -129,6 +130,8 @@ class Slow(keras.utils.PyDataset):
         rows = ROWS[self.order[8 * index : 8 * index + 8]]
         if self.kind == "draws":
             rows = rows * np.random.uniform(0.5, 1)
+        elif self.kind == "draws with Python":
+            rows = rows * random.random()
         elif self.kind == "counts":
             self.built += 1
             rows = rows / self.built
@@ -175,3 +178,18 @@ def test_one_line_says_when_a_generator_or_the_link_bounds_the_steps(world):
         with mock.patch.object(input_watch, "_SHARE", 1.0):
             (said,) = assert_like_plain_keras(over_a_slow_link)
         assert said.startswith("the steps wait for the link") and "uint8" in said
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_python_s_draws_are_shared_out_unless_it_has_a_seed(world, seeded):
+    def script():
+        random.setstate(py_datasets._unseeded.getstate())
+        random.seed(0) if seeded else random.getrandbits(10**6)
+        tf.random.set_seed(None)
+        with mock.patch.object(np.random, "get_bit_generator", np.random.MT19937):
+            builder = py_datasets.BuiltInTurn(jobs.current(), Slow("draws with Python"))
+            batches = list(builder.batches(iter([0] * 12)))
+        assert len({each[1][0] for each in batches}) == 12
+        assert bool(builder.fallback_reason) == seeded
+
+    as_a_script(script)

@@ -217,3 +217,19 @@ def test_scaled_up_batches_that_cannot_be_joined_are_averaged(world):
         results = as_a_script(script, scale_up=True)
     if world.is_chief:
         np.testing.assert_allclose(results, expected, atol=1e-5)
+
+
+@on(extra(TWO))
+def test_several_steps_in_a_call(world):
+    assert_like_plain_keras(lambda: use(compiled(network(), steps_per_execution=3), batch_size=3))
+
+
+@on(extra(TWO))
+def test_an_optimizer_with_loss_scaling_runs_before_the_codes_on_the_workers(world):
+    def scaling(rate):
+        return keras.optimizers.LossScaleOptimizer(keras.optimizers.RMSprop(rate, clipnorm=1.0))
+
+    expected = train(prepare=lambda model: hvd.distribute(model, compression="q1"), optimizer=scaling)
+    results = as_a_script(lambda: train(optimizer=scaling), compression="q1")
+    if world.is_chief:
+        np.testing.assert_allclose(results, expected, atol=1e-5)

@@ -29,7 +29,7 @@ from hvdtrain.patches.pipelines import BATCHES, MAPS, Dataset, input_of, kind
 from hvdtrain.sharing.batches import Cutter, Supply, edges_of
 from hvdtrain.sharing.graph import STATEFUL_DRAWS
 from hvdtrain.workers import CannotSend
-from hvdtrain.workers.errands import ErrandFailed
+from hvdtrain.workers.errands import Answer, ErrandFailed
 
 #: The ranks are given the elements of so many batches beyond the one that is due.
 _BATCHES_AHEAD = 2
@@ -109,6 +109,15 @@ class Decoder:
         return current.batches[number]
 
 
+def _open_decoder(world: World, *arguments: Any) -> Decoder:
+    with world.raise_together():
+        try:
+            decoder = Decoder(*arguments)
+        except (ValueError, TypeError, tf.errors.OpError) as error:  # As when a host lacks one of its ops.
+            raise CannotSend(f"the pipeline cannot be copied ({str(error).splitlines()[0]})") from None
+    return decoder
+
+
 class _Pass:
     """A decoder's state during one pass over the data."""
 
@@ -156,7 +165,8 @@ class SharedDecoding:
         #: Why rank 0 decodes whole batches after all, if it does.
         self.fallback_reason = ""
         self._has_tried, self._cut = False, Cutter(job.world, None)
-        self._verified: set[tuple[str, bytes]] = set()
+        #: By the hash of a path, a bit for each host that has been asked about the file.
+        self._asked: dict[int, int] = {}
         maps = [node for node in plan.decoding if kind(node) in MAPS]
         spec, calls = plan.source.element_spec, next(filter(None, map(pipelines.parallel_calls, maps)), None)
         decode = GraphFunction.trace(
@@ -180,7 +190,7 @@ class SharedDecoding:
         self._source = source.batch(plan.size).prefetch(1)
         window = 2 * _BATCHES_AHEAD + per_call
         self._decoder = job.everywhere(
-            Decoder, _Stage(decode, calls), later, window, keeps=True, is_checked=True
+            _open_decoder, job.world, _Stage(decode, calls), later, window, keeps=True, is_checked=True
         )
 
     def __iter__(self) -> "_Batches":
@@ -239,15 +249,16 @@ class SharedDecoding:
             count = len(tf.nest.flatten(rows)[0])
             yield _Elements(rows, count, count >= self._job.world.size and not self.fallback_reason)
 
-    def _ask(self, paths: np.ndarray) -> list[tuple[int, Any]]:
-        world, answers = self._job.world, []
-        for rank, host in enumerate(world.hosts) if self._errands and not self.fallback_reason else ():
+    def _ask(self, paths: np.ndarray) -> list[tuple[int, Answer]]:
+        world, answers = self._job.world, list[tuple[int, Answer]]()
+        if not self._errands or self.fallback_reason:
+            return answers
+        for rank in (rank for rank, host in enumerate(world.hosts) if host != world.host):
             start, end = _own_range(len(paths), world.size, rank)
-            new = {(host, each) for each in paths[start:end].ravel()} - self._verified
-            if new and host != world.host and self._errands:
-                self._verified |= new
-                asked = self._errands.ask(rank, files.marks_of, os.getcwd(), [path for _, path in new])
-                answers.append((rank, asked))
+            bit = 1 << world.hosts.index(world.hosts[rank])
+            if new := [x for x in paths[start:end].ravel() if not self._asked.get(hash(x), 0) & bit]:
+                self._asked.update({hash(x): self._asked.get(hash(x), 0) | bit for x in new})
+                answers.append((rank, self._errands.ask(rank, files.marks_of, os.getcwd(), new)))
         return answers
 
     def _submit(self, elements: _Elements) -> None:

@@ -4,6 +4,7 @@ A copy must give what the original would. So the workers first build one batch t
 every later batch counts only if building it has changed nothing and has read the files that rank 0 has.
 """
 
+import copy
 import hashlib
 import io
 import itertools
@@ -38,6 +39,11 @@ _MOST_BYTES = 1 << 28
 _BATCHES_AHEAD = 2
 #: The copies are made anew when the script changes the object. So many that serve only briefly end that.
 _MOST_FALSE_STARTS = 3
+#: Python's generator renews its state after each block of 624 draws. It is followed for so many blocks.
+_MOST_BLOCKS = 20_000
+#: Python's generator as it was before the script began, or when it was last found to have no seed.
+_unseeded = random.Random()
+_unseeded.setstate(random.getstate())
 
 
 class _RuledOut(Exception):
@@ -151,21 +157,21 @@ class BuiltInTurn:
 
     def _try(self, index: int) -> tuple[tuple, Any, str]:
         """Send the copies. Return the object's digest, a batch, and why the workers' batches will not do."""
-        began, copy = time.perf_counter(), _Copy.of(self._dataset)
-        digest, states = copy.digest(), _random_states()
+        began, sent = time.perf_counter(), _Copy.of(self._dataset)
+        digest, states = sent.digest(), _random_states()
         if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:
             raise _RuledOut("pickling it takes longer than its batches are worth")
-        hashes = [hashlib.sha1(each, usedforsecurity=False).digest() for each in copy.arrays]
+        hashes = [hashlib.sha1(each, usedforsecurity=False).digest() for each in sent.arrays]
         arrays = {
-            key: None if key in self._sent else each for key, each in zip(hashes, copy.arrays, strict=True)
+            key: None if key in self._sent else each for key, each in zip(hashes, sent.arrays, strict=True)
         }
         self._sent, ranks = {b"", *hashes}, range(1, self._world.size)
-        given = self._key, os.getcwd(), copy.pickled, hashes, arrays, states, index
+        given = self._key, os.getcwd(), sent.pickled, hashes, arrays, states, index
         answers = [self._errands.ask(rank, _adopt, *given) for rank in ranks]
         batch = self._build(index)
         if _Copy.of(self._dataset).digest() != digest:
             return digest, batch, "building a batch changes the object, or a generator that it holds"
-        if pickle.dumps(_random_states()) != pickle.dumps(states) and _is_seeded():
+        if pickle.dumps(_random_states()) != pickle.dumps(states) and _is_seeded(states):
             return digest, batch, "its batches draw from a seeded generator, and must do so in order"
         try:
             differing = [
@@ -202,10 +208,23 @@ def _random_states() -> tuple:
     return random.getstate(), np.random.get_state(legacy=False)
 
 
-def _is_seeded() -> bool:
-    """NumPy forgets where its first state came from once `np.random.seed` has replaced it."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return compat.global_seed() is not None or generator.seed_seq is None
+def _is_seeded(before: tuple) -> bool:
+    """Whether a generator that has been drawn from since it had these states was given a seed."""
+    if compat.global_seed() is not None or (random.getstate() != before[0] and not _is_python_unseeded()):
+        return True
+    # NumPy forgets where its first state came from once `np.random.seed` has replaced it.
+    return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
+
+
+def _is_python_unseeded() -> bool:
+    """It is if its state is one that the generator would have come to by itself since the script began."""
+    words, follower = random.getstate()[1][:-1], copy.copy(_unseeded)
+    for _ in range(_MOST_BLOCKS):
+        if follower.getstate()[1][:-1] == words:
+            _unseeded.setstate(follower.getstate())
+            return True
+        follower.getrandbits(32 * len(words))
+    return False
 
 
 # The rest runs on a worker.
