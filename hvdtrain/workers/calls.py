@@ -45,6 +45,8 @@ class _Announcement(NamedTuple):
     keeps: bool = False
     #: Whether the ranks make sure that all of them could unpickle the call, before any makes it.
     is_checked: bool = False
+    #: What rank 0 has told its watchdog that it is doing, and any long work that is no stall.
+    activity: tuple[str, list[str]] = ("", [])
     #: This worker's own further argument, if the call has one.
     own: tuple = ()
 
@@ -96,10 +98,11 @@ class Workers:
         call = self.originals.pickled(function, arguments, has_keras_objects=is_checked)
         with signals.deferred():
             self.world.others_await_a_call = False
-            self.world.heartbeat("a call of rank 0's")
+            activity = self.world.progress.phase, self.world.progress.slow_work[-1:]
+            self.world.heartbeat(activity[0])
             try:
                 changes = self.originals.take_changes(has_new_graph=is_checked)
-                self._announce(_Announcement(changes, call, keeps, is_checked), own, waits=waits)
+                self._announce(_Announcement(changes, call, keeps, is_checked, activity), own, waits=waits)
                 if changes:
                     self.originals.send_large_values(self.world)
                 if is_checked:
@@ -170,9 +173,11 @@ def serve(world: World, counterparts: Sequence[Any]) -> None:
     copies.counterparts[:] = [world, *counterparts]
     announcements = itertools.chain.from_iterable(map(_announcements, itertools.repeat(mailbox)))
     while (announcement := next(announcements)).call:
-        world.heartbeat("a call of rank 0's")
+        phase, slow_work = announcement.activity
+        world.heartbeat(phase)
         try:
-            _make_call(world, announcement)
+            with world.long_phase(*slow_work) if slow_work else contextlib.nullcontext():
+                _make_call(world, announcement)
         except Exception as error:
             if not is_agreed(error):
                 _report(world, mailbox, error)
@@ -187,7 +192,7 @@ def _announcements(mailbox: Mailbox) -> Iterator[_Announcement]:
 
 
 def _make_call(world: World, announcement: _Announcement) -> None:
-    changes, call, keeps, is_checked, own = announcement
+    changes, call, keeps, is_checked, _, own = announcement
     if changes:
         copies.apply(changes, world)
     problem = ""

@@ -233,3 +233,17 @@ def test_an_optimizer_with_loss_scaling_runs_before_the_codes_on_the_workers(wor
     results = as_a_script(lambda: train(optimizer=scaling), compression="q1")
     if world.is_chief:
         np.testing.assert_allclose(results, expected, atol=1e-5)
+
+
+def _activities(world):
+    return world.allgather(world.progress.slow_work[-1:])
+
+
+@on(extra(TWO))
+def test_work_that_may_take_long_on_rank_0_is_no_stall_on_a_worker(world):
+    def script():
+        with world.long_phase("the first step"):
+            assert jobs.current().everywhere(_activities, world) == [["the first step"]] * 2
+        assert jobs.current().everywhere(_activities, world) == [[], []]
+
+    as_a_script(script)
