@@ -15,7 +15,8 @@ from hvdtrain.cli.ranks import refuse
 from hvdtrain.cluster.launcher import find_launch
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.reporting import logs
-from hvdtrain.runner.script import require_script, run_script
+from hvdtrain.runner.script import run_script
+from hvdtrain.runner.target import Target
 from hvdtrain.supervisor.supervise import Supervisor
 from hvdtrain.trainer import values
 from hvdtrain.trainer.settings import (
@@ -53,13 +54,13 @@ def main(argv: list[str]) -> int:
     # Python reads this only as it starts.
     if not os.environ.get("PYTHONHASHSEED", "").isdigit():
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
-    return run_script(flags.script, flags.arguments, chosen)
+    return run_script(flags.target, chosen)
 
 
 def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]:
     parser = Parser(
         prog="hvdtrain run",
-        usage="%(prog)s [-np N | -H HOST:N,...] [flags] SCRIPT [ARGS...]",
+        usage="%(prog)s [-np N | -H HOST:N,...] [flags] (SCRIPT | COMMAND | -m MODULE) [ARGS...]",
         description="Run a Keras script, with every fit, evaluate and predict shared among the ranks.",
     )
     parser.add_argument("-np", type=typed(values.integer(1, 2**16)), metavar="N", help="launch so many ranks")
@@ -67,14 +68,17 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
 
     shared = {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}
     parser.add_settings(shared | {"scale_up": _SCALE_UP.metadata}, {})
+    parser.add_argument(
+        "-m", nargs=argparse.REMAINDER, metavar="MODULE", help="run a module, as python -m does"
+    )
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
     flags = parser.parse_args(argv)
-    rest = argv[len(argv) - len(flags.rest) :]  # as they were typed
+    rest = argv[len(argv) - len([*(flags.m or ()), *flags.rest]) :]  # as they were typed
     if not (rest := rest[rest[:1] == ["--"] :]):
         parser.error("name the script, as in: hvdtrain run -np 4 train.py")
-    flags.script, *flags.arguments = rest
+    flags.target = Target(rest[0], rest[1:], is_module=flags.m is not None)
     if flags.np or flags.hosts or flags.hostfile or not find_launch():  # Among ranks, only rank 0 needs it.
-        require_script(flags.script)
+        flags.target.check()
     chosen = given(flags, _SETTINGS)
 
     for name in ("restart", "checkpoint_every"):
@@ -100,7 +104,7 @@ def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -
         flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
         for name, value in chosen.items()
     ]
-    command = [sys.executable, "-P", "-m", "hvdtrain", "run", *words, "--", flags.script, *flags.arguments]
+    command = [sys.executable, "-P", "-m", "hvdtrain", "run", *words, *flags.target.words]
     job = replace(launch.make_job(parser, flags, slots, command), is_script=True)
     logs.to_console(0)
     logging.getLogger("hvdtrain").setLevel(logging.WARNING)  # The standard output is the script's.

@@ -230,8 +230,15 @@ class StepFunction:
             return shard
         rows = Prepared(shard, Results.WHOLE, None).rows
         state.choose_statistics(rows // world.size)
-        if world.is_chief and world.size > 3 and rows // world.size < FEW_ROWS and shard.whole is not None:
-            cure = "--scale-up" if self._job.script else "scale_up=True"
+        cure = "--scale-up" if self._job.script else "scale_up=True"
+        can_scale_up = world.is_chief and not state.options.is_sharded(self._kind)
+        if can_scale_up and rows < world.size and self._job.is_first_warning("too few rows"):
+            log.warning(
+                "a batch has fewer rows (%d) than there are ranks, so they have nothing to share. %s gives "
+                "each a whole batch",
+                *(rows, cure),
+            )
+        elif can_scale_up and world.size > 3 and 0 < rows // world.size < FEW_ROWS:
             log.info(
                 "each rank has only %d of a batch's %d rows. %s gives each a whole batch",
                 rows // world.size,

@@ -1,19 +1,14 @@
 """Runs the script on rank 0 as `python` would, with the other ranks as the workers of all its models."""
 
-import builtins
 import os
 import random
-import runpy
 import secrets
 import signal
 import sys
 import threading
-import types
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +19,7 @@ from hvdtrain.cluster import failure, supervised
 from hvdtrain.errors import EXIT_INTERRUPTED, Diverged, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
 from hvdtrain.runner import ending
+from hvdtrain.runner.target import Target
 from hvdtrain.trainer.settings import flag
 
 if TYPE_CHECKING:
@@ -33,7 +29,7 @@ if TYPE_CHECKING:
 _KEPT: list[ExitStack] = []
 
 
-def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int:
+def run_script(target: Target, chosen: dict[str, Any]) -> int:
     """`chosen` has the flags. An exit leaves this function as it left the script."""
     ending.watch_from_a_parent()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -46,7 +42,7 @@ def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
     jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
     job = jobs.current()
-    job.world.on_chief(lambda: require_script(script))
+    job.world.on_chief(target.check)
     seed = job.world.on_chief(lambda: _choose_seed(chosen))
     chosen.pop("seed", None)
     if (bits := chosen.pop("quantization_bits", 32)) != 32:
@@ -62,11 +58,8 @@ def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int
         _serve(job)
         if job.script:
             return 0
-        require_script(script)
-    sys.argv[:] = [script, *arguments]
-    sys.path[: 0 if sys.flags.safe_path else 1] = [str(Path(script).resolve().parent)]
     try:
-        _execute(script)
+        target.run()
     except BaseException as error:
         status = _status_of(error)
         # A refusal may be one host's fault, and a lost peer shows as an error of ours.
@@ -80,11 +73,6 @@ def run_script(script: str, arguments: list[str], chosen: dict[str, Any]) -> int
         _report(error)
         raise SystemExit(status) from None
     return 0
-
-
-def require_script(script: str) -> None:
-    if not os.path.exists(script):
-        raise InputError(f"there is no script {script}")
 
 
 def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
@@ -122,18 +110,6 @@ def _run_on_every_rank(job: "Job", unaware: ExitStack) -> None:
     job.end_serving()
     unaware.close()
     ending.leave_to_the_supervisor()
-
-
-def _execute(script: str) -> None:
-    if not os.path.isfile(script):
-        runpy.run_path(script, run_name="__main__")
-        return
-    # Unlike runpy's, this module stays `__main__` to the end, for exit handlers and for pickle.
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    path = os.path.abspath(script)
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
-    main.__loader__ = SourceFileLoader("__main__", path)
-    exec(compile(Path(script).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
 def _status_of(error: BaseException) -> int:

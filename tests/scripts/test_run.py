@@ -89,6 +89,34 @@ def test_no_seed_is_needed_and_a_loop_of_its_own_is_named(tmp_path):
     assert len(re.findall(r"unseeded.py:\d+ updates weights outside fit", said)) == 1
 
 
+@pytest.mark.extra
+def test_a_module_runs_as_under_python(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("print('imported')\nROWS = 4")
+    (tmp_path / "package/__main__.py").write_text(
+        "import sys\nfrom . import ROWS\nprint(__name__, __spec__.name, sys.argv, sys.path[0], ROWS)"
+    )
+    words = ("-m", "package", "-np", 3, "--a_flag", "--", "-m")
+    expected = run_ranks(1, sys.executable, *words, launcher=None, cwd=tmp_path)
+    done = run_ranks(1, HVDTRAIN, "run", "-np", 2, *words, launcher=None, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, expected.stdout), done.stderr
+
+
+@pytest.mark.parametrize("name", ["train-it", "train.sh", "json.tool.absent", ".json", "tests.absent"])
+def test_a_command_on_the_path_runs_and_what_cannot_is_named(tmp_path, name):
+    for file, text in (("train-it", "#!/usr/bin/env python3\nprint(__name__)"), ("train.sh", "#!/bin/sh\n")):
+        (tmp_path / file).write_text(text)
+        (tmp_path / file).chmod(0o755)
+    code = f"from hvdtrain.runner.target import Target; Target({name!r}, [], {'train' not in name}).run()"
+    done = run_ranks(
+        1, sys.executable, "-c", code, launcher=None, env={"PATH": tmp_path}, cwd=HERE.parents[1]
+    )
+    expected = {"train-it": "__main__", "train.sh": "not a Python script"}.get(
+        name, f"there is no module {name}"
+    )
+    assert expected in (done.stdout or done.stderr.splitlines()[-1])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

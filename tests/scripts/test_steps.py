@@ -247,3 +247,10 @@ def test_work_that_may_take_long_on_rank_0_is_no_stall_on_a_worker(world):
         assert jobs.current().everywhere(_activities, world) == [[], []]
 
     as_a_script(script)
+
+
+@on(extra(TWO))
+def test_batches_of_one_row_get_a_line_that_names_the_cure(world):
+    jobs.current()._warnings.discard("too few rows")
+    (said,) = assert_like_plain_keras(lambda: use(compiled(network()), batch_size=1))
+    assert "nothing to share" in said and "--scale-up" in said
