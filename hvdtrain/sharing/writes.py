@@ -21,30 +21,38 @@ _written_inputs: WeakKeyDictionary[tf.Graph, Sequence[int]] = WeakKeyDictionary(
 
 def watch_writes(undo: ExitStack, workers: Workers) -> None:
     """What all ranks write together, within a call, need not be sent."""
-    originals = workers.originals
+    originals, running = workers.originals, list[Any]()
+
+    def is_on_rank_0_only() -> bool:
+        """So is a `tf.py_function` in a shared step, which TensorFlow may run in the main thread."""
+        return bool(running) or not workers.is_calling
 
     def eager_op(original: Callable, context: Any, kind: str, *arguments: Any) -> Any:
         try:
             return original(context, kind, *arguments)
         finally:
-            if _may_write(kind) and not workers.is_calling:
+            if _may_write(kind) and is_on_rank_0_only():
                 originals.note_writes(arguments)
 
     def slow_eager_op(original: Callable, context: Any, device: str, kind: str, *arguments: Any) -> Any:
         try:
             return original(context, device, kind, *arguments)
         finally:
-            if _may_write(kind) and not workers.is_calling:
+            if _may_write(kind) and is_on_rank_0_only():
                 originals.note_writes(arguments[0])
 
     def function_call(original: Callable, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        if not tf.executing_eagerly():
+            return original(function, tensor_inputs, captured_inputs)
+        is_shared = not is_on_rank_0_only()
+        running.extend([function] * is_shared)
         try:
             return original(function, tensor_inputs, captured_inputs)
         finally:
-            if not workers.is_calling and tf.executing_eagerly():
-                given = [*tensor_inputs, *captured_inputs]
-                if any(map(originals.has_copy, given)):
-                    originals.note_writes(given[index] for index in _inputs_written_by(function.graph))
+            if is_shared:
+                running.pop()
+            elif any(map(originals.has_copy, given := [*tensor_inputs, *captured_inputs])):
+                originals.note_writes(given[index] for index in _inputs_written_by(function.graph))
 
     hooks = {compat.EAGER_OP: eager_op, compat.SLOW_EAGER_OP: slow_eager_op}
     for target, hook in {**hooks, compat.FUNCTION_CALL: function_call}.items():

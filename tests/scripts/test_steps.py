@@ -254,3 +254,26 @@ def test_batches_of_one_row_get_a_line_that_names_the_cure(world):
     jobs.current()._warnings.discard("too few rows")
     (said,) = assert_like_plain_keras(lambda: use(compiled(network()), batch_size=1))
     assert "nothing to share" in said and "--scale-up" in said
+
+
+@on(extra(TWO))
+def test_what_python_writes_within_a_step_reaches_the_workers(world):
+    def script():
+        factor = tf.Variable(1.0, trainable=False)
+
+        def shrinking(_, x):
+            with tf.control_dependencies([scaled := x * factor]):
+                tf.py_function(lambda: factor.assign(factor * 0.9), [], tf.float32)
+            return scaled
+
+        return use(compiled(network(Calling(shrinking))))
+
+    assert_like_plain_keras(script)
+
+
+@on(extra(Ranks(2, "nccl")), slow(Ranks(2, "horovod", one_thread=True)))
+def test_a_compiled_step_on_the_engines_for_gpus(world):
+    def script():
+        return use(compiled(network(layers.BatchNormalization(), layers.Dropout(0.2)), jit_compile=True))
+
+    assert not assert_like_plain_keras(script)
