@@ -78,6 +78,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_teardown(item, nextitem):
     # A command that a test has run in this process keeps USR1 from its children, such as later tests' jobs.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+    if _ranks_of(item).with_workers and not _ranks_of(nextitem).with_workers:
+        end_launches(only_with_workers=True)
     if _on_horovod(item) and not _on_horovod(nextitem):
         end_launches("horovod")
     elif _on_horovod(nextitem) and not _on_horovod(item):

@@ -34,6 +34,8 @@ class Ranks:
     engine: str = ""
     #: One inter-op thread, with which an op that blocks at the wrong time is a deadlock.
     one_thread: bool = False
+    #: Rank 0 runs scripts alone there, which leaves the ranks in states that no other test could use.
+    with_workers: bool = False
 
     def __str__(self):
         return f"{self.engine or 'numpy'}-{self.size}{'-one-thread' * self.one_thread}"
@@ -62,11 +64,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def end_launches(engine=None):
-    """End them, or those of one engine, and check that they end cleanly."""
+def end_launches(engine=None, *, only_with_workers=False):
+    """End them, or those of one kind, and check that they end cleanly."""
     with contextlib.ExitStack() as stack:
         for ranks in [each for each in _launches if engine in (None, each.engine)]:
-            stack.callback(_launches.pop(ranks).end)
+            if ranks.with_workers or not only_with_workers:
+                stack.callback(_launches.pop(ranks).end)
 
 
 class _Launch:

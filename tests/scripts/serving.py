@@ -12,6 +12,11 @@ from hvdtrain.keras_client.api import make_options
 from hvdtrain.sharing.writes import watch_writes
 from hvdtrain.trainer.settings import flag
 from tests.library.test_distribute import flat
+from tests.ranks import Ranks
+
+
+def ranks(size, engine="mpi", **options):
+    return Ranks(size, engine, with_workers=True, **options)
 
 
 def as_a_script(script, **flags):

@@ -19,10 +19,10 @@ from hvdtrain.keras_client.feeding import arrays, files, py_datasets
 from hvdtrain.keras_client.fit import finished_fits
 from tests.library.steps import compiled
 from tests.library.test_speed import decode, pipeline, write_images
-from tests.ranks import Ranks, on, slow
-from tests.scripts.serving import as_a_script, assert_like_plain_keras, workers_on_another_host
+from tests.ranks import on, slow
+from tests.scripts.serving import as_a_script, assert_like_plain_keras, ranks, workers_on_another_host
 
-pytestmark = [pytest.mark.extra, on(Ranks(3, "mpi"), slow(Ranks(2, "mpi")))]
+pytestmark = [pytest.mark.extra, on(ranks(3, "mpi"), slow(ranks(2, "mpi")))]
 ROWS = np.random.default_rng(0).normal(size=(96, 4096))
 
 

@@ -19,10 +19,10 @@ from tests.library.models import X as WIDE
 from tests.library.models import dense_model
 from tests.library.steps import BATCH, KINDS, Calling, X, Y, compiled, network
 from tests.library.test_distribute import flat
-from tests.ranks import Ranks, extra, on, slow
-from tests.scripts.serving import as_a_script, assert_like_plain_keras, warnings
+from tests.ranks import extra, on, slow
+from tests.scripts.serving import as_a_script, assert_like_plain_keras, ranks, warnings
 
-TWO, THREE = Ranks(2, "mpi"), Ranks(3, "mpi")
+TWO, THREE = ranks(2, "mpi"), ranks(3, "mpi")
 IN_CI = ("contrastive", "mixed precision", "adversaries", "TensorFlow's own draws", "a masked RNN")
 IN_CI += ("a large table under Adam", "an optimizer of optimizers", "sparse rows under Adam")
 
@@ -46,7 +46,7 @@ def test_a_step_with_statistics_and_draws(world):
     compare_kind("batch norm and dropout")
 
 
-@on(THREE, slow(Ranks(2, "nccl")))
+@on(THREE, slow(ranks(2, "nccl")))
 @pytest.mark.parametrize("kind", [(extra if each in IN_CI else slow)(each) for each in KINDS])
 def test_each_kind_of_step(world, kind):
     compare_kind(kind)
@@ -262,8 +262,8 @@ def test_what_python_writes_within_a_step_reaches_the_workers(world):
         factor = tf.Variable(1.0, trainable=False)
 
         def shrinking(_, x):
-            with tf.control_dependencies([scaled := x * factor]):
-                tf.py_function(lambda: factor.assign(factor * 0.9), [], tf.float32)
+            scaled = x * factor
+            tf.py_function(lambda _: factor.assign(factor * 0.9), [tf.stop_gradient(scaled)], tf.float32)
             return scaled
 
         return use(compiled(network(Calling(shrinking))))
@@ -271,7 +271,7 @@ def test_what_python_writes_within_a_step_reaches_the_workers(world):
     assert_like_plain_keras(script)
 
 
-@on(extra(Ranks(2, "nccl")), slow(Ranks(2, "horovod", one_thread=True)))
+@on(extra(ranks(2, "nccl")), slow(ranks(2, "horovod", one_thread=True)))
 def test_a_compiled_step_on_the_engines_for_gpus(world):
     def script():
         return use(compiled(network(layers.BatchNormalization(), layers.Dropout(0.2)), jit_compile=True))
