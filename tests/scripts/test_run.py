@@ -59,12 +59,14 @@ def test_only_the_first_host_needs_the_script_and_its_data(tmp_path):
         for name in ("own_data.py", "own_parts.py"):
             shutil.copy(HERE / name, project)
         expected = run_ranks(1, sys.executable, project / "own_data.py", launcher=None, cwd=tmp_path)
-        flags = ("-H", "a:1,b:2", "--quantization-bits", 2, "--output-dir", "run")
+        # This strategy gives an allreduce's numbers, but the workers need the script's optimizer for it.
+        strategy = ("--strategy", "partial", "--partitions", 1, "--staleness", 0, "--no-stand-in")
+        flags = ("-H", "a:1,b:2", *strategy, "--output-dir", "run")
         done = hosts.run(
             "a", "hvdtrain", "run", *flags, "own_data.py", cwd=hosts.local / "project", timeout=200
         )
         succeeded(done)
-        np.testing.assert_allclose(printed(done), printed(expected), rtol=0.01)
+        np.testing.assert_allclose(printed(done), printed(expected), rtol=1e-4)
         assert "alone" not in done.stderr
         assert json.loads((project / "run/config.json").read_text())["hosts"] == ["a", "b", "b"]
         assert not [each for each in hosts.disk("b").rglob("*") if "project/run" not in f"{each}/run"]
