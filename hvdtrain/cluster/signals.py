@@ -75,14 +75,13 @@ def deferred() -> Iterator[None]:
 
 def received() -> bool:
     if signal.SIGUSR1 in _signal.sigpending():  # `raise_signal` sends it to this thread, which blocks it.
-        signal.pthread_sigmask(
-            signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
-        )
+        blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return _received
 
 
 def is_overdue() -> bool:
-    return _received and time.monotonic() - _received_at > PATIENCE_SECONDS
+    return received() and time.monotonic() - _received_at > PATIENCE_SECONDS
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
