@@ -41,7 +41,7 @@ def compare_kind(kind):
     assert not [each for each in said if "alone" in each]
 
 
-@on(TWO)
+@on(extra(TWO))
 def test_a_step_with_statistics_and_draws(world):
     compare_kind("batch norm and dropout")
 
@@ -52,7 +52,7 @@ def test_each_kind_of_step(world, kind):
     compare_kind(kind)
 
 
-@on(TWO)
+@on(extra(TWO))
 def test_whatever_the_script_writes_between_steps_reaches_the_workers(world):
     def script():
         factor = tf.Variable(1.0, trainable=False)
