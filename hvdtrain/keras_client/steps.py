@@ -150,7 +150,7 @@ class StepFunction:
         model, state = self._model, self._state
         if self._has_run and not state.unchecked and (shard.stands_alone or self._shared.has_traced(shard)):
             return shard
-        if self._job.workers and not self._is_worth_sharing(shard):
+        if not self._is_worth_sharing(shard):
             return shard
         with self._job.world.long_phase("the first step"), patching.replaced(state, "is_stepping", True):
             if state.unchecked and state.equalize(model):

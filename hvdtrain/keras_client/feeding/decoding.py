@@ -161,7 +161,7 @@ class SharedDecoding:
 
     def __init__(self, job: Job, given: Dataset, plan: own_rows.Plan, per_call: int) -> None:
         """Raises `CannotSend` if the workers cannot run the pipeline."""
-        self._job, self._given, self._size, self.element_spec = job, given, plan.size, given.element_spec
+        self._job, self._size, self.element_spec = job, plan.size, given.element_spec
         #: Why rank 0 decodes whole batches after all, if it does.
         self.fallback_reason = ""
         self._has_tried, self._cut = False, Cutter(job.world, None)
@@ -179,12 +179,12 @@ class SharedDecoding:
         assert job.workers
         if (paths := decode.paths_read()) is None and job.workers.rows.has_far_ranks:
             raise CannotSend("it reads files within a branch, which the other hosts may not have")
-        self._checks_files = bool(paths and paths.outputs and job.workers.rows.has_far_ranks)
-        self._errands = job.workers.errands if self._checks_files else None
+        checks_files = bool(paths and paths.outputs and job.workers.rows.has_far_ranks)
+        self._errands = job.workers.errands if checks_files else None
 
         def with_paths(*parts: Any) -> Any:
             element = parts if type(spec) is tuple else parts[0]
-            return element, paths(element) if paths and self._checks_files else ()
+            return element, paths(element) if paths and checks_files else ()
 
         source = plan.source.map(tf.autograph.experimental.do_not_convert(with_paths))
         self._source = source.batch(plan.size).prefetch(1)
