@@ -71,7 +71,7 @@ class Exchange:
         """Wait for all buckets of one step. In the result, each tensor lies whole at the layout's offset."""
         began, output = time.perf_counter(), handles[0].output
         finite = all([handle.wait().finite for handle in handles])
-        self._meter.wait_seconds += time.perf_counter() - began
+        self._meter.add_wait(time.perf_counter() - began)
         for source, target in self._layout.copies:
             output[target] = output[source]
         if self._wire.feedback and not finite:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -82,8 +83,11 @@ class Job:
         self._serving = contextlib.ExitStack()
         #: The warnings that have been given, of those that a job gives only once.
         self._warnings: set[str] = set()
+        #: What is to be done when the job ends without an error.
+        self.on_success: list[Callable[[], None]] = []
         synchronize_batch_norm(self.replica)
         table.install(table.PATCHES)
+        self.began = time.perf_counter()
 
     @property
     def shares_steps(self) -> bool:
@@ -233,6 +237,8 @@ def shutdown() -> None:
         _job = None
         cluster.abandon()
         return
+    for function in _job.on_success:
+        function()
     _job.end_serving()
     job, _job = _job, None
     synchronize_batch_norm(None)

@@ -27,6 +27,8 @@ class _Console(logging.Handler):
         stream, text = sys.stdout, masked(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"hvdtrain: {record.levelname.lower()}{self._who}: {text}"
+        elif getattr(record, "is_aside", False):  # It is no part of what the script prints.
+            stream, text = sys.stderr, f"hvdtrain: {text}"
         try:
             tqdm.write(text, file=stream)
             stream.flush()

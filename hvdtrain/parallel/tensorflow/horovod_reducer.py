@@ -65,7 +65,7 @@ class HorovodReducer(DeviceReducer):
         return sums, finite
 
     def _count_step(self, bytes_sent: int, began: float) -> np.float32:
-        self._meter.wait_seconds += time.perf_counter() - float(began)
+        self._meter.add_wait(time.perf_counter() - float(began))
         self._meter.bytes_sent += bytes_sent
         return np.float32(0)
 

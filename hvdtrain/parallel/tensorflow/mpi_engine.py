@@ -4,6 +4,7 @@ An op that blocks takes no resource, so tf.function keeps all such ops in progra
 therefore blocks on the same thing next, which rules out deadlock even with one inter-op thread.
 """
 
+import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -44,7 +45,8 @@ class MpiEngine(Engine):
         super().__init__(world, "mpi")
         self._on_cpu = devices.gpu is None
         self._transport = MpiTransport(world, devices.threads)
-        self.channel = Channel(self._transport, world.ring, self._transport.new_tag(), Meter())
+        self._meter = Meter()
+        self.channel = Channel(self._transport, world.ring, self._transport.new_tag(), self._meter)
 
     def exchange(self, layout: Layout, wire: WireFormat, meter: Meter) -> Exchange:
         return Exchange(self._transport, layout, wire, meter)
@@ -66,9 +68,10 @@ class MpiEngine(Engine):
 
     def _run(self, collective: Callable[..., Coroutine], shape: Any, *tensors: tf.Tensor) -> tf.Tensor:
         def run(*given: np.ndarray) -> np.ndarray:
-            return self._transport.run(
-                collective(self.channel, *(np.asarray(each, order="C") for each in given))
-            )
+            began, arguments = time.perf_counter(), [np.asarray(each, order="C") for each in given]
+            result = self._transport.run(collective(self.channel, *arguments))
+            self._meter.add_wait(time.perf_counter() - began)
+            return result
 
         result = tf.numpy_function(run, tensors, tensors[0].dtype, name="collective")
         result.set_shape(shape)

@@ -1,0 +1,103 @@
+"""The words of the two lines in `tally.py`, and the choice of the change that would gain most."""
+
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+from hvdtrain.exchange.formats import WireFormat
+from hvdtrain.parallel.tensorflow.devices import Devices
+
+#: A run that can have been no more than so many times as fast as one rank has gained nothing.
+_LEAST_GAIN = 1.1
+#: If no loss takes this share of the time, only more hardware would help.
+_NOTICEABLE = 0.15
+
+
+class Ranks(NamedTuple):
+    size: int
+    hosts: int
+    #: Rank 0's.
+    devices: Devices
+    #: Whether the user gives options as flags of `hvdtrain run`, and not as arguments of `distribute`.
+    has_flags: bool
+
+
+@dataclass
+class Times:
+    """The seconds that rank 0 has spent in a script's steps."""
+
+    #: On arithmetic of which each rank did a part, and on arithmetic that rank 0 did in full.
+    shared: float = 0.0
+    unshared: float = 0.0
+    #: On the fixed cost of each call.
+    calling: float = 0.0
+    waiting_for_ranks: float = 0.0
+    waiting_for_input: float = 0.0
+    tracing: float = 0.0
+
+
+def first_line(ranks: Ranks, step: str, work: float, wire: WireFormat | None) -> str:
+    hardware = f"{_counted(ranks.size, 'rank')} on {_counted(ranks.hosts, 'host')} ({ranks.devices.label})"
+    if ranks.size == 1:
+        return f"{hardware}, so nothing is shared."
+    gradients = f", and gradients travel as {wire.label}" if wire and work else ""
+    return f"{hardware}. {100 * work // 1:.0f}% of the work of {step} is shared{gradients}."
+
+
+def last_line(ranks: Ranks, times: Times, seconds: float, wire: WireFormat | None) -> str:
+    outside = max(seconds - sum(astuple(times)), 0)
+    parts = {
+        "in shared work": times.shared,
+        "in work that was not shared": times.unshared,
+        "in the fixed cost of each step": times.calling,
+        "waiting for other ranks": times.waiting_for_ranks,
+        "waiting for input": times.waiting_for_input,
+        "tracing": times.tracing,
+        "in the script's other code": outside,
+    }
+    shares = [(round(100 * each / seconds), name) for name, each in parts.items()]
+    spent = ", ".join(f"{share}% {name}" for share, name in sorted(shares, reverse=True) if share)
+    # One rank would have done all ranks' shared work, and perhaps made all their input too.
+    divided = times.shared + times.waiting_for_input * bool(times.shared)
+    alone = seconds - times.waiting_for_ranks + (ranks.size - 1) * divided
+    has_gained = ranks.size == 1 or alone > _LEAST_GAIN * seconds
+    verdict = "" if has_gained else f" The run gained nothing from its {ranks.size} ranks."
+    return f"{seconds:.1f} s: {spent}.{verdict} {_best_change(ranks, times, seconds, outside, wire)}"
+
+
+def _best_change(ranks: Ranks, times: Times, seconds: float, outside: float, wire: WireFormat | None) -> str:
+    def option(flag: str, argument: str) -> str:
+        return flag if ranks.has_flags else argument
+
+    if ranks.size == 1:
+        return "To share the work, start more ranks" + option(" with -np or -H.", ".")
+    if not any(astuple(times)):
+        return "Only fit, evaluate, predict and a tf.function of a batch can be shared, and it called none."
+    if ranks.hosts == 1 or not wire:
+        for_waiting = f"use larger batches, or {option('--balance', 'balance=True')} if some ranks are slower"
+    elif wire.feedback:
+        for_waiting = "use " + option("--strategy local", 'strategy="local"')
+    else:
+        for_waiting = "use " + option("--compression auto", 'compression="auto"')
+    scale_up = option("--scale-up", "scale_up=True")
+    loss, change = max(
+        (times.waiting_for_ranks, for_waiting),
+        (times.waiting_for_input, "make the input faster, as with tf.data's prefetch and parallel maps"),
+        (times.unshared, "remove the cause of the unshared work, which a warning above names"),
+        (times.calling, f"give each step more work, with larger batches or {scale_up}"),
+        (
+            times.tracing,
+            "train for longer, or on fewer shapes of batch, so that tracing takes a smaller share",
+        ),
+        (outside, "shorten the script's other code, such as its imports, data preparation and callbacks"),
+    )
+    if ranks.devices.shared_gpu:
+        change = "give each rank a GPU of its own"
+    elif ranks.hosts == 1 and not ranks.devices.gpu and loss < times.shared:
+        change = "add hosts or GPUs: these ranks only divided the cores that one process would have used"
+    elif loss < _NOTICEABLE * seconds:
+        change = "add ranks"
+    return f"To gain most, {change}."
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
