@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
+import wrapt
 
 from hvdtrain import cluster
 from hvdtrain.errors import HvdtrainError, InputError
@@ -87,6 +88,7 @@ class Job:
         self.on_success: list[Callable[[], None]] = []
         synchronize_batch_norm(self.replica)
         table.install(table.PATCHES)
+        wrapt.register_post_import_hook(_adapt_keras_2, "tf_keras")
         self.began = time.perf_counter()
 
     @property
@@ -163,6 +165,17 @@ class Job:
             probes.check(probes.SCRIPT_PROBES)
         self.devices = devices_in_use(self.world, self.devices)
         return open_engine(self.world, self._engine_name, self.devices)
+
+
+def _adapt_keras_2(package: Any) -> None:
+    from hvdtrain.patches import keras_2
+
+    if not keras_2.probe_signatures():
+        raise HvdtrainError(
+            f"tf_keras {package.__version__} has changed the arguments of fit or apply_gradients. Upgrade "
+            "hvdtrain, or install the versions in its constraints.txt"
+        )
+    table.install(keras_2.PATCHES)
 
 
 _job: Job | None = None

@@ -11,14 +11,12 @@ import keras
 import numpy as np
 
 from hvdtrain.parallel.replica import Arrays
+from hvdtrain.patches.keras_classes import classes, is_stock
 from hvdtrain.patches.patching import replaced
 
-_KINDS = (
-    keras.callbacks.CSVLogger,
-    keras.callbacks.EarlyStopping,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.ReduceLROnPlateau,
-    keras.callbacks.SwapEMAWeights,
+_KINDS = tuple(
+    f"callbacks.{name}"
+    for name in ("CSVLogger", "EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau", "SwapEMAWeights")
 )
 #: A setting that Keras negates at the first epoch's end, in every process anew.
 _NOT_STATE = "min_delta"
@@ -30,11 +28,13 @@ class CallbackState:
     def __init__(self, callbacks: list[Any]) -> None:
         self._given, self._named, seen = callbacks, {}, Counter[type]()
         for callback in callbacks:
-            known = next((each for each in _KINDS if isinstance(callback, each)), None)
+            known = next((each for each in classes(*_KINDS) if isinstance(callback, each)), None)
             if kind := type(callback) if _keeps_state(callback) else known:
                 seen[kind] += 1
                 self._named[f"{kind.__name__}-{seen[kind]}"] = callback
-        self._loggers = {k: v for k, v in self._named.items() if isinstance(v, keras.callbacks.CSVLogger)}
+        self._loggers = {
+            k: v for k, v in self._named.items() if isinstance(v, classes("callbacks.CSVLogger"))
+        }
         self._loggers = {name: each for name, each in self._loggers.items() if not _keeps_state(each)}
 
     def keep_logs(self, saved: dict[str, Any], stack: ExitStack, *, finished: bool, cut: bool) -> None:
@@ -50,7 +50,9 @@ class CallbackState:
 
     def early_stoppers(self) -> list[Any]:
         """Those that have ended the fit. Of a script's own callbacks, that cannot be told."""
-        stoppers = (each for each in self._named.values() if isinstance(each, keras.callbacks.EarlyStopping))
+        stoppers = (
+            each for each in self._named.values() if isinstance(each, classes("callbacks.EarlyStopping"))
+        )
         return [each for each in stoppers if each.stopped_epoch]
 
     def begin(self) -> None:
@@ -90,8 +92,8 @@ def stopping_rules(callbacks: list[Any]) -> list[str]:
         return f"{type(callback).__name__}{[v for v in given.values() if isinstance(v, numbers.Real)]}"
 
     def may_stop(callback: Any) -> bool:
-        is_own = not type(callback).__module__.startswith(("keras.", "hvdtrain."))
-        return is_own or isinstance(callback, keras.callbacks.EarlyStopping)
+        is_own = not (is_stock(type(callback)) or type(callback).__module__.startswith("hvdtrain."))
+        return is_own or isinstance(callback, classes("callbacks.EarlyStopping"))
 
     return list(map(rule, filter(may_stop, callbacks)))
 

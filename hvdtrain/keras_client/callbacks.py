@@ -6,10 +6,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import SyncPriority
 from hvdtrain.keras_client.state import is_any_stepping
+from hvdtrain.patches import fit_internals
+from hvdtrain.patches.keras_classes import classes
 
 _WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "ProgbarLogger")
 _FILE_WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger)
@@ -28,11 +31,11 @@ def own_callbacks(
     """
     given = arguments.get("callbacks")
     with ExitStack() as stack:
-        if isinstance(given, keras.callbacks.CallbackList):
+        if isinstance(given, classes("callbacks.CallbackList")):
             stack.callback(setattr, given, "callbacks", given.callbacks)
             callbacks = given.callbacks = list(given.callbacks)
         else:
-            callbacks = arguments["callbacks"] = keras.tree.flatten(given) if given else []
+            callbacks = arguments["callbacks"] = tf.nest.flatten(given) if given else []
         writers = [each for each in callbacks if isinstance(each, _CHIEF_ONLY)]
         chief_writes &= jobs.current().script_world.size > 1
         if chief_writes and shares_attributes:
@@ -86,8 +89,6 @@ def _copy_attributes_from_chief(writers: list[Any]) -> None:
 def callback_list(
     model: keras.Model, given: Any, verbose: Any, **params: Any
 ) -> keras.callbacks.CallbackList:
-    if isinstance(given, keras.callbacks.CallbackList):
+    if isinstance(given, classes("callbacks.CallbackList")):
         return given
-    return keras.callbacks.CallbackList(
-        given, add_progbar=verbose != 0, verbose=verbose, model=model, **params
-    )
+    return fit_internals.new_callback_list(model, given, verbose, **params)

@@ -25,6 +25,8 @@ from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
 from hvdtrain.patches import fit_internals
+from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.optimizer_internals import variables_of
 from hvdtrain.trainer.client import Evaluated, Position, Report, Snapshot, StepResult
 from hvdtrain.trainer.run import Run
 from hvdtrain.updates.optimizer import optimizers_of
@@ -85,14 +87,12 @@ class FitClient:
             progress.keep_logs(found.info, self._held, finished=finished)
         self._callbacks.callbacks.append(self._epoch_logs)
         fit_internals.set_validation_epochs(model, None)
-        model.stop_training = False
         model.make_train_function()
+        fit_internals.begin_call(model, "train")
         self._callbacks.on_train_begin()
         self._job.synchronizer.sync("the first epoch of fit")
         # BackupAndRestore, on rank 0, may have found a backup.
-        progress.epoch = (
-            self._job.script_world.broadcast(fit_internals.restored_epoch(model)) or progress.epoch
-        )
+        progress.epoch = self._job.script_world.broadcast(self._data.restored_epoch()) or progress.epoch
         if not run:
             return
         self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
@@ -148,12 +148,13 @@ class FitClient:
         self._out_of_data = False
         if self.state:
             self.state.mid_epoch = True
+        calls = self._data.calls()
         self._callbacks.on_epoch_begin(progress.epoch)
         with ExitStack() as stack:
             if self.state:
                 one_pass = Pass(model, self.state, "train", self._data.source, is_read=True)
                 self._pass = stack.enter_context(one_pass)
-            for call in self._data.calls():
+            for call in calls:
                 if call.first >= done:
                     yield call
                     if model.stop_training or self._out_of_data:
@@ -179,7 +180,7 @@ class FitClient:
         self._callbacks.on_train_batch_begin(call.first)
         with self._data.reading():
             if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
-                taken = take(call.batches, model.steps_per_execution)
+                taken = take(call.batches, call.steps)
                 self._look_at(call, taken[0])
                 call = call._replace(batches=iter(taken))
             self._running.in_first_step = not self.steps_taken
@@ -229,6 +230,8 @@ class FitClient:
             logs |= {f"val_{name}": value for name, value in self._validate(self._validation).items()}
         self._callbacks.on_epoch_end(epoch, logs)
         self._last_logs = logs
+        if self._data.has_run_out:
+            model.stop_training = True
         return self.end_epoch(self._epoch_logs.latest)
 
     def end_epoch(self, logs: Logs) -> Evaluated:
@@ -248,7 +251,9 @@ class FitClient:
 
     def end(self) -> None:
         model, state = self.model, self.state
-        if isinstance(model.optimizer, keras.Optimizer) and self.planned.stop > 0:
+        if not self.progress.stopped or self._data.has_run_out:
+            self._data.end()
+        if isinstance(model.optimizer, classes("optimizers.Optimizer")) and self.planned.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         if state and state.options.async_strategy:
             average(model.weights)
@@ -270,7 +275,7 @@ class FitClient:
 
     def stop_reason(self) -> str | None:
         if self.progress.stopped:
-            return "callback"
+            return "data" if self._data.has_run_out else "callback"
         return "epochs" if self.progress.epoch >= self.planned.stop else None
 
     def meters(self) -> list[Meter]:
@@ -284,7 +289,10 @@ class FitClient:
             running_fit.check_weights(self.model, "the replica check of fit")
 
     def check_finite(self) -> None:
-        model, slots = self.model, [v for each in optimizers_of(self.model).values() for v in each.variables]
+        model, slots = (
+            self.model,
+            [v for each in optimizers_of(self.model).values() for v in variables_of(each)],
+        )
         step = min(filter(None, self._job.script_world.allgather(self._bad_step)), default=None)
         when = f"at step {step}" if step else f"by step {self.steps_taken}"
         self._job.everywhere(
@@ -327,12 +335,12 @@ class FitClient:
                 self.model, iterator_for(self.model, self.state, "test", **data)
             )
         self._running.validating, cached = True, {fit_internals.CACHED_VALIDATION: True}
-        trained = [each.numpy() for each in self.model.metrics_variables]
+        trained = [each.numpy() for each in fit_internals.metric_variables(self.model)]
         self._running.may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)
         try:
             return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
         except Interrupted:  # The checkpoint is then that of the epoch's last step.
-            for variable, value in zip(self.model.metrics_variables, trained, strict=True):
+            for variable, value in zip(fit_internals.metric_variables(self.model), trained, strict=True):
                 variable.assign(value)
             raise
         finally:

@@ -49,6 +49,8 @@ class Call(NamedTuple):
     spec: Any = None
     #: Whether the epoch will ask this iterator for more, if only to find that the data have ended.
     reads_on: bool = False
+    #: The most batches that the call takes.
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,14 @@ class Source:
 
 class Epochs:
     def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any, kind: str) -> None:
-        self._iterator, self._per_call = iterator, model.steps_per_execution
+        self._model, self._iterator, self._per_call = model, iterator, fit_internals.steps_per_call(model)
         self._is_sharded = bool(state and state.options.is_sharded(kind) and jobs.is_distributed())
         is_own = isinstance(getattr(iterator.data_adapter, "py_dataset", None), OwnBatches)
         #: How many of the iterator's batches make one step.
         self._group = (
             jobs.size() if self._is_sharded and state and state.options.scale_up and not is_own else 1
         )
-        self._traces_specs = (
-            bool(state) and kind != "predict" and (self._per_call > 1 or fit_internals.traces_element_specs())
-        )
+        self._traces_specs = bool(state) and fit_internals.traces_specs(model, kind)
         self.source: Source = getattr(iterator, "source", Source())
         #: Surrounds the reading of a batch, and swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
@@ -88,6 +88,16 @@ class Epochs:
     @property
     def length(self) -> int | None:
         return self._iterator.num_batches and -(-self._iterator.num_batches // self._group)
+
+    @property
+    def has_run_out(self) -> bool:
+        return fit_internals.has_run_out(self._iterator)
+
+    def restored_epoch(self) -> int | None:
+        return fit_internals.restored_epoch(self._model, self._iterator)
+
+    def end(self) -> None:
+        fit_internals.end_epochs(self._iterator)
 
     def steps_in(self, call: Call) -> int:
         return 1 if self._is_sharded else min(self._per_call, (self.length or 2**62) - call.first)
@@ -103,27 +113,27 @@ class Epochs:
 
     def _call(self, first: int, last: int, batches: Iterator[Any]) -> Call:
         is_new, self._latest = not (self._latest and self._latest() is batches), weakref.ref(batches)
-        if is_new:  # Each of these costs a small step a tenth of its time.
+        if is_new:  # Looking these up at every call would add a tenth to a small step.
             self._available = fit_internals.batches_in(self._iterator)
             self._spec = _as_traced(getattr(batches, "element_spec", None)) if self._traces_specs else None
         decoder = self.source.decoder
         has_own_rows = bool(decoder and decoder.is_narrow) and not (is_new and self._per_call == 1)
         following, length = first + self._per_call, self._iterator.num_batches
         has_more = following < min(self._available or 0, length or 0)
-        return Call(
-            first, last, batches, has_more, has_own_rows, self._spec, not length or following < length
-        )
+        reads_on = not length or following < length
+        steps = 1 if self._per_call == 1 else fit_internals.steps_per_call(self._model)
+        return Call(first, last, batches, has_more, has_own_rows, self._spec, reads_on, steps)
 
     def skip(self, call: Call) -> list[Any]:
         """Read a call's batches, and return them. There are none at the end of the data."""
         with self.reading():
-            return take(call.batches, self._per_call)
+            return take(call.batches, call.steps)
         return []
 
     def replay(self, epochs: int) -> tuple[Call, Any] | None:
         """Read the finished epochs again, so that shuffles and streams go on. Return the first batch."""
         job, sample, reading = jobs.current(), None, True
-        is_cut = self._iterator.steps_per_epoch not in (None, fit_internals.batches_in(self._iterator))
+        is_cut = fit_internals.goes_on_between_epochs(self._iterator)
         deadline = time.monotonic() + (STREAM_REPLAY_SECONDS if is_cut else REPLAY_SECONDS)
         numbers = itertools.count(1)
         with job.world.long_phase("reading the finished epochs' data"):

@@ -63,6 +63,7 @@ def fit(
     state: ModelState | None,
     options: RunOptions | None,
     checks_replicas: bool,
+    loading: dict[str, Any],
     x: Any = None,
     y: Any = None,
     batch_size: int | None = None,
@@ -86,16 +87,23 @@ def fit(
         epochs = most
     if validation_split and validation_data is None:
         (x, y, sample_weight), validation_data = fit_internals.split_off_validation(
-            (x, y, sample_weight), validation_split
+            model, (x, y, sample_weight), validation_split
         )
     validation = None
     if validation_data is not None:
         unpacked = keras.utils.unpack_x_y_sample_weight(validation_data)
         validation = dict(zip(("x", "y", "sample_weight"), unpacked, strict=True))
-        validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
+        validation |= {
+            "batch_size": validation_batch_size or batch_size,
+            "steps": validation_steps,
+            **loading,
+        }
     given = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight, "shuffle": shuffle}
     given |= {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
-    data = Epochs(model, state, iterator_for(model, state, "train", **given), "train")
+    planned = range(initial_epoch, epochs)
+    data = Epochs(
+        model, state, iterator_for(model, state, "train", planned=planned, **given, **loading), "train"
+    )
 
     job = jobs.current()
     job.synchronizer.sync("the start of fit")
@@ -106,7 +114,6 @@ def fit(
     for optimizer in optimizers_of(model).values() if state and state.options.scale_up else ():
         scaled_rate(optimizer, steps)
     callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
-    planned = range(initial_epoch, epochs)
     client = FitClient(model, state, callbacks, data, planned, validation, validation_freq, checks_replicas)
     if options:
         arguments = {key: given[key] for key in ("batch_size", "shuffle", "class_weight", "steps_per_epoch")}

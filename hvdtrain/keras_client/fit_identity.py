@@ -19,6 +19,7 @@ from hvdtrain.keras_client.batches import tensors_in
 from hvdtrain.keras_client.first_step import FirstStep
 from hvdtrain.keras_client.step_digest import digests_differ
 from hvdtrain.patches import compat, pipelines
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.trainer import identity
 from hvdtrain.updates.optimizer import optimizers_of
 
@@ -127,7 +128,7 @@ def _settings(model: keras.Model, arguments: dict[str, Any], callbacks: list[Any
     for name, optimizer in optimizers_of(model).items():
         if not name.startswith("adopted"):
             described |= identity.of_object(f"the {name}", optimizer)
-    schedulers = [each for each in callbacks if isinstance(each, keras.callbacks.LearningRateScheduler)]
+    schedulers = [each for each in callbacks if isinstance(each, classes("callbacks.LearningRateScheduler"))]
     described["the count of LearningRateScheduler callbacks"] = len(schedulers)
     for scheduler in schedulers[:1]:
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):

@@ -56,7 +56,8 @@ class FitProgress:
         fit = {"step": step, "epoch": self.epoch, "stopped": self.stopped, "history": list(self.history)}
         fit |= {"logs": as_json(self.logs if mid_epoch else None), "callbacks": callbacks}
         fit["rules"] = stopping_rules(self.callbacks.early_stoppers()) or self._rules
-        updated = () if model.optimizer is None else optimizer_internals.updated_variables(model.optimizer)
+        compiled = optimizers_of(model).get("optimizer")
+        updated = () if compiled is None else optimizer_internals.updated_ids(innermost(compiled))
         one_optimizer = len(updated) == len(model.trainable_variables)
         structure = fit_state.structure(model)
         return Snapshot(state, {"fit": fit, "structure": structure, "one_optimizer": one_optimizer})
@@ -84,7 +85,7 @@ class FitProgress:
         self.callbacks.restore(fit["callbacks"], arrays)
         for epoch, logs in self.history if getattr(model, "history", None) else ():
             model.history.on_epoch_end(epoch, from_json(logs))
-        if model.built and model.optimizer is not None and info["one_optimizer"]:
+        if model.built and "optimizer" in optimizers_of(model) and info["one_optimizer"]:
             build_optimizer(model)
         dropped = {name for name in arrays if name.startswith("callbacks/")}
         if keeps_rates:

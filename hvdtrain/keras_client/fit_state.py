@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.checkpoint import Checkpoint, Checkpoints, State
-from hvdtrain.keras_client.replicas import bare_variables, seeds_of
+from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.parallel.replica import Arrays, Replica, Variables, frozen_weights, refresh_copies
-from hvdtrain.patches import compat
+from hvdtrain.patches import compat, fit_internals
 from hvdtrain.patches.compat import variable_id
-from hvdtrain.patches.optimizer_internals import updated_variables
+from hvdtrain.patches.optimizer_internals import updated_ids, variables_of
 from hvdtrain.updates.local_optimizer import local_rule_for
 from hvdtrain.updates.optimizer import exchange_of, innermost, optimizers_of
 
@@ -24,16 +24,16 @@ def variable_groups(model: keras.Model) -> dict[str, list[Any]]:
     """Variables go by their place in a group, since Keras's names depend on what else has been built."""
     groups = {
         WEIGHTS: model.weights,
-        "seeds": seeds_of(model),
+        "seeds": fit_internals.seed_variables(model),
         "seeds.global": compat.global_seed_states(),
         "bare": bare_variables(model),
-        METRICS: model.metrics_variables,
+        METRICS: fit_internals.metric_variables(model),
     }
     for name, optimizer in optimizers_of(model).items():
         inner = innermost(optimizer)
-        groups[name] = inner.variables
+        groups[name] = variables_of(inner)
         if inner is not optimizer:
-            groups[f"{name}.loss_scale"] = optimizer.variables[: -len(inner.variables)]
+            groups[f"{name}.loss_scale"] = variables_of(optimizer)[: -len(groups[name])]
         if exchange := exchange_of(optimizer):
             groups[f"{name}.passes"] = exchange.variables
     return groups
@@ -71,7 +71,8 @@ def residual_names(model: keras.Model) -> dict[str, Any]:
     """A residual's name tells its units, so that no other optimizer or format takes it for its own."""
     units: dict[str, str] = {}
     for optimizer in map(innermost, optimizers_of(model).values()):
-        weights, exchange = updated_variables(optimizer), exchange_of(optimizer)
+        updated, exchange = updated_ids(optimizer), exchange_of(optimizer)
+        weights = [each for each in model.weights if variable_id(each) in updated]
         if exchange and (rule := local_rule_for(optimizer, exchange.reducer, weights)):
             units |= dict.fromkeys(map(variable_id, weights), rule.residual_name)
     names = (units.get(variable_id(weight), "residual") for weight in model.weights)

@@ -9,30 +9,28 @@ import keras
 import tensorflow as tf
 import wrapt
 
-from hvdtrain import job as jobs
 from hvdtrain.job.sync import SyncPriority
 from hvdtrain.keras_client import running_fit, xla
 from hvdtrain.keras_client.batches import as_tensors, fingerprint
-from hvdtrain.keras_client.epochs import Call, Source, take
+from hvdtrain.keras_client.epochs import Source, take
 from hvdtrain.keras_client.passes import Pass
-from hvdtrain.keras_client.state import ModelState, is_any_stepping, state_of
+from hvdtrain.keras_client.state import ModelState, is_any_stepping, is_left_to_keras, state_of
 from hvdtrain.keras_client.steps import Prepared, StepFunction, functions_of
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
+from hvdtrain.patches import fit_internals
 
 
 def _make_function(kind: str, original: Callable, model: keras.Model, force: bool = False) -> Any:
-    if not jobs.is_initialized():
+    if is_left_to_keras(model):
         return original(model, force)
     name, state = f"{kind}_function", state_of(model)
-    if jobs.current().script and not state:
-        return original(model, force)
     if kind == "train":
         if state:
             state.wrap_optimizers(model)
         running_fit.retrace_if_rewrapped(model)
     if getattr(model, name) is not None and not force:
         return getattr(model, name)
-    if state and state.job.shares_steps:
+    if state and state.shares_steps_of(model):
         original(model, force)
         plain: Callable = _with_fast_kernels(getattr(model, name))
         function = functions_of(state)[kind] = StepFunction(model, state, kind)
@@ -57,27 +55,29 @@ def _with_fast_kernels(function: Callable, instance: Any, args: Any, kwargs: Any
 def _call(
     model: keras.Model, state: ModelState, kind: str, function: StepFunction, plain: Callable, data: Any
 ) -> Any:
-    """Replaces Keras's function, `plain`. That of `predict` takes a list, and the others an iterator.
+    """Replaces Keras's function, `plain`. Keras 3's for `predict` takes a list, and the others an iterator.
 
     The data are batches that a `Pass` has prepared, or else that of `train_on_batch` and its like.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    is_ours = is_main and tf.executing_eagerly() and (not state.job.script or state_of(model))
+    is_ours = is_main and tf.executing_eagerly() and not is_left_to_keras(model)
     if state.runs_alone or state.is_stepping or not is_ours:
         return plain(data)
-    items = data if kind == "predict" else take(data, model.steps_per_execution)
+    is_prepared = isinstance(data, list) and isinstance(data[0], Prepared)
+    if kind == "predict" and not is_prepared and (state.options.sharded or is_any_stepping()):
+        return plain(data)
+    items = data if isinstance(data, list) else take(data, fit_internals.steps_per_call(model))
     if isinstance(items[0], Prepared):
         return function.run(items)
     if kind == "predict" and not _all_ranks_predict(state, items):
         return plain(data)
     single = Pass(model, state, kind, Source(may_augment=True), is_read=True)
-    return function.run(single.prepare(function, items, Call(0, 0, iter(()))))
+    with fit_internals.calling(model, f"{kind}_on_batch"):
+        return single.step_on(function, items)
 
 
 def _all_ranks_predict(state: ModelState, batches: list[Any]) -> bool:
     """A rank may call `predict_on_batch` alone, or with rows of its own."""
-    if state.options.sharded or is_any_stepping():
-        return False
     marks = () if state.job.workers else fingerprint(as_tensors(batches))
     synced = state.job.synchronizer.sync("predict_on_batch", value=marks, priority=SyncPriority.EXPECTED)
     return synced.full and synced.same

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.errors import HvdtrainError
@@ -13,7 +14,7 @@ from hvdtrain.keras_client import inference, running_fit
 from hvdtrain.keras_client.callbacks import own_callbacks
 from hvdtrain.keras_client.checkpoint_callback import CheckpointCallback
 from hvdtrain.keras_client.fit import fit
-from hvdtrain.keras_client.state import ModelState, average, is_any_stepping, state_of
+from hvdtrain.keras_client.state import ModelState, average, is_any_stepping, is_left_to_keras, state_of
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import fit_internals, patching
 from hvdtrain.workers.script_code import script_line
@@ -25,10 +26,11 @@ def _hook(hook: Callable) -> Callable:
     """The hook gets a function that calls Keras's method, the model, its state and the arguments by name."""
 
     def dispatch(original: Callable, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if not jobs.is_initialized() or (jobs.current().script and not state_of(model)):
+        if is_left_to_keras(model) or not tf.executing_eagerly():
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
-        return hook(lambda: original(*call.args, **call.kwargs), model, state_of(model), call.arguments)
+        with fit_internals.calling(model, original.__name__):
+            return hook(lambda: original(*call.args, **call.kwargs), model, state_of(model), call.arguments)
 
     return dispatch
 
@@ -36,11 +38,12 @@ def _hook(hook: Callable) -> Callable:
 def _ours(function: Callable, arguments: Arguments, *first: Any) -> Any:
     """Call our version of a method. A later Keras may take arguments that it would ignore."""
     given = {name: value for name, value in arguments.items() if name not in ("self", "kwargs")}
+    loading = {name: given.pop(name) for name in fit_internals.LOADING if name in given}
     given |= arguments.get("kwargs", {})
     if unknown := given.keys() - inspect.signature(function).parameters.keys():
         raise HvdtrainError(f"hvdtrain does not support {function.__name__}({min(unknown)}=...)")
     try:
-        return function(*first, **given)
+        return function(*first, loading, **given)
     finally:
         jobs.current().world.pause_watchdog()
 

@@ -28,6 +28,7 @@ def evaluate(
     model: keras.Model,
     state: ModelState,
     cached: bool,
+    loading: dict[str, Any],
     x: Any = None,
     y: Any = None,
     batch_size: int | None = None,
@@ -40,15 +41,17 @@ def evaluate(
     fit_internals.require_compiled(model, "evaluate")
     data = dict(x=x, y=y, sample_weight=sample_weight, batch_size=batch_size, steps_per_epoch=steps)
     iterator = (
-        fit_internals.validation_epochs(model) if cached else iterator_for(model, state, "test", **data)
+        fit_internals.validation_epochs(model)
+        if cached
+        else iterator_for(model, state, "test", **data, **loading)
     )
     epochs = Epochs(model, state, iterator, "test")
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
-    model.stop_evaluating = False
+    fit_internals.begin_call(model, "test")
     callbacks.on_test_begin()
     model.reset_metrics()
     results = _steps(model, state, "test", epochs, callbacks)
-    logs = fit_internals.plain_logs(fit_internals.final_logs(model, results[-1] if results else {}))
+    logs = fit_internals.plain_logs(model, fit_internals.final_logs(model, results[-1] if results else {}))
     callbacks.on_test_end(logs)
     return logs if return_dict else fit_internals.as_results(model, logs)
 
@@ -56,16 +59,19 @@ def evaluate(
 def predict(
     model: keras.Model,
     state: ModelState,
+    loading: dict[str, Any],
     x: Any,
     batch_size: int | None = None,
     verbose: Any = "auto",
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Any:
-    iterator = iterator_for(model, state, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps)
+    iterator = iterator_for(
+        model, state, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps, **loading
+    )
     epochs = Epochs(model, state, iterator, "predict")
     callbacks = callback_list(model, callbacks, verbose, epochs=1, steps=epochs.length)
-    model.stop_predicting = False
+    fit_internals.begin_call(model, "predict")
     callbacks.on_predict_begin()
     outputs = _steps(model, state, "predict", epochs, callbacks)
     leaves = tf.nest.flatten(outputs)
@@ -75,7 +81,7 @@ def predict(
             leaves[index] = whole
     outputs = tf.nest.pack_sequence_as(outputs, leaves)
     callbacks.on_predict_end()
-    return keras.tree.map_structure(lambda *parts: fit_internals.join_predictions(list(parts)), *outputs)
+    return fit_internals.join_predictions(model, outputs)
 
 
 def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, callbacks: Any) -> list[Any]:
@@ -95,6 +101,7 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
             results[0 if kind == "test" else len(results) :] = [result]
             logs = result if kind == "test" else {"outputs": result}
             getattr(callbacks, f"on_{kind}_batch_end")(call.last, logs)
-            if model.stop_evaluating if kind == "test" else model.stop_predicting:
+            if getattr(model, fit_internals.STOP_FLAGS[kind], False):
                 break
+    epochs.end()
     return results

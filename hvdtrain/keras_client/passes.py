@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from hvdtrain.data.allocator import reuse_freed_memory
 from hvdtrain.job.sync import Request
+from hvdtrain.job.tally import tally
 from hvdtrain.keras_client import uploads
 from hvdtrain.keras_client.agreement import READ_MORE_OFTEN, Agreement, mismatch
 from hvdtrain.keras_client.batches import (
@@ -30,6 +31,8 @@ from hvdtrain.keras_client.batches import (
 from hvdtrain.keras_client.epochs import Call, Source, take
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import Prepared, StepFunction, functions_of, overrides, step_function
+from hvdtrain.patches import fit_internals
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import Results, Shard
 from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.delivery import is_worth_sending_ahead
@@ -66,7 +69,7 @@ class Pass:
         self._is_read, self._is_predictable = is_read, False
         self._next_batch = uploads.NextBatch()
         self._is_worth_reading_ahead: bool | None = None
-        self._calls = 0
+        self._calls, self._takes_single_batches = 0, fit_internals.steps_per_call(model) == 1
 
     def __enter__(self) -> Self:
         source, request = self._source, Request.MORE if self._is_read else Request.NONE
@@ -91,13 +94,14 @@ class Pass:
 
     def step(self, call: Call, request: Request = Request.NONE, clock: float = 0.0) -> Stepped:
         """Raises StopIteration at the end of the data. `request` and rank 0's `clock` go to all the ranks."""
-        model, began, sent = self._model, time.perf_counter(), self._bytes_sent()
+        model, mark, sent = self._model, tally().mark(), self._bytes_sent()
+        began = mark.clock
         function, outer = step_function(model, self._state, self._kind)
         if function is None and (self._job.world.size > 1 or not self._state.options.run):
-            is_list = self._kind == "predict"
-            return Stepped(outer(take(call.batches, model.steps_per_execution) if is_list else call.batches))
+            is_list = self._kind == "predict" and not fit_internals.reads_in_its_graph(model)
+            return Stepped(outer(take(call.batches, call.steps) if is_list else call.batches))
         uploaded = self._next_batch.take(call.batches)
-        items = [uploaded.whole] if uploaded else take(call.batches, model.steps_per_execution)
+        items = [uploaded.whole] if uploaded else take(call.batches, call.steps)
         waited = time.perf_counter() - began
         if self._job.workers and not self._calls:  # Keras reads a PyDataset as a generator's data set.
             reuse_freed_memory()
@@ -111,9 +115,17 @@ class Pass:
         prepared = self.prepare(function, items, call, request, clock, uploaded)
         with nullcontext() if self._is_async else self._agreement.stepping():
             result = outer(prepared if self._kind == "predict" else iter(prepared))
+        function.count(mark, waited)
         if self._source.watch and self._kind == "train" and self._calls > 1:
             self._source.watch.count(time.perf_counter() - began, waited, self._bytes_sent() - sent)
         return Stepped(result, sum(each.rows for each in prepared), waited, *self._agreement.take_results())
+
+    def step_on(self, function: StepFunction, items: list[Any]) -> Any:
+        """Call the step outside any loop of ours, as `train_on_batch` does."""
+        mark = tally().mark()
+        result = function.run(self.prepare(function, items, Call(0, 0, iter(()))))
+        function.count(mark)
+        return result
 
     def prepare(
         self,
@@ -154,7 +166,7 @@ class Pass:
         if self._is_read:
             return Results.WHOLE
         if self._kind == "predict":
-            return Results.OWN_ROWS if self._model.steps_per_execution == 1 else Results.WHOLE
+            return Results.OWN_ROWS if self._takes_single_batches else Results.WHOLE
         return Results.ESTIMATES if has_more or function.logs_only_metrics else Results.WHOLE
 
     def _supplied(self, function: StepFunction, item: Any) -> Shard:
@@ -247,7 +259,7 @@ class Pass:
 
     def _reads_ahead(self, function: StepFunction, call: Call, batch: Any) -> bool:
         """Whether the next batch should be on its way to the GPU, or to the workers, during this step."""
-        is_plain = not (self._is_sharded or function.is_eager) and self._model.steps_per_execution == 1
+        is_plain = not (self._is_sharded or function.is_eager) and self._takes_single_batches
         if not (is_plain and self._calls > 0 and isinstance(call.batches, tf.data.Iterator)):
             return False
         if self._is_worth_reading_ahead is None:
@@ -270,8 +282,8 @@ def is_read_by(callbacks: Sequence[Any], kind: str) -> bool:
 
 
 def _reads_batches(callback: Any, kind: str) -> bool:
-    saves_by_epoch = type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
-    if saves_by_epoch or isinstance(callback, keras.callbacks.ProgbarLogger):
+    saves_by_epoch = type(callback) in classes("callbacks.ModelCheckpoint") and callback.save_freq == "epoch"
+    if saves_by_epoch or isinstance(callback, classes("callbacks.ProgbarLogger")):
         return False
     hooks = [f"on_{kind}_batch_{end}" for end in ("begin", "end")]
-    return any(overrides(callback, hook, keras.callbacks.Callback) for hook in hooks)
+    return any(overrides(callback, hook, "callbacks.Callback") for hook in hooks)

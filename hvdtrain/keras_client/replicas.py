@@ -12,21 +12,18 @@ import tensorflow as tf
 from hvdtrain import job as jobs
 from hvdtrain.errors import InputError
 from hvdtrain.job import drift
-from hvdtrain.patches import compat
+from hvdtrain.patches import compat, fit_internals
 
 #: A value's name, the value as NumPy has it, and how to set it. None where that cannot be done.
 _Held = tuple[str, Any, Callable[[Any], object] | None]
 
 
-def seeds_of(model: keras.Model) -> list[Any]:
-    weights = set(map(id, model.weights))
-    return [variable for variable in model.variables if id(variable) not in weights]
-
-
 def bare_variables(model: keras.Model) -> list[tf.Variable]:
     """TensorFlow's variables among the layers' attributes, which Keras does not track."""
     found = (each.state if isinstance(each, tf.random.Generator) else each for *_, each in _attributes(model))
-    return list({id(each): each for each in found if isinstance(each, tf.Variable)}.values())
+    bare = {id(each): each for each in found if isinstance(each, tf.Variable)}
+    tracked = set(map(id, fit_internals.tracked_variables(model)))
+    return [each for key, each in bare.items() if key not in tracked]
 
 
 def copy_untracked_from_chief(model: keras.Model) -> bool:
@@ -52,7 +49,9 @@ def copy_untracked_from_chief(model: keras.Model) -> bool:
 
 
 def _untracked(model: keras.Model) -> Iterator[_Held]:
-    for index, variable in enumerate(drift.shared([*seeds_of(model), *bare_variables(model)])):
+    for index, variable in enumerate(
+        drift.shared([*fit_internals.seed_variables(model), *bare_variables(model)])
+    ):
         yield f"variable {index}", variable.numpy(), variable.assign
     for variable in compat.global_seed_states():
         yield "the global seed", variable.numpy(), variable.assign

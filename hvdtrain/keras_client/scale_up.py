@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.patches import optimizer_internals
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.trainer import scaling
 from hvdtrain.trainer.settings import Settings
 from hvdtrain.updates.keras_hooks import is_updating
@@ -27,7 +28,9 @@ class ScaledRate:
 
     def __init__(self, optimizer: keras.Optimizer, ranks: int) -> None:
         self._optimizer, self.ranks = optimizer, ranks
-        rule = "linear" if isinstance(optimizer, keras.optimizers.SGD) else "sqrt"
+        rule = (
+            "linear" if isinstance(optimizer, classes("optimizers.SGD", "optimizers.legacy.SGD")) else "sqrt"
+        )
         self._scale = scaling.full_scale(rule, self.ranks)
         #: `extra` is an offset that keeps the batch count right after the number of ranks changes.
         #: `warmup` is the number of batches in the warm-up.

@@ -8,6 +8,7 @@ import numpy as np
 
 from hvdtrain.horovod_api.fit_callbacks import Logs
 from hvdtrain.keras_client.callback_state import as_json
+from hvdtrain.patches.keras_classes import classes
 
 
 class StepScores:
@@ -19,8 +20,10 @@ class StepScores:
 
     def of(self, logs: Logs, batch: int) -> dict[str, float]:
         scores, earlier, self._sums = scalars(logs), self._sums if batch else {}, {}
-        for metric in (each for outer in self._model.metrics for each in getattr(outer, "metrics", [outer])):
-            if isinstance(metric, keras.metrics.Mean) and metric.name in scores:
+        for metric in (
+            each for outer in self._model.metrics for each in getattr(outer, "metrics", None) or [outer]
+        ):
+            if isinstance(metric, classes("metrics.Mean")) and metric.name in scores:
                 total, count = self._sums[metric.name] = (
                     float(metric.total.numpy()),
                     float(metric.count.numpy()),

@@ -25,6 +25,7 @@ from hvdtrain.keras_client import running_fit
 from hvdtrain.keras_client.replicas import copy_untracked_from_chief
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.patches import fit_internals
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing.step import average_variables
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.trainer import tuning
@@ -128,6 +129,10 @@ class ModelState:
         if self.may_use_own_statistics and (self.options.async_strategy or self.options.scale_up):
             self.syncs_batch_norm = own_rows < _ENOUGH_ROWS
 
+    def shares_steps_of(self, model: keras.Model) -> bool:
+        """A run folder needs a step that can be given any batch, so there even one rank may need ours."""
+        return self.job.shares_steps or bool(self.options.run and fit_internals.reads_in_its_graph(model))
+
     def begin_fit(self, earlier: dict[str, Any] | None) -> None:
         self.unchecked, self.earlier = True, earlier
         for exchange in self._configured:
@@ -145,7 +150,9 @@ class ModelState:
     def wrap_optimizers(self, model: keras.Model) -> None:
         """Wrap each optimizer. An explicit `compression` overrides that of a wrapper which exists already."""
         for optimizer in optimizers_of(model).values():
-            if self.options.async_strategy and isinstance(innermost(optimizer), keras.optimizers.Ftrl):
+            if self.options.async_strategy and isinstance(
+                innermost(optimizer), classes("optimizers.Ftrl", "optimizers.legacy.Ftrl")
+            ):
                 raise agreed(InputError(FTRL_NEEDS_ALLREDUCE))
             exchange = exchange_of(optimizer) or add_exchange(optimizer, GradientReducer.plain())
             if exchange not in self._configured:
@@ -218,11 +225,11 @@ def sync_epoch_end(model: keras.Model, state: ModelState | None, latest: Any) ->
     job = state.job
     job.everywhere(_average_the_strategies, job.replica, job.on_all_ranks(model.trainable_weights))
     average(model.trainable_weights)  # those that no strategy carries
-    average_variables(job, [each.value for each in model.metrics_variables])
+    average_variables(job, fit_internals.metric_variables(model))
     results = model.get_metrics_result()
-    everyone = job.script_world.allgather(fit_internals.plain_logs(latest))
+    everyone = job.script_world.allgather(fit_internals.plain_logs(model, latest))
     means = {name: np.mean([each[name] for each in everyone], axis=0) for name in everyone[0]}
-    return fit_internals.plain_logs({name: results.get(name, mean) for name, mean in means.items()})
+    return fit_internals.plain_logs(model, {name: results.get(name, mean) for name, mean in means.items()})
 
 
 def _average_the_strategies(replica: Replica, weights: list[Any]) -> None:
@@ -277,6 +284,13 @@ def state_of(model: keras.Model) -> ModelState | None:
         if model not in model_states():
             model_states()[model] = ModelState(job, job.script.options)
     return model_states().get(model)
+
+
+def is_left_to_keras(model: keras.Model) -> bool:
+    """A script that knows its ranks needs our hooks on all its Keras 3 models, distributed or not."""
+    if not jobs.is_initialized():
+        return True
+    return bool(jobs.current().script or not isinstance(model, keras.Model)) and not state_of(model)
 
 
 def _go_on_alone(job: Job) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtrain.job import Job
-from hvdtrain.keras_client.steps import keras_step
 from hvdtrain.parallel.fused_batch_norm import batch_norm_for_sharing
-from hvdtrain.patches import compat
+from hvdtrain.patches import compat, fit_internals
 from hvdtrain.sharing import passes
 from hvdtrain.sharing.graph import read_graph
 from hvdtrain.updates import marking
@@ -52,7 +51,7 @@ def trace_apart(model: keras.Model, batch: Any) -> Any:
     with ExitStack() as stack:
         stack.enter_context(marking.tracing(trace))
         stack.enter_context(batch_norm_for_sharing(model, None))
-        return tf.function(keras_step(model, "train")).get_concrete_function(batch)
+        return tf.function(fit_internals.keras_step(model, "train")).get_concrete_function(batch)
 
 
 def is_told_by_configs(model: keras.Model) -> bool:

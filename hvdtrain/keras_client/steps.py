@@ -11,16 +11,20 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.job import Job
+from hvdtrain.job.tally import Mark, Sharing, tally
 from hvdtrain.keras_client import tuning
+from hvdtrain.keras_client.description import wire_of
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.parallel.fused_batch_norm import batch_norm_for_sharing
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
-from hvdtrain.patches import compat, patching
+from hvdtrain.patches import compat, fit_internals, patching
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
 from hvdtrain.sharing.batches import Cutter, Supply, concatenate, joined, rows_in, rows_of, whole_shard
 from hvdtrain.sharing.delivery import whole_batch
 from hvdtrain.sharing.markers import OWN_ROWS_SCOPE, WHOLE_BATCH_SCOPE
 from hvdtrain.sharing.step import Rehearsal
+from hvdtrain.sharing.summary import Summary
 from hvdtrain.trainer.settings import FEW_ROWS
 from hvdtrain.updates import marking
 from hvdtrain.updates.optimizer import exchanges_of
@@ -53,15 +57,17 @@ def functions_of(state: ModelState) -> WeakValueDictionary[str, "StepFunction"]:
     return _functions[state]
 
 
-def overrides(thing: Any, method: str, base: type = keras.Model) -> bool:
-    return getattr(getattr(thing, method), "__func__", None) is not getattr(base, method)
+def overrides(thing: Any, method: str, base: str = "Model") -> bool:
+    """Whether the method is not that of Keras's class of this name."""
+    function = getattr(getattr(thing, method), "__func__", None)
+    return all(function is not getattr(each, method) for each in classes(base))
 
 
 def step_function(model: keras.Model, state: ModelState, kind: str) -> tuple["StepFunction | None", Callable]:
     """Return our function, and the one that Keras would call. A subclass may have put its own around ours."""
     name, is_wrapped = f"{kind}_function", overrides(model, f"make_{kind}_function")
     # Keras's own function is there if another thread has made it, or if the model was used before `init`.
-    if kind not in functions_of(state) and state.job.shares_steps and not is_wrapped:
+    if kind not in functions_of(state) and state.shares_steps_of(model) and not is_wrapped:
         setattr(model, name, None)
     if getattr(model, name) is None:
         getattr(model, f"make_{name}")()
@@ -71,19 +77,13 @@ def step_function(model: keras.Model, state: ModelState, kind: str) -> tuple["St
     return function if is_wrapped or function in getattr(outer, "args", ()) else None, outer
 
 
-def keras_step(model: keras.Model, kind: str) -> Callable[[Any], Any]:
-    """The function that Keras traces. Going through the strategy decides what AutoGraph converts."""
-    step = getattr(model, f"{kind}_step")
-    return tf.autograph.experimental.do_not_convert(lambda data: model.distribute_strategy.run(step, (data,)))
-
-
 class StepFunction:
     """Made anew whenever Keras makes its own function, as after `compile`."""
 
     def __init__(self, model: keras.Model, state: ModelState, kind: str) -> None:
         self._job: Job = state.job
         self._model, self._state, self._kind = model, state, kind
-        self._step = keras_step(model, kind)
+        self._step = fit_internals.keras_step(model, kind)
         self.is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
         #: What runs on a whole batch, where the step is not shared.
         self._unshared = self._step
@@ -97,12 +97,24 @@ class StepFunction:
         #: Whether the step works on the ranks' own batches joined, and whether that has been tried.
         self._can_join, self._has_joined = True, False
         self._has_run = False
+        self._name = f"{model.name}'s {kind} step"
+        #: The share of the work that the latest trace divides, and whether the latest call has had to trace.
+        self._work, self._has_traced = 0.0, False
+        self._sharing: Sharing | None = None
         self._renew()
 
     def run(self, batches: Sequence[Prepared]) -> Any:
         with patching.replaced(self._state, "is_stepping", True):
             results = self._run_each(batches)
         return concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
+
+    def count(self, began: Mark, input_seconds: float = 0.0) -> None:
+        """Report a call that has just ended to the tally."""
+        if self._has_traced or not self._sharing:
+            wire = wire_of(self._model) if self._kind == "train" else None
+            self._sharing = Sharing(self._name, self._work if self.is_shared else 0.0, wire)
+        tally().count(began, self._sharing, input_seconds=input_seconds, traced=self._has_traced)
+        self._has_traced = False
 
     def flush(self) -> None:
         self._shared.flush()
@@ -161,7 +173,7 @@ class StepFunction:
             if self._kind == "train" and state.undecided and self.is_shared:
                 with self._unless_workers_cannot():
                     shard = self._choose_format(shard, spec)
-        self._has_run = True
+        self._has_run = self._has_traced = True
         return shard
 
     def trace(self, batch: Prepared) -> Any:
@@ -208,15 +220,20 @@ class StepFunction:
         """Forget the traces, as something that they hold has changed."""
         model, state, trains = self._model, self._state, self._kind == "train"
         options = SharingOptions(
-            name=f"{model.name}'s {self._kind} step",
+            name=self._name,
             compiles=bool(model.jit_compile),
             waits=not state.options.is_async(self._kind),
-            accumulators=lambda: [each.value for each in model.metrics_variables],
+            accumulators=lambda: fit_internals.metric_variables(model),
             tracing=self._tracing,
-            on_summary=state.record if trains else lambda summary: None,
+            on_summary=self._note_summary,
         )
         self._shared = SharedStep(self._job, self._step, options)
         self._cutter = Cutter(self._job.world, state.slices if trains else None)
+
+    def _note_summary(self, summary: Summary) -> None:
+        self._work, self._has_traced = summary.work, True
+        if self._kind == "train":
+            self._state.record(summary)
 
     def _begin(self, shard: Shard) -> Shard:
         """What follows from the first batch."""

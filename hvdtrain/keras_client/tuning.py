@@ -15,7 +15,8 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client.replicas import bare_variables
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.parallel import balance
-from hvdtrain.patches import compat
+from hvdtrain.patches import compat, fit_internals
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
 from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.step import Rehearsal
@@ -32,7 +33,7 @@ _LATENCY_PROBES = 10
 
 def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, batch: Any) -> list[int]:
     with job.script_world.raise_together():
-        if type(model).call is keras.Model.call:
+        if type(model).call in (each.call for each in classes("Model")):
             raise InputError("balance times the model's call method, and this model has none")
 
     def inputs(rows: int) -> Any:
@@ -68,7 +69,8 @@ def choose_format(
     retrace: Callable[[], None],
 ) -> None:
     """`backprop` gives a function that runs the step as far as its gradients."""
-    changed = [*model.non_trainable_variables, *bare_variables(model), *compat.global_seed_states()]
+    changed = [*model.non_trainable_weights, *fit_internals.seed_variables(model)]
+    changed += [*bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
     has_a_choice = state.may_use_own_statistics and _has_batch_norm(model)
     if has_a_choice and not job.everywhere(_bears_statistics, job, backprop()):
@@ -89,7 +91,7 @@ def _choose_wire(job: Job, backprop: Rehearsal, size: int) -> WireFormat:
 
 def _has_batch_norm(model: keras.Model) -> bool:
     layers = compat.layers_of(model)
-    return any(isinstance(each, keras.layers.BatchNormalization) and each.trainable for each in layers)
+    return any(isinstance(each, classes("layers.BatchNormalization")) and each.trainable for each in layers)
 
 
 def _quickest(job: Job, work: Callable[[], object], times: int) -> float:

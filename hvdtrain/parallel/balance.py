@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvdtrain.cluster import World
 from hvdtrain.cluster.world import name_ranks
+from hvdtrain.patches.compat import unwrapped
 
 _MEASURING_SECONDS = 1.5
 #: Ranks whose times are this close count as equal.
@@ -51,7 +52,7 @@ def backprop_of(model: keras.Model) -> Callable[[Any], tf.Tensor]:
             outputs = [
                 each for each in tf.nest.flatten(model(given, training=False)) if each.dtype.is_floating
             ]
-        gradients = tape.gradient(outputs, [weight.value for weight in model.trainable_weights])
+        gradients = tape.gradient(outputs, list(map(unwrapped, model.trainable_weights)))
         return tf.linalg.global_norm([tf.cast(each, tf.float32) for each in gradients if each is not None])
 
     return backprop

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from hvdtrain.parallel.sync_batch_norm import on_the_whole_batch, replica_for
 from hvdtrain.patches import compat, patching
+from hvdtrain.patches.keras_classes import classes
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
 #: cuDNN takes no smaller epsilon.
@@ -50,8 +51,9 @@ def batch_norm_for_sharing(model: keras.Model, scope_of: Callable[[_Norm], str] 
 
     with ExitStack() as stack:
         stack.enter_context(on_the_whole_batch())
+        stock = [each.call for each in classes("layers.BatchNormalization")]
         for layer in compat.layers_of(model):
-            if isinstance(layer, keras.layers.BatchNormalization) and type(layer).call is _Norm.call:
+            if type(layer).call in stock:
                 stack.enter_context(patching.replaced(layer, "call", partial(call, layer)))
         yield
 

@@ -21,6 +21,7 @@ from hvdtrain.parallel.strategies.base import StrategyId
 from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.patches.compat import layers_of, unwrapped, variable_id
+from hvdtrain.patches.keras_classes import classes
 
 Arrays = Mapping[str, np.ndarray]
 #: Keras or TensorFlow variables, by their names in a checkpoint.
@@ -286,7 +287,7 @@ def frozen_weights(model: keras.Layer) -> set[int]:
 def refresh_copies(model: keras.Layer) -> None:
     """After weights were assigned: `Normalization` computes with copies of its own, which it makes here."""
     for layer in layers_of(model):
-        if isinstance(layer, keras.layers.Normalization):
+        if isinstance(layer, classes("layers.Normalization")):
             layer.finalize_state()
 
 

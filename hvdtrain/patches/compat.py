@@ -249,7 +249,7 @@ def fusion_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
     """The model and all layers in it, at any depth."""
-    return model._flatten_layers()
+    return list(model._flatten_layers())
 
 
 def reduction_axes(layer: keras.layers.BatchNormalization) -> tuple[int, ...]:

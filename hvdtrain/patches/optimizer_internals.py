@@ -1,13 +1,66 @@
-"""The private names of Keras's optimizers."""
+"""The private names of Keras's optimizers.
 
-from collections.abc import Callable
-from typing import Any
+Each function that dispatches on its first argument has a variant for Keras 2, in `keras_2/optimizers.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import singledispatch
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
-#: For `replaced`: an optimizer's move of the weights, between clipping and constraints.
-MOVE_WEIGHTS = "_backend_update_step"
+from hvdtrain.patches.compat import variable_id
+from hvdtrain.patches.patching import replaced
+
+#: An optimizer's move of the weights, between clipping and constraints.
+#: It gets the gradients, the weights and the rate.
+Move: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Any], None]
+
+
+@singledispatch
+def moving_with(
+    optimizer: keras.Optimizer, move: Callable[[Any, Any, Any, Move], None]
+) -> AbstractContextManager:
+    """Within the block, `move` replaces the optimizer's own move. It gets that as a last argument."""
+    plain = optimizer._backend_update_step
+    return replaced(
+        optimizer,
+        "_backend_update_step",
+        lambda gradients, weights, rate: move(gradients, weights, rate, plain),
+    )
+
+
+@singledispatch
+def build(optimizer: keras.Optimizer, weights: list[Any]) -> None:
+    """Create the optimizer's variables, unless it has them. That cannot be done inside a branch."""
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name):
+            optimizer.build(weights)
+
+
+@singledispatch
+def variables_of(optimizer: keras.Optimizer) -> list[Any]:
+    """All its state. A `LossScaleOptimizer`'s own comes before that of its inner optimizer."""
+    return optimizer.variables
+
+
+@singledispatch
+def overrides_apply(optimizer: keras.Optimizer) -> bool:
+    """Whether a subclass has an `apply_gradients` of its own, which may treat the gradients first."""
+    return type(optimizer).apply_gradients is not keras.Optimizer.apply_gradients
+
+
+@singledispatch
+def has_momentum(sgd: keras.Optimizer) -> bool:
+    return bool(sgd.momentum)
+
+
+@singledispatch
+def updated_ids(optimizer: keras.Optimizer) -> set[str]:
+    """The ids of the weights that the optimizer has been built for."""
+    return set(map(variable_id, updated_variables(optimizer)))
 
 
 def slots_of(optimizer: keras.Optimizer, weight: Any) -> list[keras.Variable]:
@@ -16,6 +69,7 @@ def slots_of(optimizer: keras.Optimizer, weight: Any) -> list[keras.Variable]:
     return [slot for slot in optimizer.variables if slot.name.startswith(f"{prefix}_")]
 
 
+@singledispatch
 def slots_at(optimizer: keras.Optimizer, weights: list[Any]) -> list[list[tf.Variable]]:
     """For these weights, Adam's first and second moments, or SGD's velocities."""
     is_sgd = isinstance(optimizer, keras.optimizers.SGD)
@@ -27,15 +81,18 @@ def updated_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
+@singledispatch
 def given_rate(optimizer: keras.Optimizer) -> Any:
     """The variable, schedule or function that the optimizer takes its learning rate from."""
     return optimizer._learning_rate
 
 
+@singledispatch
 def updates_of(optimizer: keras.Optimizer) -> keras.Variable:
     return optimizer._iterations
 
 
+@singledispatch
 def rate_at(optimizer: keras.Optimizer, step: Any) -> Any:
     """The optimizer's rate, with a schedule at this step."""
     if isinstance(schedule := given_rate(optimizer), keras.optimizers.schedules.LearningRateSchedule):
@@ -43,6 +100,7 @@ def rate_at(optimizer: keras.Optimizer, step: Any) -> Any:
     return type(optimizer)._get_current_learning_rate(optimizer)
 
 
+@singledispatch
 def take_rate_from(optimizer: keras.Optimizer, rate: Callable[[], Any]) -> None:
     vars(optimizer)["_get_current_learning_rate"] = rate
 

@@ -7,8 +7,6 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
-import tensorflow as tf
-
 
 def wrap(method: tuple[Any, str], hook: Callable) -> None:
     """Replace a method for good with `hook`, whose first argument is the original."""
@@ -22,7 +20,10 @@ def wrap(method: tuple[Any, str], hook: Callable) -> None:
     if isinstance(method[0], ModuleType) and not inspect.isfunction(original):
         setattr(*method, functools.update_wrapper(functools.partial(wrapper), original, updated=()))
     else:
-        setattr(*method, tf.autograph.experimental.do_not_convert(wrapper))
+        # AutoGraph then leaves the wrapper alone. `do_not_convert` would also turn it off for all that the
+        # original calls, such as the maps of a data set that a callback builds.
+        wrapper.autograph_info__ = None  # type: ignore[attr-defined]
+        setattr(*method, wrapper)
 
 
 @contextmanager

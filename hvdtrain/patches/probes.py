@@ -154,14 +154,14 @@ def probe_fit() -> bool:
     epochs = fit_internals.epochs_of(model, x=tf.data.Dataset.from_tensors([[2.0]]).repeat(2))
     step = fit_internals.step_function(model, lambda batch: {"sum": tf.reduce_sum(batch)})
     logs = [fit_internals.final_logs(model, step(batches)) for *_, batches in epochs]
-    results = [fit_internals.as_results(model, fit_internals.plain_logs(each)) for each in logs]
+    results = [fit_internals.as_results(model, fit_internals.plain_logs(model, each)) for each in logs]
     due = [fit_internals.is_validation_due(model, epoch, 2) for epoch in range(2)]
-    joined = fit_internals.join_predictions([tf.ones(1), tf.ones(2)])
+    joined = fit_internals.join_predictions(model, [tf.ones(1), tf.ones(2)])
     return (
         results == [2, 2]
         and due == [False, True]
         and len(joined) == 3
-        and not fit_internals.restored_epoch(model)
+        and not fit_internals.restored_epoch(model, epochs)
     )
 
 
@@ -281,12 +281,10 @@ def probe_graph_call() -> bool:
 def probe_move() -> bool:
     weight, optimizer = keras.Variable([0.0]), keras.optimizers.Adam()
     given: list[Any] = []
-    with patching.replaced(
-        optimizer, optimizer_internals.MOVE_WEIGHTS, lambda *arguments: given.extend(arguments)
-    ):
+    with optimizer_internals.moving_with(optimizer, lambda *arguments: given.extend(arguments)):
         optimizer.apply([tf.ones([1])], [weight])
     return (
-        len(given) == 3
+        len(given) == 4
         and weight.numpy()[0] == 0
         and len(optimizer_internals.slots_at(optimizer, [weight])) == 2
     )

@@ -1,7 +1,8 @@
 """Every function of TensorFlow and Keras that hvdtrain replaces for a whole job.
 
 Importing hvdtrain changes nothing: a job installs these rows when it starts. A row names its hook, and
-does not import it, because the hooks belong to the packages above this one.
+does not import it, because the hooks belong to the packages above this one. Keras 2's rows are in
+`keras_2/`, and are installed when the script imports that version.
 """
 
 import pkgutil
@@ -37,7 +38,30 @@ def _rows(targets: Iterable[Target], hook: str, reason: str, probe: Callable[[],
     return [Patch(target, hook, reason, probe) for target in targets]
 
 
-_KINDS = ("train", "test", "predict")
+def model_rows(
+    model: type, probe_methods: Callable[[], bool], probe_steps: Callable[[], bool]
+) -> list[Patch]:
+    """The rows for one version of Keras's `Model`."""
+    methods = [
+        Patch(
+            (model, name),
+            f"hvdtrain.keras_client.hooks.{name}_hook",
+            "A distributed model runs in our loop, and any other gets the replica check and faster kernels.",
+            probe_methods,
+        )
+        for name in ("fit", "evaluate", "predict")
+    ]
+    steps = [
+        Patch(
+            (model, f"make_{kind}_function"),
+            f"hvdtrain.keras_client.functions.make_{kind}_function",
+            "A distributed model's step is shared. Any other stays out of XLA if it uses the host's MPI.",
+            probe_steps,
+        )
+        for kind in ("train", "test", "predict")
+    ]
+    return methods + steps
+
 
 #: What the commands need, as well as scripts.
 FOR_ANY_STEP = (
@@ -76,24 +100,7 @@ FOR_ANY_STEP = (
 
 #: What only a script needs.
 FOR_SCRIPTS = (
-    *(
-        Patch(
-            (keras.Model, name),
-            f"hvdtrain.keras_client.hooks.{name}_hook",
-            "A distributed model runs in our loop, and any other gets the replica check and faster kernels.",
-            probes.probe_model_methods,
-        )
-        for name in ("fit", "evaluate", "predict")
-    ),
-    *(
-        Patch(
-            (keras.Model, f"make_{kind}_function"),
-            f"hvdtrain.keras_client.functions.make_{kind}_function",
-            "A distributed model's step is shared. Any other stays out of XLA if it uses the host's MPI.",
-            probes.probe_step_functions,
-        )
-        for kind in _KINDS
-    ),
+    *model_rows(keras.Model, probes.probe_model_methods, probes.probe_step_functions),
     *_rows(
         [*compat.SAVERS, (keras.Model, "export"), (tf.saved_model, "save")],
         "hvdtrain.keras_client.saving.save_once",

@@ -1,7 +1,7 @@
 """The changes that `init` makes to Keras's optimizers, where Keras offers no hook."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -49,16 +49,23 @@ def apply(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _update(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    with updating(optimizer):
+        return original(optimizer, *args, **kwargs)
+
+
+@contextmanager
+def updating(optimizer: Any) -> Iterator[None]:
+    """Surrounds an optimizer's own update."""
     with ExitStack() as stack:
         stack.callback(_is_updating.reset, _is_updating.set(True))
         # The update must round alike on all ranks. In a shared step, `sharing/rounding.py` sees to that.
         if jobs.is_distributed() and not (marking.current() or jobs.current().is_alone):
             stack.enter_context(_sums_in_float64())
             stack.enter_context(_products_outside_xla())
-            for name in ("assign_add", "assign_sub"):
+            for name in ("assign_add", "assign_sub") if isinstance(optimizer, keras.Optimizer) else ():
                 scatter = partial(_scatter_in_a_fixed_order, getattr(optimizer, name))
                 stack.enter_context(patching.replaced(optimizer, name, scatter))
-        return original(optimizer, *args, **kwargs)
+        yield
 
 
 def _refuse_low_bits_from_a_tape(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:

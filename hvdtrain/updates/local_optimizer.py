@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.parallel.tensorflow.directions import LocalAdam, LocalMomentum, runs_before
-from hvdtrain.patches import compat, optimizer_internals, patching
+from hvdtrain.patches import compat, optimizer_internals
+from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.optimizer_internals import Move
 from hvdtrain.updates.fused_adam import is_fusable
 from hvdtrain.updates.gradients import GradientReducer, fits_buckets, is_overwritten, scaled
 
@@ -23,7 +25,10 @@ class LocalRule(NamedTuple):
     """An optimizer as each rank runs it."""
 
     #: Advances the optimizer's state, and returns a direction for each weight and the rate to follow it at.
-    propose: Callable[[keras.Optimizer, Tensors, list[tf.Variable], Any], tuple[Sequence[tf.Tensor], Any]]
+    #: It gets the optimizer, its own move, the gradients, the weights and the rate.
+    propose: Callable[
+        [keras.Optimizer, Move, Tensors, list[tf.Variable], Any], tuple[Sequence[tf.Tensor], Any]
+    ]
     residual_name: str
 
 
@@ -31,28 +36,25 @@ def local_rule_for(
     optimizer: keras.Optimizer, reducer: GradientReducer, variables: Sequence[Any]
 ) -> LocalRule | None:
     """None if the gradients should travel, and the optimizer come after."""
-    is_sgd = type(optimizer) is keras.optimizers.SGD
-    wanted = runs_before(reducer.wire, momentum=is_sgd) and not (is_sgd and not optimizer.momentum)
+    is_sgd = type(optimizer) in classes("optimizers.SGD", "optimizers.legacy.SGD")
+    has_momentum = is_sgd and optimizer_internals.has_momentum(optimizer)
+    wanted = runs_before(reducer.wire, momentum=is_sgd) and (has_momentum or not is_sgd)
     shared = [compat.unwrapped(each) for each in variables if not reducer.is_local(each)]
     # An optimizer that is made of several never moves a weight itself.
     possible = shared and all(map(fits_buckets, shared)) and not hasattr(optimizer, "optimizers")
-    possible = possible and not treats_gradients_first(optimizer)
+    possible = possible and not optimizer_internals.overrides_apply(optimizer)
     # Ftrl computes the weights anew from its own sums, which would erase the other ranks' steps.
-    is_ftrl = isinstance(optimizer, keras.optimizers.Ftrl)
+    is_ftrl = isinstance(optimizer, classes("optimizers.Ftrl", "optimizers.legacy.Ftrl"))
     possible = possible and not (is_ftrl or any(map(is_overwritten, variables)))
     strategy = reducer.async_strategy or {}
     if not (possible and (wanted or strategy.get("stand_in") or strategy.get("name") == "local")):
         return None
     if all(each.dtype == tf.float32 for each in shared):
-        if is_sgd and optimizer.momentum:
+        if has_momentum and type(optimizer) in classes("optimizers.SGD"):
             return LocalRule(_momentum, LocalMomentum.residual_name)
         if is_fusable(optimizer):
             return LocalRule(_adam, LocalAdam.residual_name)
     return LocalRule(_any_other, "change-residual")
-
-
-def treats_gradients_first(optimizer: keras.Optimizer) -> bool:
-    return type(optimizer).apply_gradients is not keras.Optimizer.apply_gradients
 
 
 def step(
@@ -64,7 +66,7 @@ def step(
     apply: Callable[[Sequence[Any]], None],
 ) -> None:
     """`apply` is the optimizer's own method, which is to be given this rank's gradients."""
-    ranks, move_plainly = jobs.size(), getattr(optimizer, optimizer_internals.MOVE_WEIGHTS)
+    ranks = jobs.size()
     # Backprop yields the last layer's gradient first.
     shared = [compat.unwrapped(each) for each in reversed(variables) if not reducer.is_local(each)]
     given = dict(zip(map(compat.variable_id, variables), gradients, strict=True))
@@ -72,13 +74,13 @@ def step(
     weight = reducer.weight() * ranks
     estimates = {compat.variable_id(v): scaled(g, weight) for v, g in zip(shared, own, strict=True)}
 
-    def move(clipped: Sequence[Any], moved: Sequence[Any], rate: Any) -> None:
+    def move(clipped: Sequence[Any], moved: Sequence[Any], rate: Any, move_plainly: Move) -> None:
         by_id = dict(zip(map(compat.variable_id, moved), clipped, strict=True))
         if local := [each for each in moved if reducer.is_local(each)]:
             move_plainly([by_id[compat.variable_id(each)] for each in local], local, rate)
         weights = [each for each in shared if compat.variable_id(each) in by_id]
         taken = [by_id[compat.variable_id(each)] for each in weights]
-        directions, rate = rule.propose(optimizer, taken, weights, tf.cast(rate, tf.float32))
+        directions, rate = rule.propose(optimizer, move_plainly, taken, weights, tf.cast(rate, tf.float32))
 
         def descend(sums: Tensors) -> None:
             for variable, total in zip(weights, sums, strict=True):
@@ -88,11 +90,13 @@ def step(
         reducer.exchange(directions, weights, descend, shared, units=rule.residual_name)
 
     local_scale = 1 / ranks if reducer.scale_local else 1
-    with patching.replaced(optimizer, optimizer_internals.MOVE_WEIGHTS, move):
+    with optimizer_internals.moving_with(optimizer, move):
         apply([estimates[key] if key in estimates else scaled(g, local_scale) for key, g in given.items()])
 
 
-def _momentum(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+def _momentum(
+    optimizer: Any, move: Move, gradients: Tensors, weights: list[tf.Variable], rate: Any
+) -> tuple[Any, Any]:
     """Keras keeps the rate inside the velocity. It is taken out again, as the commands' residual has none."""
     (velocities,) = optimizer_internals.slots_at(optimizer, weights)
     local = LocalMomentum(list, velocities, optimizer.momentum, nesterov=optimizer.nesterov)
@@ -102,7 +106,9 @@ def _momentum(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], ra
     return [change * (-1 / unit) for change in changes], unit
 
 
-def _adam(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+def _adam(
+    optimizer: Any, move: Move, gradients: Tensors, weights: list[tf.Variable], rate: Any
+) -> tuple[Any, Any]:
     first, second = optimizer_internals.slots_at(optimizer, weights)
     betas, updates = (float(optimizer.beta_1), float(optimizer.beta_2)), tf.identity(optimizer.iterations)
     local = LocalAdam(list, first, second, updates, jobs.size(), betas, float(optimizer.epsilon))
@@ -111,10 +117,12 @@ def _adam(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: 
     return directions, rate
 
 
-def _any_other(optimizer: Any, gradients: Tensors, weights: list[tf.Variable], rate: Any) -> tuple[Any, Any]:
+def _any_other(
+    optimizer: Any, move: Move, gradients: Tensors, weights: list[tf.Variable], rate: Any
+) -> tuple[Any, Any]:
     """Let it move the weights, see how far, and put them back."""
     before = [weight.read_value() for weight in weights]
-    getattr(type(optimizer), optimizer_internals.MOVE_WEIGHTS)(optimizer, gradients, weights, rate)
+    move(gradients, weights, rate)
     changes = [old - weight for old, weight in zip(before, weights, strict=True)]
     for weight, old in zip(weights, before, strict=True):
         weight.assign(old, read_value=False)

@@ -17,11 +17,12 @@ import keras
 import tensorflow as tf
 
 from hvdtrain.patches import compat, optimizer_internals, patching
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import markers
 from hvdtrain.sharing.markers import Riders
 from hvdtrain.updates.fused_adam import fused
 from hvdtrain.updates.gradients import GradientReducer, fits_buckets, is_overwritten
-from hvdtrain.updates.optimizer import OptimizerExchange, build, innermost
+from hvdtrain.updates.optimizer import OptimizerExchange, innermost
 
 #: A table of up to so many values is summed whole under plain SGD, for which that changes nothing.
 _SMALL_TABLE = 1 << 14
@@ -147,7 +148,7 @@ def _mark_update(
     gradients: Sequence[Any],
     variables: list[Any],
 ) -> None:
-    build(optimizer, variables)
+    optimizer_internals.build(optimizer, variables)
     present = [index for index, each in enumerate(gradients) if each is not None]
 
     def move_weights(terms: list[tf.Tensor], riders: Riders | None) -> None:
@@ -156,12 +157,14 @@ def _mark_update(
             update, optimizer, list(map(given.get, range(len(variables)))), variables, riders
         )
 
-    written = list(map(compat.unwrapped, [*variables, *optimizer.variables]))
+    written = list(map(compat.unwrapped, [*variables, *optimizer_internals.variables_of(optimizer)]))
     markers.mark_update([gradients[index] for index in present], written, move_weights)
 
 
 def _dense_if_cheaper(optimizer: keras.Optimizer, gradient: Any, table: Any) -> Any:
-    is_linear = type(optimizer) is keras.optimizers.SGD and not any(getattr(optimizer, x) for x in _CLIPPING)
+    is_linear = type(optimizer) in classes("optimizers.SGD") and not any(
+        getattr(optimizer, x) for x in _CLIPPING
+    )
     if isinstance(gradient, tf.IndexedSlices) and is_linear and math.prod(table.shape) <= _SMALL_TABLE:
         return tf.convert_to_tensor(gradient)
     return gradient

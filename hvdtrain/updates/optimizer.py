@@ -19,6 +19,8 @@ from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.parallel.tensorflow.accumulation import Accumulator
 from hvdtrain.parallel.tensorflow.ops import all_finite
 from hvdtrain.patches import compat, optimizer_internals, patching, probes
+from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.optimizer_internals import build
 from hvdtrain.sharing.markers import Riders, is_marking
 from hvdtrain.updates import local_optimizer, taped
 from hvdtrain.updates.fused_adam import fused
@@ -49,19 +51,19 @@ def add_exchange(
         log.warning(
             "%s has been used in a tf.function already, which goes on without the exchange. "
             "Wrap it before the first step, or make the tf.function anew",
-            inner.name,
+            type(inner).__name__,
         )
     exchange = OptimizerExchange(reducer, passes, average_passes)
     setattr(inner, _ATTRIBUTE, exchange)
-    inner.apply = partial(exchange.apply, _apply_of_the_class, inner)
-    if local_optimizer.treats_gradients_first(inner):
+    if isinstance(inner, keras.Optimizer):  # The hook on Keras 2's classes finds the exchange by itself.
+        inner.apply = partial(exchange.apply, _apply_of_the_class, inner)
+    if optimizer_internals.overrides_apply(inner):
         inner.apply_gradients = partial(exchange.apply_gradients, inner)
-    # A schedule counts passes, as in Horovod. `iterations`, and so Adam, counts updates.
-    updates = optimizer_internals.updates_of(inner)
-    optimizer_internals.take_rate_from(
-        inner,
-        lambda: optimizer_internals.rate_at(inner, (updates + 1) * passes - 1 if passes > 1 else updates),
-    )
+    if passes > 1:  # A schedule counts passes, as in Horovod. `iterations`, and so Adam, counts updates.
+        updates = optimizer_internals.updates_of(inner)
+        optimizer_internals.take_rate_from(
+            inner, lambda: optimizer_internals.rate_at(inner, (updates + 1) * passes - 1)
+        )
     inner.register_local_var = optimizer.register_local_var = reducer.register_local
     return exchange
 
@@ -101,22 +103,25 @@ def exchange_of(optimizer: keras.Optimizer) -> "OptimizerExchange | None":
     return getattr(innermost(optimizer), _ATTRIBUTE, None)
 
 
+def optimizer_classes() -> tuple[type, ...]:
+    return classes("optimizers.Optimizer", "optimizers.legacy.Optimizer")
+
+
 def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     """The model's optimizers by attribute: `compile`'s, and others such as a GAN has, in lists too."""
-    attributes = sorted(vars(model).items())
-    found = {name: value for name, value in attributes if isinstance(value, keras.Optimizer)}
+    attributes, kinds = sorted(vars(model).items()), optimizer_classes()
+    found = {name: value for name, value in attributes if isinstance(value, kinds)}
     for name, value in attributes:
         listed = enumerate(value if isinstance(value, list | tuple) else ())
         for key, member in value.items() if isinstance(value, dict) else listed:
-            if isinstance(member, keras.Optimizer) and member not in found.values():
+            if isinstance(member, kinds) and member not in found.values():
                 found[f"{name}[{key}]"] = member
     adopted = adopted_optimizers().get(model, []) if jobs.is_initialized() else []
     return found | {f"adopted[{index}]": each for index, each in enumerate(adopted)}
 
 
 def build_optimizer(model: keras.Model) -> None:
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
+    build(model.optimizer, model.trainable_variables)
 
 
 def exchanges_of(model: keras.Model) -> list["OptimizerExchange"]:
@@ -163,7 +168,8 @@ class OptimizerExchange:
             given = list(zip(gradients, variables, strict=True))
             type(optimizer).apply_gradients(optimizer, given, *args, **kwargs)
 
-        self.apply(update, optimizer, *zip(*pairs, strict=True))
+        pairs = list(pairs)
+        self.apply(update, optimizer, [each for each, _ in pairs], [each for _, each in pairs])
         return optimizer_internals.updates_of(optimizer)
 
     @tf.autograph.experimental.do_not_convert
@@ -242,13 +248,6 @@ def _overflowing_together(gradients: Sequence[Any]) -> list[Any]:
     own = all_finite([tf.cast(each, tf.float32) for each in dense if each is not None])
     finite = allreduce(tf.cast(own, tf.int32), op=Min, name="the overflow check") > 0
     return [scaled(each, tf.where(finite, 1.0, math.nan)) for each in dense]
-
-
-def build(optimizer: keras.Optimizer, variables: list[Any]) -> None:
-    """Its variables cannot be created inside a branch."""
-    if not optimizer.built:
-        with keras.name_scope(optimizer.name):
-            optimizer.build(variables)
 
 
 def _cond(condition: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ from hvdtrain.keras_client.feeding import arrays
 from hvdtrain.keras_client.feeding.decoding import SharedDecoding
 from hvdtrain.keras_client.feeding.py_datasets import BuiltInTurn
 from hvdtrain.patches import fit_internals, pipelines
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.workers import CannotSend
 
 
@@ -28,7 +29,7 @@ class Feed:
     def dataset_of(self, adapter: Any) -> Any:
         if isinstance(self._given, tf.data.Dataset):
             return self._from_pipeline(adapter.get_tf_dataset())
-        if isinstance(self._given, keras.utils.PyDataset):
+        if isinstance(self._given, classes("utils.Sequence")):
             return self._from_py_dataset(adapter)
         if fit_internals.arrays_of(adapter) is None:
             self._reason = "only rank 0 has the generator. The ranks would take turns at a PyDataset"
@@ -48,14 +49,16 @@ class Feed:
             self._reason = plan and f"of {plan}"
         elif self._cuts_evenly and not (self._model.run_eagerly or tf.config.functions_run_eagerly()):
             try:
-                self._shared = SharedDecoding(self._job, dataset, plan, self._model.steps_per_execution)
+                self._shared = SharedDecoding(
+                    self._job, dataset, plan, fit_internals.steps_per_call(self._model)
+                )
                 return self._shared
             except CannotSend as error:
                 self._reason = str(error)
         return dataset
 
     def _from_py_dataset(self, adapter: Any) -> tf.data.Dataset:
-        if self._given.workers > 1 or self._given.use_multiprocessing:
+        if fit_internals.has_own_workers(adapter):
             self._reason = "the PyDataset has workers of its own. With workers=1 the ranks would take turns"
         else:
             self._shared = BuiltInTurn(self._job, self._given)

@@ -1,0 +1,39 @@
+"""The adapter for Keras 2, which is the package `tf_keras`. It is loaded only once that package has been.
+
+The code that shares `fit`, `evaluate` and `predict` is written once. Wherever the two versions of Keras
+differ, it calls a function in `fit_internals.py` or `optimizer_internals.py`. Those functions dispatch on the
+type of their first argument, and the modules here register Keras 2's variants.
+"""
+
+import inspect
+
+import tf_keras
+
+from hvdtrain.patches import keras_classes, table
+from hvdtrain.patches.keras_2 import data, models, optimizers
+
+__all__ = ["PATCHES", "data", "models", "optimizers"]
+
+keras_classes.add_package(tf_keras)
+
+
+def probe_signatures() -> bool:
+    """It runs no op, because the script may still be about to choose its devices."""
+    methods = (tf_keras.Model.fit, tf_keras.Model.evaluate, tf_keras.Model.predict)
+    takes_loading = all({"x", "workers"} <= inspect.signature(each).parameters.keys() for each in methods)
+    updates = (inspect.signature(each.apply_gradients) for each in optimizers.WITH_OWN_APPLY)
+    return takes_loading and all(list(each.parameters)[1] == "grads_and_vars" for each in updates)
+
+
+PATCHES = (
+    *table.model_rows(tf_keras.Model, probe_signatures, probe_signatures),
+    *(
+        table.Patch(
+            (each, "apply_gradients"),
+            "hvdtrain.updates.keras_2_hooks.apply_gradients",
+            "A shared step must know its gradients, for them to travel in its wire format.",
+            probe_signatures,
+        )
+        for each in optimizers.WITH_OWN_APPLY
+    ),
+)

@@ -1,0 +1,137 @@
+"""The private parts of Keras 2's `fit`, `evaluate` and `predict`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tf_keras import Model
+from tf_keras.src.engine import data_adapter, training, training_utils
+from tf_keras.src.utils import tf_utils
+
+from hvdtrain.patches import fit_internals, patching
+from hvdtrain.patches.keras_2.data import Epochs
+
+#: These raise if anything asks for the weights of a model that its first step has yet to build.
+_CHECKS_OF_WEIGHTS = [(each, "_assert_weights_created") for each in (Model, tf_keras.Sequential)]
+
+
+@fit_internals.calling.register
+@contextmanager
+def _calling(model: Model, method: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        if method in ("fit", "evaluate", "predict"):
+            model._check_call_args(method)
+            stack.enter_context(model.distribute_strategy.scope())
+        if method == "fit":
+            stack.enter_context(training_utils.RespectCompiledTrainableState(model))
+        stack.enter_context(patching.patched(_CHECKS_OF_WEIGHTS, lambda original, model: None))
+        yield
+
+
+@fit_internals.require_compiled.register
+def _require_compiled(model: Model, method: str) -> None:
+    model._assert_compile_was_called()
+
+
+@fit_internals.begin_call.register
+def _begin_call(model: Model, kind: str) -> None:
+    getattr(model, f"_{kind}_counter").assign(0)
+    if kind == "train":
+        model.stop_training = False
+        # The TensorBoard callback would draw this function's graph, and fail because it was never traced.
+        if getattr(model.train_tf_function, "_concrete_variable_creation_fn", None) is None:
+            model.train_tf_function = None
+
+
+@fit_internals.keras_step.register
+def _keras_step(model: Model, kind: str) -> Callable[[Any], Any]:
+    """Unlike Keras 3, Keras 2 has AutoGraph convert the step. Callbacks read the count of steps."""
+    step, counter = getattr(model, f"{kind}_step"), getattr(model, f"_{kind}_counter")
+
+    def counted_step(data: Any) -> Any:
+        outputs = model.distribute_strategy.run(step, (data,))
+        counter.assign_add(1)
+        return outputs
+
+    return counted_step
+
+
+@fit_internals.traces_specs.register
+def _traces_specs(model: Model, kind: str) -> bool:
+    return True
+
+
+@fit_internals.reads_in_its_graph.register
+def _reads_in_its_graph(model: Model) -> bool:
+    return True
+
+
+@fit_internals.steps_per_call.register
+def _steps_per_call(model: Model) -> int:
+    """The handler lowers this variable for an epoch's last call. A model that is not compiled has none."""
+    steps = model.steps_per_execution
+    return 1 if steps is None else int(steps.numpy())
+
+
+@fit_internals.metric_variables.register
+def _metric_variables(model: Model) -> list[tf.Variable]:
+    return list({id(each): each for metric in model.metrics for each in metric.variables}.values())
+
+
+@fit_internals.seed_variables.register
+def _seed_variables(model: Model) -> list[tf.Variable]:
+    sources = (getattr(layer, "_random_generator", None) for layer in model._flatten_layers())
+    return [generator.state for each in sources if (generator := getattr(each, "_generator", None))]
+
+
+@fit_internals.tracked_variables.register
+def _tracked_variables(model: Model) -> list[Any]:
+    return [*model.weights, *_metric_variables(model), model.steps_per_execution]
+
+
+@fit_internals.split_off_validation.register
+def _split_off_validation(model: Model, arrays: Any, share: float) -> Any:
+    return data_adapter.train_validation_split(arrays, share)
+
+
+@fit_internals.new_callback_list.register
+def _new_callback_list(model: Model, callbacks: Any, verbose: Any, **params: Any) -> Any:
+    verbose = training._get_verbosity(verbose, model.distribute_strategy)
+    params |= {"add_history": True, "add_progbar": verbose != 0, "verbose": verbose}
+    return tf_keras.callbacks.CallbackList(callbacks, model=model, **params)
+
+
+@fit_internals.set_validation_epochs.register
+def _set_validation_epochs(model: Model, epochs: Epochs | None) -> None:
+    vars(model).update(_eval_epoch_iterator=epochs, _eval_data_handler=epochs and epochs.handler)
+
+
+@fit_internals.restored_epoch.register
+def _restored_epoch(model: Model, epochs: Epochs) -> int:
+    handler = epochs.handler
+    restored = model._maybe_load_initial_counters_from_ckpt(epochs.num_batches, handler._initial_epoch)
+    handler._initial_epoch, handler._initial_step = map(int, restored)
+    return handler._initial_epoch
+
+
+@fit_internals.final_logs.register
+def _final_logs(model: Model, latest: Any) -> Any:
+    return model._validate_and_get_metrics_result(_plain_logs(model, latest))
+
+
+@fit_internals.plain_logs.register
+def _plain_logs(model: Model, logs: Any) -> Any:
+    return tf_utils.sync_to_numpy_or_python_type(logs)
+
+
+@fit_internals.as_results.register
+def _as_results(model: Model, logs: dict[str, Any]) -> Any:
+    return training.flatten_metrics_in_order(logs, model.metrics_names)
+
+
+@fit_internals.join_predictions.register
+def _join_predictions(model: Model, outputs: list[Any]) -> Any:
+    joined = tf.nest.map_structure(lambda *parts: training.potentially_ragged_concat(list(parts)), *outputs)
+    return tf_utils.sync_to_numpy_or_python_type(joined)

@@ -1,0 +1,179 @@
+"""The private names of Keras 2's optimizers. It has two families of them, of which it calls one `legacy`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.autograph.core import ag_ctx
+from tf_keras.src.mixed_precision.loss_scale_optimizer import LossScaleOptimizer, LossScaleOptimizerV3
+
+from hvdtrain.patches import optimizer_internals
+from hvdtrain.patches.optimizer_internals import Move
+from hvdtrain.patches.patching import replaced
+
+Optimizer, Legacy = tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer
+Schedule = tf_keras.optimizers.schedules.LearningRateSchedule
+
+#: The classes that define `apply_gradients`, and do not inherit it.
+WITH_OWN_APPLY = (Optimizer, Legacy, LossScaleOptimizerV3, LossScaleOptimizer)
+#: The attribute for a function that gives the rate in the optimizer's place.
+_RATE = "_hvdtrain_rate"
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+def _for_both(function: Any) -> Callable[[Callable], Callable]:
+    return lambda variant: function.register(Legacy, function.register(Optimizer, variant))
+
+
+@optimizer_internals.build.register(Optimizer)
+def _build(optimizer: Any, weights: list[Any]) -> None:
+    with tf.init_scope():
+        optimizer.build(weights)
+
+
+@optimizer_internals.build.register(Legacy)
+def _build_legacy(optimizer: Any, weights: list[Any]) -> None:
+    with tf.name_scope(optimizer._name), tf.init_scope():
+        getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(weights)
+
+
+@optimizer_internals.variables_of.register(Optimizer)
+def _variables_of(optimizer: Any) -> list[tf.Variable]:
+    """Keras 2 leaves the rate out. Here it comes first, so that its place does not depend on the slots."""
+    rates = [vars(optimizer).get(name) for name in ("_learning_rate", "_current_learning_rate")]
+    return [*_variables_among(rates), *optimizer.variables]
+
+
+@optimizer_internals.variables_of.register(Legacy)
+def _variables_of_legacy(optimizer: Any) -> list[tf.Variable]:
+    with tf.init_scope():
+        optimizer._create_hypers()
+        count = optimizer.iterations
+    settings = _variables_among([value for _, value in sorted(optimizer._hyper.items())])
+    return [*settings, count, *(each for each in optimizer.weights if each is not count)]
+
+
+@optimizer_internals.variables_of.register(LossScaleOptimizer)
+@optimizer_internals.variables_of.register(LossScaleOptimizerV3)
+def _variables_with_the_scale(optimizer: Any) -> list[tf.Variable]:
+    scale = [optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter] if optimizer.dynamic else []
+    return [*scale, *optimizer_internals.variables_of(optimizer.inner_optimizer)]
+
+
+def _variables_among(values: list[Any]) -> list[tf.Variable]:
+    return [each for each in values if isinstance(each, tf.Variable)]
+
+
+@_for_both(optimizer_internals.updated_ids)
+def _updated_ids(optimizer: Any) -> set[str]:
+    return set(vars(optimizer).get("_index_dict") or vars(optimizer).get("_slots") or ())
+
+
+@_for_both(optimizer_internals.updates_of)
+def _updates_of(optimizer: Any) -> tf.Variable:
+    with tf.init_scope():
+        return optimizer.iterations
+
+
+@_for_both(optimizer_internals.overrides_apply)
+def _overrides_apply(optimizer: Any) -> bool:
+    return type(optimizer).apply_gradients not in (Optimizer.apply_gradients, Legacy.apply_gradients)
+
+
+@optimizer_internals.has_momentum.register(Legacy)
+def _has_momentum(sgd: Any) -> bool:
+    return sgd._momentum
+
+
+@optimizer_internals.slots_at.register(Optimizer)
+def _slots_at(optimizer: Any, weights: list[Any]) -> list[list[tf.Variable]]:
+    is_sgd = isinstance(optimizer, tf_keras.optimizers.SGD)
+    kinds = [optimizer.momentums] if is_sgd else [optimizer._momentums, optimizer._velocities]
+    return [[slots[optimizer._index_dict[optimizer._var_key(each)]] for each in weights] for slots in kinds]
+
+
+@_for_both(optimizer_internals.given_rate)
+def _given_rate(optimizer: Any) -> Any:
+    return (
+        optimizer._hyper.get("learning_rate") if isinstance(optimizer, Legacy) else optimizer._learning_rate
+    )
+
+
+@_for_both(optimizer_internals.rate_at)
+def _rate_at(optimizer: Any, step: Any) -> Any:
+    rate = _given_rate(optimizer)
+    if isinstance(rate, Schedule):  # A legacy optimizer counts its steps in floats.
+        return converted(rate.__call__)(tf.cast(step, tf.float32) if isinstance(optimizer, Legacy) else step)
+    return rate() if callable(rate) else rate
+
+
+@_for_both(optimizer_internals.take_rate_from)
+def _take_rate_from(optimizer: Any, rate: Callable[[], Any]) -> None:
+    vars(optimizer)[_RATE] = rate
+
+
+@contextmanager
+def with_the_taken_rate(optimizer: Any) -> Iterator[None]:
+    """Surrounds an update. Keras 2 has no one method for the rate, so the rate itself is replaced."""
+    with ExitStack() as stack:
+        if take := vars(optimizer).get(_RATE):
+            if isinstance(optimizer, Legacy):
+                _variables_of_legacy(optimizer)
+                settings = {**optimizer._hyper, "learning_rate": tf.convert_to_tensor(take())}
+                stack.enter_context(replaced(optimizer, "_hyper", settings))
+            else:
+                stack.enter_context(replaced(optimizer, "_learning_rate", tf.convert_to_tensor(take())))
+        yield
+
+
+@optimizer_internals.moving_with.register(Optimizer)
+@contextmanager
+def _moving_with(optimizer: Any, move: Callable[[Any, Any, Any, Move], None]) -> Iterator[None]:
+    count_and_average = optimizer._internal_apply_gradients
+
+    def move_plainly(gradients: Any, weights: Any, rate: Any) -> None:
+        for gradient, weight in zip(gradients, weights, strict=True):
+            optimizer._update_step(gradient, weight)
+
+    def apply(pairs: list[tuple[Any, Any]]) -> Any:
+        gradients, weights = zip(*pairs, strict=True)
+        move(gradients, weights, optimizer.learning_rate, move_plainly)
+        with replaced(optimizer, "_update_step", _leave), replaced(optimizer, "jit_compile", False):
+            return count_and_average(pairs)
+
+    with replaced(optimizer, "_internal_apply_gradients", _unconverted(apply)):
+        yield
+
+
+@optimizer_internals.moving_with.register(Legacy)
+@contextmanager
+def _moving_with_legacy(optimizer: Any, move: Callable[[Any, Any, Any, Move], None]) -> Iterator[None]:
+    constrain_and_count = optimizer._distributed_apply
+
+    def apply(strategy: Any, pairs: Any, apply_state: Any, name: Any) -> Any:
+        state = {"apply_state": apply_state} if "apply_state" in optimizer._dense_apply_args else {}
+
+        def move_plainly(gradients: Any, weights: Any, rate: Any) -> None:
+            for gradient, weight in zip(gradients, weights, strict=True):
+                optimizer._resource_apply_dense(gradient, weight, **state)
+
+        gradients, weights = zip(*pairs, strict=True)
+        move(gradients, weights, 1.0, move_plainly)
+        with replaced(optimizer, "_resource_apply_dense", _leave):
+            return constrain_and_count(strategy, pairs, apply_state, name)
+
+    with replaced(optimizer, "_distributed_apply", _unconverted(apply)):
+        yield
+
+
+def _leave(*arguments: Any, **options: Any) -> Any:
+    return tf.no_op()
+
+
+def converted(function: Callable) -> Callable:
+    """In a graph, AutoGraph converts Keras 2's optimizers, and with them a script's schedule and subclass."""
+    if tf.executing_eagerly():
+        return function
+    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))

@@ -1,0 +1,32 @@
+"""The hook on Keras 2's optimizers. It leads to the same markers and exchange as Keras 3's hooks do."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hvdtrain.patches.keras_2 import optimizers
+from hvdtrain.updates import marking
+from hvdtrain.updates.keras_hooks import updating
+from hvdtrain.updates.optimizer import exchange_of, note_use
+
+
+def apply_gradients(
+    original: Callable, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    note_use(optimizer)
+    pairs, update = list(grads_and_vars), partial(_update, original, args, kwargs)
+    gradients, weights = [each for each, _ in pairs], [each for _, each in pairs]
+    if trace := marking.current():
+        return marking.apply(trace, update, optimizer, gradients, weights)
+    if exchange := exchange_of(optimizer):
+        exchange.apply(update, optimizer, gradients, weights)
+        return optimizer.iterations
+    return update(optimizer, gradients, weights)
+
+
+def _update(
+    original: Callable, args: tuple, kwargs: dict[str, Any], optimizer: Any, gradients: Any, weights: Any
+) -> Any:
+    pairs = list(zip(gradients, weights, strict=True))
+    with updating(optimizer), optimizers.with_the_taken_rate(optimizer):
+        return optimizers.converted(original)(optimizer, pairs, *args, **kwargs)
