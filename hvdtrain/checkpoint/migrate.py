@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+#: A script's tables had the commands' name for this column, up to format 3.
+RENAMED_COLUMNS = {"images_per_second": "examples_per_second"}
+
 
 def upgrade_info(version: int, step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:
     if version >= 3 or "per_rank" not in info:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -64,7 +65,9 @@ class FitClient:
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
         self._scores = StepScores(model)
-        self._records, self._first_step = False, 0
+        self._records = False
+        #: Where the script's earlier fits have left the run, and what the summary says of them.
+        self._start, self.earlier_outcomes = Position(), list[dict[str, Any]]()
         self._pass: Pass | None = None
         #: What this rank asks of the others at the next step.
         self._request = Request.NONE
@@ -73,12 +76,12 @@ class FitClient:
 
     @property
     def steps_taken(self) -> int:
-        return self.position.step - self._first_step
+        return self.position.step - self._start.step
 
     def begin(self, run: Run | None, finished: bool = False) -> None:
         model, state, progress, found = self.model, self.state, self.progress, run.found if run else None
         self._run, self._records = run, bool(run and run.options.writes_files)
-        self._first_step = self.position.step
+        self._start = replace(self.position)
         if state:
             state.begin_fit(found.info if found else None)
         changes = self._refuse_another_fit()
@@ -93,6 +96,7 @@ class FitClient:
         self._job.synchronizer.sync("the first epoch of fit")
         # BackupAndRestore, on rank 0, may have found a backup.
         progress.epoch = self._job.script_world.broadcast(self._data.restored_epoch()) or progress.epoch
+        self.position.epoch = progress.epoch
         if not run:
             return
         self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
@@ -101,8 +105,8 @@ class FitClient:
         if found:
             keeps_rates = any("learning_rate" in each for each in changes)
             progress.restore(run, self.layout(), state, keeps_rates=keeps_rates)
-            step = self._first_step + found.info["fit"]["step"]
-            self.position = Position(**found.info["position"] | {"step": step})
+            step = self._start.step + found.info["fit"]["step"]
+            self.position = Position(**found.info["position"] | {"step": step, "epoch": progress.epoch})
             self._resume_turns(found.info)
             sample = self._data.replay(progress.epoch - self.planned.start)
             first = sample and FirstStep(model, state, self._data.source, *sample)
@@ -177,7 +181,8 @@ class FitClient:
 
     def step(self, batch: Call) -> StepResult | None:
         model, progress, call, stepped = self.model, self.progress, batch, None
-        self._callbacks.on_train_batch_begin(call.first)
+        (first, last), *further = self._data.numbers_for_callbacks(call)
+        self._callbacks.on_train_batch_begin(first)
         with self._data.reading():
             if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
                 taken = take(call.batches, call.steps)
@@ -192,7 +197,10 @@ class FitClient:
         if stepped is None:
             return None
         progress.logs = stepped.result
-        self._callbacks.on_train_batch_end(call.last, progress.logs)
+        self._callbacks.on_train_batch_end(last, progress.logs)
+        for first, last in further:  # A callback that counts batches, as to set the rate, must see them all.
+            self._callbacks.on_train_batch_begin(first)
+            self._callbacks.on_train_batch_end(last, progress.logs)
         return self.stepped(call.first, self._data.steps_in(call), stepped)
 
     def stepped(self, first: int, steps: int, stepped: Stepped) -> StepResult:
@@ -322,6 +330,24 @@ class FitClient:
         return self.model
 
     def summarize(self) -> dict[str, Any]:
+        return self._last_scores() | {"fits": [*self.earlier_outcomes, self.outcome()]}
+
+    def outcome(self) -> dict[str, Any]:
+        """This fit's entry in the summary."""
+        position, first = self.position, self._start
+        seconds, examples = position.seconds - first.seconds, position.examples - first.examples
+        return {
+            "fit": len(self.earlier_outcomes) + 1,
+            "model": self.model.name,
+            "stop_reason": self.stop_reason() or "signal",
+            "steps": self.steps_taken,
+            "epochs": len(self.progress.history),
+            "seconds": seconds,
+            "examples_per_second": examples / seconds if seconds > 0 else None,
+            **self._last_scores(),
+        }
+
+    def _last_scores(self) -> dict[str, float | None]:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
 
     def _start_afresh(self) -> None:

@@ -51,6 +51,8 @@ class Call(NamedTuple):
     reads_on: bool = False
     #: The most batches that the call takes.
     steps: int = 1
+    #: Under `scale_up`, how many of the script's batches its one step has, if this rank has read them all.
+    turns: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,11 @@ class Epochs:
     def __init__(self, model: keras.Model, state: ModelState | None, iterator: Any, kind: str) -> None:
         self._model, self._iterator, self._per_call = model, iterator, fit_internals.steps_per_call(model)
         self._is_sharded = bool(state and state.options.is_sharded(kind) and jobs.is_distributed())
-        is_own = isinstance(getattr(iterator.data_adapter, "py_dataset", None), OwnBatches)
-        #: How many of the iterator's batches make one step.
-        self._group = (
-            jobs.size() if self._is_sharded and state and state.options.scale_up and not is_own else 1
-        )
+        given = getattr(iterator.data_adapter, "py_dataset", None)
+        self._own_batches = given if isinstance(given, OwnBatches) else None
+        #: How many of the script's batches make one step, and how many of the iterator's do.
+        self._turns = jobs.size() if self._is_sharded and state and state.options.scale_up else 1
+        self._group = 1 if self._own_batches is not None else self._turns
         self._traces_specs = bool(state) and fit_internals.traces_specs(model, kind)
         self.source: Source = getattr(iterator, "source", Source())
         #: Surrounds the reading of a batch, and swallows the end of the data.
@@ -88,6 +90,19 @@ class Epochs:
     @property
     def length(self) -> int | None:
         return self._iterator.num_batches and -(-self._iterator.num_batches // self._group)
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        """As the script counts them. Under `scale_up`, a step takes several."""
+        return self._iterator.num_batches if self._own_batches is None else self._own_batches.total
+
+    def numbers_for_callbacks(self, call: Call) -> list[tuple[int, int]]:
+        """The numbers for each `on_train_batch_begin` and `on_train_batch_end` that a call stands for."""
+        if self._turns == 1:
+            return [(call.first, call.last)]
+        first = call.first * self._turns
+        count = call.turns or min(self._turns, (self.batches_per_epoch or 2**62) - first)
+        return [(each, each) for each in range(first, first + count)]
 
     @property
     def has_run_out(self) -> bool:
@@ -108,8 +123,11 @@ class Epochs:
         if not self._is_sharded:
             return own
         batches = itertools.chain.from_iterable(itertools.takewhile(bool, map(self.skip, own)))
-        items = self._in_turns(batches) if self._group > 1 else self._padded_to_longest_rank(batches)
-        return (Call(step, step, iter([item])) for step, item in enumerate(items))
+        if self._group > 1:
+            groups = enumerate(self._in_turns(batches))
+            return (Call(step, step, iter([each]), turns=len(each.batches)) for step, each in groups)
+        items = enumerate(self._padded_to_longest_rank(batches))
+        return (Call(step, step, iter([item])) for step, item in items)
 
     def _call(self, first: int, last: int, batches: Iterator[Any]) -> Call:
         is_new, self._latest = not (self._latest and self._latest() is batches), weakref.ref(batches)
@@ -193,7 +211,7 @@ def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data
     is_python, randomness = isinstance(given, keras.utils.PyDataset), _randomness(given)
     if takes_turns and is_python and (given.num_batches or 2**62) >= job.world.size:
         steps = data.get("steps_per_epoch")
-        data |= {"x": OwnBatches(given), "steps_per_epoch": steps and -(-steps // job.world.size)}
+        data |= {"x": OwnBatches(given, steps), "steps_per_epoch": steps and -(-steps // job.world.size)}
     elif isinstance(given, tf.data.Dataset) and not (takes_turns or state.options.balance or randomness):
         data["x"] = (decoder := ShardedDecoder(given)).dataset
     is_unseeded = compat.global_seed() is None and not isinstance(data["x"], tf.data.Dataset)

@@ -43,6 +43,7 @@ class FinishedFits:
     #: For each, the ids of its model's weights.
     weights: list[frozenset[str]] = field(default_factory=list)
     position: Position = field(default_factory=Position)
+    outcomes: list[dict[str, Any]] = field(default_factory=list)
 
     def superseded(self, weights: frozenset[str], keep: int) -> tuple[tuple[int, int], ...]:
         """Return the fit whose weights the next one will delete, and the fit that continued it."""
@@ -111,8 +112,10 @@ def fit(
     is_sharded = bool(state and state.options.is_sharded("train"))
     lengths = job.script_world.allgather(data.length) if is_sharded else [data.length]
     steps = None if None in lengths else max(filter(None, lengths), default=0)
-    for optimizer in optimizers_of(model).values() if state and state.options.scale_up else ():
-        scaled_rate(optimizer, steps)
+    if state and state.options.scale_up:
+        for optimizer in optimizers_of(model).values():
+            scaled_rate(optimizer, steps)
+        steps = data.batches_per_epoch
     callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
     client = FitClient(model, state, callbacks, data, planned, validation, validation_freq, checks_replicas)
     if options:
@@ -149,6 +152,7 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             listener = script_listener(job.world) if options.writes_files else Listener()
             run = stack.enter_context(Run(job.script_world, options, listener, _open_checkpoints))
             client.position = replace(done.position, score=None, best_score=None)
+            client.earlier_outcomes = done.outcomes
             started = _begin(client, run)
         else:
             client.begin(None)
@@ -163,7 +167,11 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             )
             raise SystemExit(EXIT_INTERRUPTED)
         if run:
-            finished[key] = FinishedFits([*done.weights, _weights_of(client.model)], client.position)
+            finished[key] = FinishedFits(
+                [*done.weights, _weights_of(client.model)],
+                client.position,
+                [*done.outcomes, client.outcome()],
+            )
 
 
 def _log_to_the_console() -> None:
@@ -203,7 +211,7 @@ def _begin(client: FitClient, run: Run) -> bool:
         return False
     config: dict[str, Any] = {"devices": job.everywhere(_devices, job), "command": ["python", *sys.argv]}
     config |= {"seed": job.script.seed} if job.script else {}
-    run.start(client, None, script=True, **config)
+    run.start(client, None, script=True, fit_number=number, **config)
     if run.options.writes_files:
         job.everywhere(logs.to_file, job.world, folder.logs.absolute())
     return True

@@ -78,9 +78,11 @@ def turns_of(optimizers: dict[str, keras.Optimizer]) -> dict[str, Any] | None:
 class OwnBatches(keras.utils.PyDataset):
     """This rank's batches of a script's PyDataset, so that it builds no others."""
 
-    def __init__(self, given: keras.utils.PyDataset) -> None:
+    def __init__(self, given: keras.utils.PyDataset, steps_per_epoch: int | None) -> None:
         super().__init__(given.workers, given.use_multiprocessing, given.max_queue_size)
         self._given, self._rank, self._ranks = given, jobs.rank(), jobs.size()
+        #: The batches that all ranks together have in an epoch.
+        self.total = steps_per_epoch or given.num_batches
         self._seeds = random.Random(jobs.current().common_seed)
 
     @property

@@ -20,10 +20,16 @@ def wrap(method: tuple[Any, str], hook: Callable) -> None:
     if isinstance(method[0], ModuleType) and not inspect.isfunction(original):
         setattr(*method, functools.update_wrapper(functools.partial(wrapper), original, updated=()))
     else:
-        # AutoGraph then leaves the wrapper alone. `do_not_convert` would also turn it off for all that the
-        # original calls, such as the maps of a data set that a callback builds.
-        wrapper.autograph_info__ = None  # type: ignore[attr-defined]
-        setattr(*method, wrapper)
+        setattr(*method, as_library_code(wrapper))
+
+
+def as_library_code(function: Callable) -> Callable:
+    """Have AutoGraph leave this function alone, as it does TensorFlow's and Keras's own.
+
+    `do_not_convert` would also turn AutoGraph off for what the function calls, such as a data set's maps.
+    """
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.checkpoint import migrate
 from hvdtrain.checkpoint.files import replacing, unused_name, write_json, writing
 from hvdtrain.errors import InputError
 from hvdtrain.locks import lock
@@ -27,8 +28,8 @@ COMMAND_COLUMNS = (
     ["step", "epoch", "seconds", "train_loss", "train_accuracy", *_VALIDATION],
 )
 SCRIPT_COLUMNS = (
-    ["step", "epoch", "learning_rate", "loss", *_TIMING],
-    ["step", "epoch", "seconds", "train_loss", "val_loss"],
+    ["step", "fit", "epoch", "learning_rate", "loss", "step_seconds", "examples_per_second", *_TIMING[2:]],
+    ["step", "fit", "epoch", "seconds", "train_loss", "val_loss"],
 )
 _DELETING_SECONDS = 2.0
 _DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d+(?:[eE][-+]?\d+)?)$")
@@ -61,6 +62,7 @@ def read_rows(path: Path, known: Iterable[str] = ()) -> Iterator[dict[str, str]]
         if not columns:
             raise InputError(f"{path} has been changed: no line of UTF-8 text names its column step")
         names = {name.lower(): name for name in ("step", *known)}
+        names |= {old: new for old, new in migrate.RENAMED_COLUMNS.items() if new in names}
         for row in csv.DictReader(lines, [names.get(n.lower(), n) for n in columns], delimiter=delimiter):
             if (row["step"] or "").strip().isdigit() and None not in row and None not in row.values():
                 yield {name: _DECIMAL_COMMA.sub(r"\1.\2", cell.strip()) for name, cell in row.items()}
@@ -120,27 +122,22 @@ def _lines(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     return text.getvalue()
 
 
-def _row(record: Step | Evaluation) -> dict[str, object]:
-    own = {name: value for name, value in vars(record).items() if name != "scores"}
-    return {f"metric_{name}" if name in own else name: value for name, value in record.scores.items()} | own
-
-
 class MetricFiles(Listener):
     def started(self, run: Started) -> None:
-        self._folder = run.folder
-        steps, epochs = SCRIPT_COLUMNS if run.config.get("script") else COMMAND_COLUMNS
+        self._folder, self._fit = run.folder, run.config.get("fit_number")
+        steps, epochs = SCRIPT_COLUMNS if self._fit else COMMAND_COLUMNS
         self._steps = Table(run.folder.metrics, steps, run.step)
         self._evaluations = Table(run.folder.epochs, epochs, run.evaluated_step)
         self._times = Table(run.folder.times, [each.name for each in fields(TimeSpent)], run.step)
 
     def stepped(self, step: Step) -> None:
-        self._steps.add(_row(step))
+        self._steps.add(self._row(step))
 
     def timed(self, ranks: list[TimeSpent]) -> None:
-        self._times.add(*map(asdict, ranks))
+        self._times.add(*(asdict(each) | ({"fit": self._fit} if self._fit else {}) for each in ranks))
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        self._evaluations.add(_row(evaluation))
+        self._evaluations.add(self._row(evaluation))
 
     def on_confusions(self, record: dict[str, Any]) -> None:
         if self._folder.config.exists():  # Or the folder is being deleted, which a new file would make fail.
@@ -149,6 +146,16 @@ class MetricFiles(Listener):
     def ended(self, summary: dict[str, Any]) -> None:
         for table in (self._steps, self._evaluations, self._times):
             table.close()
+
+    def _row(self, record: Step | Evaluation) -> dict[str, object]:
+        own = {name: value for name, value in vars(record).items() if name != "scores"}
+        if self._fit:  # A script's examples need not be images.
+            own = {name.replace("images", "examples"): value for name, value in own.items()} | {
+                "fit": self._fit
+            }
+        return {
+            f"metric_{name}" if name in own else name: value for name, value in record.scores.items()
+        } | own
 
 
 class SummaryCsv(Listener):

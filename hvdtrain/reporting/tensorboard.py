@@ -17,9 +17,13 @@ class TensorBoard(Listener):
         import tensorflow as tf
 
         self._tf, self._flushed = tf, time.time()
-        self._path = run.folder.tensorboard / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
+        fit = run.config.get("fit_number")
+        self._speed = "examples_per_second" if fit else "images_per_second"
+        # TensorBoard shows each folder as a run of its own.
+        folder = run.folder.tensorboard / (f"fit-{fit}" if fit and fit > 1 else "")
+        self._path = folder / f"events.out.tfevents.{time.time():.3f}.{socket.gethostname()}"
         with self._writing():
-            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._writer = tf.io.TFRecordWriter(str(self._path))
         self._write(file_version="brain.Event:2")
         # This makes TensorBoard drop what an earlier attempt logged after its last checkpoint.
@@ -29,7 +33,7 @@ class TensorBoard(Listener):
         scores = {
             **step.scores,
             "learning_rate": step.learning_rate,
-            "images_per_second": step.images_per_second,
+            self._speed: step.images_per_second,
         }
         self._scalars(step.step, {f"train/{name}": x for name, x in scores.items() if name != "skipped"})
 

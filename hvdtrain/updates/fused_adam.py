@@ -38,4 +38,4 @@ def fused(optimizer: keras.Optimizer) -> AbstractContextManager:
             grad=tf.cast(gradient, tf.float32),
         )
 
-    return patching.replaced(optimizer, "update_step", tf.autograph.experimental.do_not_convert(update_step))
+    return patching.replaced(optimizer, "update_step", update_step)

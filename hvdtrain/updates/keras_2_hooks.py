@@ -29,4 +29,4 @@ def _update(
 ) -> Any:
     pairs = list(zip(gradients, weights, strict=True))
     with updating(optimizer), optimizers.with_the_taken_rate(optimizer):
-        return optimizers.converted(original)(optimizer, pairs, *args, **kwargs)
+        return original(optimizer, pairs, *args, **kwargs)

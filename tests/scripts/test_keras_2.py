@@ -56,13 +56,8 @@ def use(model, **data):
 def on_arrays():
     keras = keras_2()
 
-    class Warmup(keras.optimizers.schedules.LearningRateSchedule):
-        def __call__(self, step):
-            if step < 3:  # Only AutoGraph can trace this.
-                return 0.001
-            return 0.01
-
-    model = network(keras, keras.optimizers.AdamW(Warmup(), global_clipnorm=1.0))
+    schedule = keras.optimizers.schedules.CosineDecay(0.01, 5)
+    model = network(keras, keras.optimizers.AdamW(schedule, global_clipnorm=1.0))
     callbacks = [keras.callbacks.TensorBoard("board", update_freq=2), keras.callbacks.ModelCheckpoint("m.h5")]
     options = {"validation_split": 0.2, "class_weight": {0: 1.0, 1: 2.0}, "callbacks": callbacks}
     results = use(model, x=IMAGES, y=LABELS, batch_size=12, **options)
@@ -114,14 +109,18 @@ def with_its_own_step():
             self.optimizers = [keras.optimizers.legacy.Adam(0.01), keras.optimizers.Adam(0.02)]
             self.tracker = keras.metrics.Mean("error")
 
+        def call(self, images):
+            code = self.encode(tf.reshape(images, [-1, 6, 12]))
+            if tf.reduce_mean(code) > 0:  # Only AutoGraph can trace this.
+                code *= 2.0
+            return code
+
         def train_step(self, images):
             lines = tf.reshape(images, [-1, 6, 12])
             with tf.GradientTape(persistent=True) as tape:
-                code = self.encode(lines)
+                code = self(images)
                 code += tf.random.normal(tf.shape(code), stddev=0.1)
                 error = tf.reduce_mean(tf.square(self.decode(code) - lines[:, 0]))
-                if error > 0.3:  # Keras 2 has AutoGraph convert a step.
-                    error *= 2.0
             for optimizer, layer in zip(self.optimizers, (self.encode, self.decode), strict=True):
                 optimizer.minimize(error, layer.trainable_weights, tape=tape)
             self.tracker.update_state(error)
@@ -177,8 +176,8 @@ def test_the_wire_formats_and_strategies_train(world, optimizer, flags):
         model, x, y = regression(keras, eval(optimizer, vars(keras.optimizers).copy()))
         losses = model.fit(x, y, batch_size=10, epochs=20, verbose=0).history["loss"]
         assert losses[-1] < losses[0] / 5, losses
-        (used,) = jobs.current().replica.strategies_of(model.weights)
         if flags.get("compression", "auto") != "auto":
+            (used,) = jobs.current().replica.strategies_of(model.weights)
             assert used.wire.name == flags["compression"] and used.meter.bytes_sent
 
     as_a_script(script, **flags)

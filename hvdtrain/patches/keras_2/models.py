@@ -47,15 +47,19 @@ def _begin_call(model: Model, kind: str) -> None:
 
 @fit_internals.keras_step.register
 def _keras_step(model: Model, kind: str) -> Callable[[Any], Any]:
-    """Unlike Keras 3, Keras 2 has AutoGraph convert the step. Callbacks read the count of steps."""
+    """AutoGraph stays on for the layers and losses that the step calls. Callbacks read the count of steps."""
     step, counter = getattr(model, f"{kind}_step"), getattr(model, f"_{kind}_counter")
 
+    @patching.as_library_code
     def counted_step(data: Any) -> Any:
-        outputs = model.distribute_strategy.run(step, (data,))
+        outputs = step(data)
         counter.assign_add(1)
         return outputs
 
-    return counted_step
+    def run_step(data: Any) -> Any:
+        return model.distribute_strategy.run(counted_step, (data,))
+
+    return run_step
 
 
 @fit_internals.traces_specs.register

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.autograph.core import ag_ctx
 from tf_keras.src.mixed_precision.loss_scale_optimizer import LossScaleOptimizer, LossScaleOptimizerV3
 
 from hvdtrain.patches import optimizer_internals
@@ -20,7 +19,6 @@ Schedule = tf_keras.optimizers.schedules.LearningRateSchedule
 WITH_OWN_APPLY = (Optimizer, Legacy, LossScaleOptimizerV3, LossScaleOptimizer)
 #: The attribute for a function that gives the rate in the optimizer's place.
 _RATE = "_hvdtrain_rate"
-_unconverted = tf.autograph.experimental.do_not_convert
 
 
 def _for_both(function: Any) -> Callable[[Callable], Callable]:
@@ -105,7 +103,7 @@ def _given_rate(optimizer: Any) -> Any:
 def _rate_at(optimizer: Any, step: Any) -> Any:
     rate = _given_rate(optimizer)
     if isinstance(rate, Schedule):  # A legacy optimizer counts its steps in floats.
-        return converted(rate.__call__)(tf.cast(step, tf.float32) if isinstance(optimizer, Legacy) else step)
+        return rate(tf.cast(step, tf.float32) if isinstance(optimizer, Legacy) else step)
     return rate() if callable(rate) else rate
 
 
@@ -143,7 +141,7 @@ def _moving_with(optimizer: Any, move: Callable[[Any, Any, Any, Move], None]) ->
         with replaced(optimizer, "_update_step", _leave), replaced(optimizer, "jit_compile", False):
             return count_and_average(pairs)
 
-    with replaced(optimizer, "_internal_apply_gradients", _unconverted(apply)):
+    with replaced(optimizer, "_internal_apply_gradients", apply):
         yield
 
 
@@ -164,16 +162,9 @@ def _moving_with_legacy(optimizer: Any, move: Callable[[Any, Any, Any, Move], No
         with replaced(optimizer, "_resource_apply_dense", _leave):
             return constrain_and_count(strategy, pairs, apply_state, name)
 
-    with replaced(optimizer, "_distributed_apply", _unconverted(apply)):
+    with replaced(optimizer, "_distributed_apply", apply):
         yield
 
 
 def _leave(*arguments: Any, **options: Any) -> Any:
     return tf.no_op()
-
-
-def converted(function: Callable) -> Callable:
-    """In a graph, AutoGraph converts Keras 2's optimizers, and with them a script's schedule and subclass."""
-    if tf.executing_eagerly():
-        return function
-    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))

@@ -17,8 +17,9 @@ MOST_POINTS = 300
 _AXES = {"step": "step", "seconds": "wall time in training steps (s)"}
 
 
-def charts(runs: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
-    """Each chart with its title."""
+def charts(folders: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
+    """Each chart with its title. A script's fits have a curve each."""
+    runs = [fit for each in folders for fit in each.fits()]
     for column in metrics_of(runs):
         for axis, against in (("step", "steps"), ("seconds", "time")):
             figure = _curves(runs, axis, partial(_trained, column), f"val_{column}")
@@ -26,12 +27,12 @@ def charts(runs: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
             yield f"{column[:1].upper()}{column[1:]} against {against}", figure
     rate = _curves(runs, "step", lambda run: run.steps["learning_rate"])
     yield "Learning rate", rate.update_yaxes(rangemode="tozero")
-    throughput = _curves(runs, "step", lambda run: run.steps["images_per_second"])
+    throughput = _curves(runs, "step", lambda run: run.speeds)
     unit = "Examples" if any(run.is_script for run in runs) else "Images"
     yield f"{unit} per second", throughput.update_yaxes(rangemode="tozero")
     sent = _curves(runs, "step", lambda run: run.steps["bytes_sent"].cumsum())
     yield "Bytes sent by rank 0", sent.update_yaxes(tickformat="~s", ticksuffix="B")
-    yield "Where the time went", _times(runs)
+    yield "Where the time went", _times(folders)
 
 
 def thinned(values: np.ndarray) -> list[float | None]:

@@ -13,11 +13,12 @@ from hvdtrain.trainer.settings import DECLARED, flag
 
 
 def outcomes(runs: Sequence[History]) -> Rows:
-    speed = "examples/s" if any(run.is_script for run in runs) else "images/s"
+    has_scripts = any(run.is_script for run in runs)
+    speed, accuracy = ("examples/s", "val accuracy") if has_scripts else ("images/s", "top-1")
     header = ["run", "status", "ranks", "exchange", "steps", "time", speed, "sent", "val loss"]
     for name in metrics_of(runs):
-        header += {"loss": [], "accuracy": ["top-1", "best top-1"]}.get(name, [f"val {name}"])
-    cells = [_outcome(run, speed) | _scores(run) for run in runs]
+        header += {"loss": [], "accuracy": [accuracy, f"best {accuracy}"]}.get(name, [f"val {name}"])
+    cells = [_outcome(run, speed) | _scores(run, accuracy) for each in runs for run in each.fits()]
     return [header, *([each.get(name, "-") for name in header] for each in cells)]
 
 
@@ -29,12 +30,12 @@ def _outcome(run: History, speed: str) -> dict[str, str]:
     cells = {"run": run.name, "status": run.status, "ranks": str(config["world_size"]), "exchange": exchange}
     if not len(steps["step"]):
         return cells | {"steps": "0"}
-    seconds, examples = steps["seconds"][-1], steps["images_per_second"] @ steps["step_seconds"]
+    seconds, examples = steps["seconds"][-1], run.speeds @ steps["step_seconds"]
     cells |= {"steps": f"{steps['step'][-1]:.0f}", "time": tqdm.format_interval(seconds)}
     return cells | {speed: f"{examples / seconds:,.0f}", "sent": size(steps["bytes_sent"].sum())}
 
 
-def _scores(run: History) -> dict[str, str]:
+def _scores(run: History, accuracy: str) -> dict[str, str]:
     """The latest of each. A script's epochs without validation are blank."""
     cells = {}
     for name in run.metrics:
@@ -42,7 +43,7 @@ def _scores(run: History) -> dict[str, str]:
         if len(scores := scores[~np.isnan(scores)] if run.is_script else scores):
             cells[f"val {name}"] = f"{scores[-1]:.4f}"
             if name == "accuracy":
-                cells |= {"top-1": f"{scores[-1]:.2%}", "best top-1": f"{scores.max():.2%}"}
+                cells |= {accuracy: f"{scores[-1]:.2%}", f"best {accuracy}": f"{scores.max():.2%}"}
     return cells
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ ACTIVITIES = {
     "exchange_seconds": "exchange wait",
     "input_seconds": "input wait",
 }
+#: A script with more fits than this is shown as one run. Such fits are mostly the rounds of one loop.
+_MOST_FITS = 100
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,25 @@ class History:
     evaluations: Columns
     #: For each rank and its host, the seconds spent on each of `ACTIVITIES`.
     times: dict[tuple[int, str], np.ndarray]
+
+    @property
+    def speeds(self) -> np.ndarray:
+        """Each step's examples in a second."""
+        return self.steps["examples_per_second" if self.is_script else "images_per_second"]
+
+    def fits(self) -> list["History"]:
+        """A script's fits, each with steps and seconds that count from its own start. A command has one."""
+        numbers = np.unique(np.nan_to_num(self.steps["fit"], nan=1)) if self.is_script else []
+        if not 1 < len(numbers) <= _MOST_FITS:
+            return [self]
+        fits, before = [], {"step": 0.0, "seconds": 0.0}
+        for number in numbers:
+            steps, evaluations = (_of_fit(each, number, before) for each in (self.steps, self.evaluations))
+            status = self.status if number == numbers[-1] else "ended"
+            name = f"{self.name}, fit {number:.0f}"
+            fits.append(replace(self, name=name, status=status, steps=steps, evaluations=evaluations))
+            before = {column: before[column] + steps[column][-1] for column in before}
+        return fits
 
     @property
     def is_script(self) -> bool:
@@ -61,10 +82,15 @@ def read_history(name: str) -> History:
     config = folder.read_config()
     if config.get("script"):
         steps = _columns(folder.metrics, SCRIPT_COLUMNS[0], more=True)
-        evaluations = _columns(folder.epochs, ["step", "seconds"], more=True)
+        evaluations = _columns(folder.epochs, ["step", "fit", "seconds"], more=True)
     else:
         steps, evaluations = map(_columns, (folder.metrics, folder.epochs), COMMAND_COLUMNS)
     return History(name, status, config, steps, evaluations, dict(sorted(times.items())))
+
+
+def _of_fit(table: Columns, number: float, before: dict[str, float]) -> Columns:
+    rows = np.nan_to_num(table["fit"], nan=1) == number
+    return {name: values[rows] - before.get(name, 0) for name, values in table.items()}
 
 
 def _columns(path: Path, names: list[str], *, more: bool = False) -> Columns:
@@ -74,7 +100,7 @@ def _columns(path: Path, names: list[str], *, more: bool = False) -> Columns:
 
     def numbers(row: dict[str, str]) -> tuple[float, ...]:
         try:
-            return tuple(float(row[name] or "nan" if more else row[name]) for name in names)
+            return tuple(float(row.get(name) or "nan" if more else row[name]) for name in names)
         except (KeyError, ValueError) as error:
             raise InputError(f"{path} has been changed: the row of step {row['step']}: {error!r}") from None
 
