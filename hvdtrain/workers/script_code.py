@@ -31,7 +31,14 @@ def script_line() -> str:
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return name_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def name_line(file: str, line: int) -> str:
+    """Return text such as `train.py:12`. A kernel keeps a cell under a hash, so that is named `In[3]:12`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell.compile.format_code_name(file) if hasattr(shell, "kernel") and shell else None
+    return f"{cell[1] if cell else Path(file).name}:{line}"
 
 
 @contextmanager
