@@ -28,6 +28,22 @@ choose_launcher() {
     echo mpirun
 }
 
+# Whether these arguments of Python's name code that imports hvdtrain. Any other needs `hvdtrain run`.
+distributes_itself() {
+    local imports='(^|;)\s*(import|from) +hvdtrain' switches='[bBdEIOPsSuv]'
+    while [[ $1 =~ ^-($switches+|$switches*[WX].*)$ ]]; do
+        [[ $1 =~ ^-$switches*[WX]$ ]] && shift
+        shift || return
+    done
+    if [[ $1 =~ ^-$switches*c$ ]]; then
+        grep -Eq "$imports" <<<"$2"
+    elif [[ $1 =~ ^-$switches*m$ ]]; then
+        [[ ${2%%.*} == hvdtrain ]] || grep -Eqs "$imports" -- "${2//.//}.py" "${2//.//}/__main__.py"
+    else
+        [[ -f $1 && ${1,,} != *.ipynb ]] && grep -Eq "$imports" -- "$1"
+    fi
+}
+
 # Slurm warns with USR1 before the time limit, and sends TERM on scancel. USR1 is the one signal that every
 # launcher hands to its ranks.
 warned= terminated= launcher_pid=
@@ -96,8 +112,7 @@ fi
 
 if [[ $command == python ]]; then
     export DATA_DIR OUTPUT_DIR
-    # A script that imports hvdtrain distributes itself. Python's own flags, such as -m, go to Python.
-    if [[ $1 == -[cmu] ]] || { [[ -f $1 ]] && grep -Eq '^\s*(import|from) +hvdtrain' -- "$1"; }; then
+    if distributes_itself "$@"; then
         program=(python "$@")
     else
         program=(hvdtrain run ${OUTPUT_DIR:+"--output-dir=$OUTPUT_DIR"} "$@")

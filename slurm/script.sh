@@ -1,5 +1,6 @@
 #!/bin/bash
-# Run a Keras script of your own, as `hvdtrain run` does. That command's flags may come before the script.
+# Run a Keras script, module or notebook of your own, as `hvdtrain run` does. That command's flags, and
+# Python's, may come before the script.
 #
 #   sbatch --nodes=2 --ntasks-per-node=4 slurm/script.sh train.py --epochs 30
 #

@@ -11,8 +11,8 @@ from hvdtrain.cli.parser import Parser, options_from
 from hvdtrain.cluster.launcher import find_launch
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import logs
-from hvdtrain.supervisor.host_list import parse_hosts, read_hostfile
-from hvdtrain.supervisor.mpirun import search_path
+from hvdtrain.supervisor.host_list import is_local, parse_hosts, read_hostfile
+from hvdtrain.supervisor.mpirun import remote_shell, search_path
 from hvdtrain.supervisor.supervise import Job, LaunchOptions, Supervisor
 
 
@@ -57,13 +57,13 @@ def make_job(parser: Parser, flags: argparse.Namespace, slots: Counter[str], com
     if options.host_timeout < 3:
         parser.error("--host-timeout must be 3 s or more")
     program, mpirun = _find(command[0]), _find("mpirun")
-    if set(slots) - {"localhost", os.uname().nodename}:
-        _find("ssh")
+    shell = [] if all(map(is_local, slots)) else remote_shell(options.mpi_args)
     check_writable({"--events": options.events})
     Path(options.events).parent.mkdir(parents=True, exist_ok=True)
     # Open MPI takes its prefix from this path, and finds none in /bin, which links to /usr/bin.
     mpirun = mpirun.parent.resolve() / mpirun.name
-    return Job(slots=slots, command=[str(program), *command[1:]], mpirun=str(mpirun), **vars(options))
+    command = [str(program), *command[1:]]
+    return Job(slots=slots, command=command, mpirun=str(mpirun), remote_shell=shell, **vars(options))
 
 
 def _find(program: str) -> Path:

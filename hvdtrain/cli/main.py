@@ -13,6 +13,7 @@ from hvdtrain.recipes import RECIPES
 
 COMMANDS = {
     "run": "distribute a Keras script with no line changed: hvdtrain run -np 4 train.py",
+    "kernel": "add a Jupyter kernel whose cells run in that way: hvdtrain kernel install -np 4",
     "train": "train your own recipe: hvdtrain train my_module:recipe",
     "launch": "run a command on several hosts, and keep it going when one fails",
     "benchmark": "measure a model's throughput and scaling efficiency",

@@ -20,6 +20,7 @@ PATIENCE_SECONDS = 20.0
 _received = False
 _received_at = 0.0
 _first_ctrl_c: float | None = None
+_second_ctrl_c_quits = True
 #: The handler that TERM had before it became a request to stop.
 _usual_term: Any = signal.SIG_DFL
 #: The signals that a thread had blocked before it began to fork.
@@ -80,6 +81,15 @@ def received() -> bool:
     return _received
 
 
+def begin_anew() -> None:
+    """Forget the request to stop, in a process that outlives the work which it stopped, as a kernel does.
+
+    Such a process holds the user's variables, so from now on a second INT does not end it.
+    """
+    global _received, _second_ctrl_c_quits
+    _received = _second_ctrl_c_quits = False
+
+
 def is_overdue() -> bool:
     return received() and time.monotonic() - _received_at > PATIENCE_SECONDS
 
@@ -87,7 +97,7 @@ def is_overdue() -> bool:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     global _received, _received_at, _first_ctrl_c
     _received, _received_at = True, _received_at if _received else time.monotonic()
-    if number != signal.SIGINT:
+    if number != signal.SIGINT or not _second_ctrl_c_quits:
         return
     if _first_ctrl_c is None:
         _first_ctrl_c = time.monotonic()

@@ -35,6 +35,12 @@ def tell(event: str, **details: object) -> None:
             file.write(line.encode())
 
 
+def has_gone() -> bool:
+    """Whether the agent on this host has ended, and has taken its folder with it."""
+    folder = (given := supervision()) and given.folders.get(socket.gethostname())
+    return bool(folder and not os.path.isdir(folder))
+
+
 def stop_file(folder: str | Path, launch: int) -> Path:
     return Path(folder, f"stop-{launch}")
 

@@ -10,6 +10,8 @@ from hvdtrain.cluster import library
 
 #: The latest release of each that the tests have run with.
 NEWEST_TESTED = {"python": "3.13", "tensorflow": "2.22", "keras": "3.16"}
+#: The versions of the loaded packages whose name in `sys.modules` may belong to a stand-in.
+LOADED_ASIDE: dict[str, str] = {}
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -36,8 +38,8 @@ def core_versions() -> dict[str, str]:
 
 def loaded_versions() -> dict[str, str]:
     """For a run's record."""
-    names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py", "horovod") if name in sys.modules]
-    loaded: dict[str, str] = {name: str(sys.modules[name].__version__) for name in names}
+    names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py") if name in sys.modules]
+    loaded = {name: str(sys.modules[name].__version__) for name in names} | LOADED_ASIDE
     if mpi := sys.modules.get("mpi4py.MPI"):
         loaded["mpi"] = mpi.Get_library_version().partition("\n")[0].partition(",")[0].strip("\0 ")
     return {"hvdtrain": hvdtrain.__version__, "python": platform.python_version(), **loaded}

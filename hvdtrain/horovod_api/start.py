@@ -1,8 +1,10 @@
 """`init`, with Horovod's arguments."""
 
+from collections.abc import Sized
 from typing import Any
 
 from hvdtrain import job as jobs
+from hvdtrain.errors import InputError
 from hvdtrain.horovod_api.arguments import refuse
 
 
@@ -21,4 +23,16 @@ def init(
     False, or `$HVDTRAIN_CHECK_REPLICAS` is 0. Later calls do nothing.
     """
     refuse("init", process_sets=(process_sets or None, None))
+    if comm is not None and jobs.is_initialized() and jobs.current().script:
+        _require_all_ranks(comm)
     jobs.start(comm, engine=engine, stall_timeout=stall_timeout, check_replicas=check_replicas)
+
+
+def _require_all_ranks(comm: Any) -> None:
+    """Under `hvdtrain run` the job has begun before the script, with all ranks in it."""
+    size = len(comm) if isinstance(comm, Sized) else comm.Get_size()
+    if size not in (0, jobs.size()):
+        raise InputError(
+            "hvd.init(comm=...) cannot choose some of the ranks under `hvdtrain run`. "
+            "Start this script with mpirun and python"
+        )

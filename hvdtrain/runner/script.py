@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 import threading
+import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,8 @@ from hvdtrain.checkpoint import RunFolder, cloud
 from hvdtrain.cluster import failure, supervised
 from hvdtrain.errors import EXIT_INTERRUPTED, Diverged, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
-from hvdtrain.runner import ending
+from hvdtrain.runner import ending, stand_ins
+from hvdtrain.runner.notebook import Notebook
 from hvdtrain.runner.target import Target
 from hvdtrain.trainer.settings import flag
 
@@ -41,23 +43,28 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     strategy = chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
     jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
-    job = jobs.current()
+    job, end_the_job = jobs.current(), sys.excepthook
     job.world.on_chief(target.check)
     seed = job.world.on_chief(lambda: _choose_seed(chosen))
-    chosen.pop("seed", None)
+    is_seed_given = chosen.pop("seed", None) is not None
     if (bits := chosen.pop("quantization_bits", 32)) != 32:
         chosen["compression"] = f"q{bits}"
     options = api.make_options(chosen, flag)
 
     # A script that calls hvd.init() knows of its ranks, and gets back all that was done for it here.
-    _KEPT.append(unaware := ExitStack())
-    job.script = jobs.Script(options, seed, lambda: _run_on_every_rank(job, unaware))
+    _KEPT.extend([unaware := ExitStack(), lasting := ExitStack()])
+    job.script = jobs.Script(options, seed, lambda: _run_on_every_rank(job, target, unaware))
+    stand_ins.put_on_path()
     if job.world.is_chief:
+        if seed is not None:
+            (lasting if is_seed_given else unaware).enter_context(_one_seed(seed))
         _prepare_rank_0(job, unaware)
     else:
         _serve(job)
         if job.script:
             return 0
+        if seed is not None and is_seed_given:
+            lasting.enter_context(_one_seed(seed))
     try:
         target.run()
     except BaseException as error:
@@ -68,9 +75,11 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
             ending.leave_to_the_supervisor()
         elif status and not job.script:
             supervised.tell("exiting", status=status)
+        if not job.script and isinstance(target, Notebook):
+            sys.excepthook = end_the_job  # After each cell, IPython puts back the hook from before it.
         if not job.script or isinstance(error, SystemExit):
             raise
-        _report(error)
+        _report(error, target)
         raise SystemExit(status) from None
     return 0
 
@@ -81,9 +90,6 @@ def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
     from hvdtrain.sharing.writes import watch_writes
     from hvdtrain.workers import settings
 
-    assert job.script
-    if job.script.seed is not None:
-        unaware.enter_context(_one_seed(job.script.seed))
     gpus.keep_own_gpu(unaware, job)
     libraries.stand_in_for_strategies(unaware)
     unaware.enter_context(patching.replaced(sys, "excepthook", sys.__excepthook__))
@@ -105,7 +111,9 @@ def _serve(job: "Job") -> None:
             signal.signal(number, handler)
 
 
-def _run_on_every_rank(job: "Job", unaware: ExitStack) -> None:
+def _run_on_every_rank(job: "Job", target: Target, unaware: ExitStack) -> None:
+    if target.why_not_on_every_rank:
+        raise InputError(target.why_not_on_every_rank)
     job.everywhere(setattr, job, "script", None)
     job.end_serving()
     unaware.close()
@@ -124,9 +132,13 @@ def _is_from_mpi(error: BaseException) -> bool:
     return "mpi4py.MPI.Exception" in f"{type(error).__module__}.{type(error).__name__} {error}"
 
 
-def _report(error: BaseException) -> None:
+def _report(error: BaseException, target: Target) -> None:
     if isinstance(error, HvdtrainError):
         failure.report(failure.explain(error, "")[0])
+    elif isinstance(
+        target, Notebook
+    ):  # Before Python 3.13, its own hook shows only lines that are in a file.
+        traceback.print_exception(failure.in_the_script(error))
     else:
         sys.excepthook(type(error), failure.in_the_script(error), error.__traceback__)
 
@@ -165,7 +177,7 @@ def _one_seed(seed: int) -> Iterator[None]:
 
     with patching.patched([(np.random.bit_generator, "randbits")], draw):
         yield
-    if compat.global_seed() == seed:  # Scripts in Horovod's way rely on each rank's shuffle being its own.
-        random.seed()
-        np.random.seed()
+    # The workers start the script with no seed, and `distribute` treats a shuffle that has one differently.
+    # The other generators stay as they are, because the script may have seeded them itself.
+    if compat.global_seed() == seed:
         tf.random.set_seed(None)

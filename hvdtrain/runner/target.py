@@ -1,4 +1,4 @@
-"""What `hvdtrain run` is to run: a script, a Python command on PATH, or a module."""
+"""What `hvdtrain run` is to run: a script, a Python command on PATH, a module, or a line of code."""
 
 import builtins
 import importlib.util
@@ -10,6 +10,7 @@ import types
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from typing import ClassVar
 
 from hvdtrain.errors import InputError
 
@@ -22,6 +23,8 @@ class Target:
     name: str
     arguments: list[str]
     is_module: bool = False
+    #: Why `hvd.init()` cannot have the workers start it too, if it cannot.
+    why_not_on_every_rank: ClassVar[str] = ""
 
     @property
     def words(self) -> list[str]:
@@ -38,12 +41,11 @@ class Target:
         path = "-m" if self.is_module else self._path()
         folder = os.getcwd() if self.is_module else str(Path(path).resolve().parent)
         sys.argv[:] = [path, *self.arguments]
-        sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
+        put_first_on_path(folder)
         if not (self.is_module or os.path.isfile(path)):  # A folder that has a __main__.py.
             runpy.run_path(path, run_name="__main__")
             return
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main).update(__cached__=None, __builtins__=builtins)
+        main = _new_main()
         if self.is_module:
             spec = _main_module(self.name)
             vars(main).update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent)
@@ -65,6 +67,33 @@ class Target:
         if not (head.startswith(b"#!") and b"python" in b"".join(head.splitlines()[:2])):
             raise InputError(f"{command} is not a Python script. Name the script, or a module after -m")
         return command
+
+
+class Code(Target):
+    """What follows `-c`. Its name is its text."""
+
+    @property
+    def words(self) -> list[str]:
+        return ["-c", self.name, *self.arguments]
+
+    def check(self) -> None:
+        """There is nothing to find."""
+
+    def run(self) -> None:
+        sys.argv[:] = ["-c", *self.arguments]
+        put_first_on_path("")
+        exec(compile(self.name, "<string>", "exec", dont_inherit=True), vars(_new_main()))
+
+
+def put_first_on_path(folder: str) -> None:
+    """The folder takes the place of the one that Python has put there for the `hvdtrain` command, if any."""
+    sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
+
+
+def _new_main() -> types.ModuleType:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__cached__=None, __builtins__=builtins)
+    return main
 
 
 def _main_module(name: str) -> ModuleSpec:

@@ -1,6 +1,7 @@
 """Read `-H a:4,b:4` and hostfiles."""
 
 import re
+import socket
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,11 @@ _ENTRY = re.compile(
     r"((?:\w[\w.-]*@)?\w[\w.-]*)(?:\s*:\s*(\d+)|\s+slots\s*=\s*(\d+))?(?:\s+max[-_]slots\s*=\s*(\d+))?",
     re.I | re.A,
 )
+
+
+def is_local(name: str) -> bool:
+    """Whether a host of this name is reached with no login."""
+    return name in ("localhost", socket.gethostname())
 
 
 def parse_hosts(text: str) -> Counter[str]:

@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ from typing import IO, Any
 
 from hvdtrain.cluster.network import Interface
 from hvdtrain.doctor.facts import Host
+from hvdtrain.supervisor.host_list import is_local
 
 _LEAST_LOGIN_SECONDS = 15.0
 
@@ -30,7 +30,7 @@ class Member:
         settings: dict[str, Any],
         timeout: float,
         events: SimpleQueue,
-        ssh_flags: Sequence[str],
+        remote_shell: Sequence[str],
     ) -> None:
         self.name, self._timeout, self._events = name, timeout, events
         #: Both are known once the agent has answered.
@@ -40,8 +40,8 @@ class Member:
         self.started_at = self._heard_at = self._running_at = time.monotonic()
         self._ended, self._last_words, self._problem = False, "", ""
         command = [sys.executable, "-P", "-m", "hvdtrain.supervisor.agent"]
-        if name not in ("localhost", socket.gethostname()):
-            command = ["ssh", "-T", "-o", "BatchMode=yes", *ssh_flags, name, shlex.join(command)]
+        if not is_local(name):
+            command = [*remote_shell, name, shlex.join(command)]
         # In a session of its own, so that Ctrl-C reaches only the supervisor.
         self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, start_new_session=True)
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,14 @@ import psutil
 from hvdtrain.cluster import supervised
 from hvdtrain.doctor.advice import mpirun_flags, open_mpi_setting
 from hvdtrain.doctor.facts import Host
+from hvdtrain.errors import InputError
 from hvdtrain.supervisor.environment import names_to_pass
+
+#: The names under which Open MPI 4, Open MPI 5 and MPICH take the program that stands in for ssh.
+_SHELL_SETTINGS = (
+    *("plm_rsh_agent", "orte_rsh_agent", "pls_rsh_agent", "plm_ssh_agent"),
+    *("-launcher-exec", "-bootstrap-exec"),
+)
 
 
 def search_path() -> str:
@@ -25,11 +33,25 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
-def ssh_flags(flags: Sequence[str]) -> list[str]:
-    """Those that the user has told Open MPI to give ssh, such as another port."""
-    names = ("plm_rsh_args", "plm_ssh_args")
+def remote_shell(flags: Sequence[str]) -> list[str]:
+    """The command by which mpirun reaches another host, up to the host's name. By default that is ssh.
+
+    Open MPI takes the first program that exists from a list such as `ssh -p 2222 : rsh`.
+    """
+    listed = _setting(flags, _SHELL_SETTINGS) or os.environ.get("HYDRA_LAUNCHER_EXEC", "")
+    choices = [each.split() for each in listed.split(":") if each.strip()] or [["ssh"]]
+    for name, *own_flags in choices:
+        if program := shutil.which(name, path=search_path()):
+            quietly = ["-T", "-o", "BatchMode=yes"] if os.path.basename(name) == "ssh" else []
+            more = shlex.split(_setting(flags, ("plm_rsh_args", "plm_ssh_args")))
+            return [program, *quietly, *own_flags, *more]
+    raise InputError(f"{choices[0][0]}, by which mpirun reaches the other hosts, is not a program on PATH")
+
+
+def _setting(flags: Sequence[str], names: Sequence[str]) -> str:
+    """From mpirun's flags, or else from Open MPI's variables and files."""
     given = [value for name, value in itertools.pairwise(flags) if name in names]
-    return shlex.split(next(filter(None, [*given, *map(open_mpi_setting, names)]), ""))
+    return next(filter(None, [*given, *map(open_mpi_setting, names)]), "")
 
 
 def usual_slots(host: Host) -> int:

@@ -24,12 +24,12 @@ class Pool:
         timeout: float,
         cool_down: float,
         lost: Callable[[str, str], None],
-        ssh_flags: Sequence[str] = (),
+        remote_shell: Sequence[str] = (),
     ) -> None:
         """`lost` is told the name and the reason when a host fails."""
         settings, self._lost = settings | {"patience": 2 * timeout}, lost
         self.events: SimpleQueue[dict[str, Any]] = SimpleQueue()
-        self._connect = lambda name: Member(name, settings, timeout, self.events, ssh_flags)
+        self._connect = lambda name: Member(name, settings, timeout, self.events, remote_shell)
         #: In the order in which they came, so that rank 0 stays on its host.
         self._members = {name: self._connect(name) for name in names}
         self._first_cool_down, self._cool_downs = cool_down, dict.fromkeys(self._members, 0.0)

@@ -50,6 +50,10 @@ class Job(LaunchOptions):
     mpirun: str
     #: Whether rank 0 runs a script, which gets the standard input. The other hosts need none of its files.
     is_script: bool = False
+    #: Whether that script is a Jupyter kernel, and this process is the one that Jupyter has started for it.
+    is_kernel: bool = False
+    #: The command that reaches another host. It is empty if all ranks are on this one.
+    remote_shell: Sequence[str] = ()
 
 
 @dataclass
@@ -71,6 +75,12 @@ class _Launch:
     script: int | None = None
     lost: list[str] = field(default_factory=list)
 
+    @property
+    def reason(self) -> str:
+        """Why it has failed, in one line."""
+        reason = self.error or (f"lost {', '.join(self.lost)}" if self.lost else "")
+        return reason.partition("\n")[0].rstrip(":") or f"mpirun exited with status {self.status}"
+
 
 class Supervisor:
     def __init__(self, job: Job) -> None:
@@ -81,13 +91,15 @@ class Supervisor:
         self._signals, self._arrived = 0, list[int]()
         self._has_passed_term = False
         self._stdin = StandardInput() if job.is_script else None
+        #: Jupyter names itself in this variable if its kernels are to end when it does.
+        self._jupyter = os.getppid() if job.is_kernel and "JPY_PARENT_PID" in os.environ else None
 
     def run(self) -> int:
         job = self._job
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
         signal.signal(signal.SIGHUP, lambda *_: self._record("hung_up"))  # The login has dropped.
-        if set(job.slots) - {"localhost", os.uname().nodename}:
+        if job.remote_shell:
             for name in local_gpu_lists(os.environ):
                 log.warning("%s names this host's own GPUs, so the other hosts do not get it", name)
         settings = {
@@ -95,11 +107,12 @@ class Supervisor:
             "folder": "" if job.is_script else os.getcwd(),
             "program": job.command[0],
         }
-        ssh_flags = mpirun.ssh_flags(job.mpi_args)
-        self._pool = Pool(job.slots, settings, job.host_timeout, job.cool_down, self._on_loss, ssh_flags)
+        self._pool = Pool(
+            job.slots, settings, job.host_timeout, job.cool_down, self._on_loss, job.remote_shell
+        )
         with closing(self._pool):
             try:
-                status = self._launch_until_done()
+                status = self._launch_once() if job.is_kernel else self._launch_until_done()
             except HvdtrainError as error:
                 self._record("gave_up", reason=str(error), status=error.exit_code)
                 raise
@@ -110,12 +123,7 @@ class Supervisor:
         job, restarts, fruitless = self._job, 0, 0
         self._pool.probe()
         while not (self._signals or self._arrived):
-            earlier, members = self._launch, self._pool.ready()
-            if len(members) < job.min_hosts:
-                count = f"{len(members)} of {len(job.slots)} hosts"
-                raise HvdtrainError(f"gave up: {count} can run the job, and --min-hosts is {job.min_hosts}")
-            launch = self._launch = _Launch(earlier.number + 1, members)
-            self._watch(launch)
+            earlier, launch = self._launch, self._launch_and_watch()
             if launch.own_status is not None and not launch.lost:
                 return launch.own_status
             # Open MPI 5 exits with 0 when its ssh to a host ends.
@@ -127,8 +135,7 @@ class Supervisor:
             fruitless = 0 if launch.saved else fruitless
             if launch.status == EXIT_INTERRUPTED:
                 continue
-            reason = launch.error or (f"lost {', '.join(launch.lost)}" if launch.lost else "")
-            reason = reason.partition("\n")[0].rstrip(":") or f"mpirun exited with status {launch.status}"
+            reason = launch.reason
             self._record("failed", status=launch.status, lost=launch.lost, reason=reason, saved=launch.saved)
             if launch.status == EXIT_BAD_INPUT:
                 self._drop_newcomers(earlier, reason)
@@ -140,6 +147,25 @@ class Supervisor:
                 raise HvdtrainError(f"gave up after --max-restarts {job.max_restarts}: {reason}")
             log.warning("launch %d failed: %s", launch.number, reason)
         return EXIT_INTERRUPTED
+
+    def _launch_once(self) -> int:
+        """A new kernel has none of the user's variables, so it is for Jupyter to start one, and to say so."""
+        self._pool.probe()
+        launch = self._launch_and_watch()
+        if launch.own_status is not None:
+            return launch.own_status
+        if self._signals or (launch.status == 0 and not launch.lost):
+            return 0
+        raise HvdtrainError(f"the kernel has died: {launch.reason}")
+
+    def _launch_and_watch(self) -> _Launch:
+        job, members = self._job, self._pool.ready()
+        if len(members) < job.min_hosts:
+            count = f"{len(members)} of {len(job.slots)} hosts"
+            raise HvdtrainError(f"gave up: {count} can run the job, and --min-hosts is {job.min_hosts}")
+        self._launch = _Launch(self._launch.number + 1, members)
+        self._watch(self._launch)
+        return self._launch
 
     def _drop_newcomers(self, earlier: _Launch, reason: str) -> None:
         """What ran before a host came back, and is refused with it, is that host's fault."""
@@ -170,10 +196,11 @@ class Supervisor:
                 if self._arrived and job.is_script and not launch.script:
                     pool.probe()  # The news that a script has begun may be under way.
                 saved = self._read_events()
-                self._act_on_signals(launch)
-                if launch.has_vanished:
+                (self._act_for_jupyter if job.is_kernel else self._act_on_signals)(launch)
+                if launch.has_vanished or (job.is_kernel and self._signals):
                     break
-                returned = [each.name for each in pool.ready() if each not in launch.members]
+                # A kernel cannot be stopped to take a host back, as it would lose the user's variables.
+                returned = [x.name for x in pool.ready() if x not in launch.members and not job.is_kernel]
                 if (self._signals or (saved and returned)) and not launch.asked_to_stop:
                     launch.asked_to_stop = True
                     pool.order(stop=launch.number)
@@ -232,6 +259,16 @@ class Supervisor:
                 launch.members[0].order(signal=[launch.script, number])
             else:
                 self._signals += 1 + (number == signal.SIGTERM and self._has_passed_term)
+
+    def _act_for_jupyter(self, launch: _Launch) -> None:
+        """INT interrupts a cell, if one can be running yet. Other signals, and Jupyter's end, end it all."""
+        while self._arrived:
+            if self._arrived.pop(0) != signal.SIGINT:
+                self._signals += 1
+            elif launch.script:
+                launch.members[0].order(signal=[launch.script, signal.SIGINT])
+        if self._jupyter not in (None, os.getppid()):
+            self._signals += 1
 
     def _record(self, event: str, **details: Any) -> None:
         now = datetime.now().astimezone().isoformat()

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import uuid
+from contextlib import closing
 
 import pytest
 
@@ -13,7 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.masking import masked_command
 from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.environment import names_to_pass
-from hvdtrain.supervisor.pool import next_cool_down
+from hvdtrain.supervisor.pool import Pool, next_cool_down
 from testbed.hosts import wait_until
 from tests.launch import HVDTRAIN, run_to_end
 
@@ -126,9 +128,25 @@ def test_hosts_and_settings_are_read_as_mpirun_reads_them(tmp_path, monkeypatch)
     job = parse_job(
         ["--hostfile", str(tmp_path / "hosts"), "--mpi-args=--mca plm_rsh_args '-p 2222'", "--", "true"]
     )
-    assert (dict(job.slots), mpirun.ssh_flags(job.mpi_args)) == ({"a": 0, "me@b": 8}, ["-p", "2222"])
+    assert (dict(job.slots), job.remote_shell[-2:]) == ({"a": 0, "me@b": 8}, ["-p", "2222"])
     monkeypatch.setenv("OMPI_MCA_plm_rsh_args", "-p 23")
-    assert mpirun.ssh_flags([]) == ["-p", "23"]
+    assert mpirun.remote_shell([])[1:] == ["-T", "-o", "BatchMode=yes", "-p", "23"]
+
+
+def test_other_hosts_are_reached_by_the_program_that_mpirun_uses(tmp_path, monkeypatch):
+    (enter := tmp_path / "enter").write_text('#!/bin/sh\necho "$1 $2" > "$0.log"; shift 2; exec sh -c "$*"\n')
+    enter.chmod(0o755)
+    monkeypatch.setenv("OMPI_MCA_plm_rsh_agent", f"no-such-shell : {enter} --quiet")
+    shell = parse_job(["-H", "box", "--", "true"]).remote_shell
+    settings = {"supervisor": uuid.uuid4().hex, "folder": "", "program": "true"}
+    with closing(Pool(["box"], settings, 30, 60, lambda name, reason: pytest.fail(reason), shell)) as pool:
+        pool.probe()
+        assert [each.name for each in pool.ready()] == ["box"]
+    assert (tmp_path / "enter.log").read_text() == "--quiet box\n"
+    assert mpirun.remote_shell(["--mca", "plm_ssh_agent", str(enter)]) == [str(enter)]
+    assert mpirun.remote_shell(["-launcher-exec", str(enter)]) == [str(enter)]
+    with pytest.raises(InputError, match="no-such-shell, by which mpirun reaches the other hosts"):
+        mpirun.remote_shell(["--mca", "orte_rsh_agent", "no-such-shell"])
 
 
 @pytest.mark.extra

@@ -11,6 +11,7 @@ import pytest
 from tests.launch import ROOT, run_ranks
 from tests.launchers.runs import SMALL_RESNET, succeeded, summary, write_images
 from tests.ranks import slow
+from tests.scripts.notebooks import MODEL, write_notebook
 
 pytestmark = [
     pytest.mark.extra,
@@ -25,11 +26,11 @@ def wheel(folder):
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
     subprocess.run([*PIP, "wheel", "--no-deps", "-w", folder, folder / "clone"], check=True)
     shutil.rmtree(folder / "clone")
-    return next(folder.glob("hvdtrain-*.whl"))
+    return f"{next(folder.glob('hvdtrain-*.whl'))}[notebook]"
 
 
 def git(folder):
-    return f"git+{ROOT.as_uri()}"
+    return f"hvdtrain[notebook] @ git+{ROOT.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [wheel, slow(git)])
@@ -47,12 +48,21 @@ def test_the_last_commit_installs_and_trains_without_horovod(tmp_path, source):
     result = summary(tmp_path / "runs/resnet")
     assert (result["status"], result["world_size"], result["compression"]) == ("complete", 2, "q1")
 
-    # The README's first example, with this machine for its hosts.
+    # The README's first example, as a module, with this machine for its hosts.
     shutil.copy(ROOT / "tests/scripts/long_fit.py", tmp_path / "train.py")
     flags = ("-H", "localhost:2", "--compression", "auto", "--output-dir", "runs/mine")
     path = {"PATH": f"{scripts}{os.pathsep}{os.defpath}"}
-    command = (scripts / "hvdtrain", "run", *flags, "train.py", "weights.npy", 0)
+    command = (scripts / "hvdtrain", "run", *flags, "-m", "train", "weights.npy", 0)
     succeeded(run_ranks(1, *command, launcher=None, cwd=tmp_path, env=path, timeout=400))
     result = summary(tmp_path / "runs/mine")
     assert (result["status"], result["world_size"], result["steps"]) == ("complete", 2, 120)
+
+    # Horovod's name must lead to ours, with no Horovod installed.
+    imports = "import horovod.keras as hvd\nprint(hvd.init.__code__.co_filename)"
+    write_notebook(tmp_path / "train.ipynb", imports, MODEL, "%time model.fit(x, y, 4, verbose=0)")
+    command = (scripts / "hvdtrain", "run", "-np", 2, "--output-dir", "runs/cells", "train.ipynb")
+    succeeded(done := run_ranks(1, *command, launcher=None, cwd=tmp_path, env=path, timeout=400))
+    assert done.stdout.startswith(str(tmp_path / "venv/lib"))
+    result = summary(tmp_path / "runs/cells")
+    assert (result["status"], result["world_size"], result["steps"]) == ("complete", 2, 2)
     shutil.rmtree(tmp_path / "venv")  # 2 GB, which pytest would keep for three sessions

@@ -11,6 +11,7 @@ from testbed.hosts import wait_until
 from testbed.slurm import missing, start_slurm
 from tests.launch import ROOT
 from tests.launchers.runs import DIGITS, SMALL_RESNET, config, has_checkpoint, steps, summary, write_images
+from tests.scripts.notebooks import MODEL, write_notebook
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(bool(missing()), reason=str(missing()))]
 ENDLESS = (*DIGITS, "--epochs", 10_000, "--checkpoint-every", 5)
@@ -114,7 +115,7 @@ def test_a_script_is_requeued_too(slurm, submit, tmp_path, launcher):
 @pytest.mark.slow
 def test_each_task_of_an_array_minds_itself(slurm, tmp_path):
     # Task 1 has the array's own id, and asks to be requeued once.
-    program = "from os import getenv as e; "
+    program = "import hvdtrain; from os import getenv as e; "
     program += "exit(75 * (e('SLURM_ARRAY_TASK_ID') == '1' and not e('SLURM_RESTART_COUNT')))"
     script = ROOT / "slurm/script.sh"
     submit = ("env", "LAUNCHER=srun --mpi=none", "sbatch", "--parsable", "--array=0-1", script, "-c", program)
@@ -160,9 +161,21 @@ def test_the_jobs_variables_reach_all_ranks_though_sbatch_exports_only_some(subm
     scripts = shutil.copytree(ROOT / "slurm", tmp_path / "scripts")
     (scripts / "site.sh").write_text(f"export XLA_FLAGS=--from-site LAUNCHER='{launcher}'")
     sbatch = ("--nodes=2", "--export=PATH,OMPI_ALLOW_RUN_AS_ROOT,OMPI_ALLOW_RUN_AS_ROOT_CONFIRM,SLURM_CONF")
-    job = submit(scripts / "script.sh", "-c", "import os; print(os.getenv('XLA_FLAGS'))", sbatch=sbatch)
+    program = "import hvdtrain, os; print(os.getenv('XLA_FLAGS'))"
+    job = submit(scripts / "script.sh", "-c", program, sbatch=sbatch)
     job.assert_ends("COMPLETED", restarts=0)
     assert job.log().count("--from-site") == 2, job.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [("-u", "train.py"), ("-um", "train"), ("train.ipynb",)], ids=" ".join)
+def test_a_plain_script_is_shared_however_it_is_named(submit, tmp_path, words):
+    code = f"import sys\nprint('begun', sys.argv[1:])\n{MODEL}model.fit(x, y, 4, verbose=0)"
+    (tmp_path / "train.py").write_text(code)
+    write_notebook(tmp_path / "train.ipynb", code)
+    job = submit("script.sh", *words, "-u", folder=".")
+    job.assert_ends("COMPLETED", restarts=0)
+    assert job.log().count("begun ['-u']") == 1 and config(job.run)["hosts"] == ["a", "b"]
 
 
 def test_script_sh_needs_a_script(submit):

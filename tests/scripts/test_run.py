@@ -97,8 +97,21 @@ def test_a_module_runs_as_under_python(tmp_path):
     (tmp_path / "package/__init__.py").write_text("print('imported')\nROWS = 4")
     (tmp_path / "package/__main__.py").write_text(
         "import sys\nfrom . import ROWS\nprint(__name__, __spec__.name, sys.argv, sys.path[0], ROWS)"
+        "\nprint(sys.flags.optimize, sys.warnoptions, sys._xoptions)"
     )
-    words = ("-m", "package", "-np", 3, "--a_flag", "--", "-m")
+    words = (
+        "-uO",
+        "-W",
+        "ignore::FutureWarning",
+        "-Xutf8",
+        "-m",
+        "package",
+        "-np",
+        3,
+        "--a_flag",
+        "--",
+        "-m",
+    )
     expected = run_ranks(1, sys.executable, *words, launcher=None, cwd=tmp_path)
     done = run_ranks(1, HVDTRAIN, "run", "-np", 2, *words, launcher=None, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, expected.stdout), done.stderr

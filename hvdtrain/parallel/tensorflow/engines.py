@@ -1,6 +1,5 @@
 """Choose and open an engine: `mpi` works on host memory, `nccl` inside XLA, and `horovod` on any device."""
 
-import importlib.util
 import logging
 import os
 
@@ -9,6 +8,7 @@ from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.parallel.tensorflow.devices import Devices
+from hvdtrain.parallel.tensorflow.installed_horovod import load_horovod
 from hvdtrain.parallel.tensorflow.mpi_engine import MpiEngine
 from hvdtrain.patches import probes
 
@@ -67,7 +67,7 @@ def _open_nccl(host: Engine, devices: Devices, *, is_required: bool) -> Engine:
 
 def horovod_problem() -> str | None:
     try:
-        horovod = importlib.import_module("horovod.tensorflow")
+        horovod = load_horovod()
     except Exception as error:  # a build for another TensorFlow fails with TensorFlow's own error types
         return f"Horovod does not load ({error})"
     # A site's own build serves, unless it is one of these.
@@ -78,6 +78,6 @@ def horovod_problem() -> str | None:
 
 def horovod_built(feature: str) -> int:
     """What the installed Horovod says of `nccl`, `cuda` or `rocm`. It is 0 where none loads."""
-    if not importlib.util.find_spec("horovod") or horovod_problem():
+    if horovod_problem():
         return 0
-    return getattr(importlib.import_module("horovod.tensorflow"), f"{feature}_built")()
+    return getattr(load_horovod(), f"{feature}_built")()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvdtrain.cluster import World
@@ -15,7 +14,10 @@ from hvdtrain.exchange.meter import Meter
 from hvdtrain.parallel.tensorflow.base_engine import SUM, Engine, Operation, Reducer
 from hvdtrain.parallel.tensorflow.devices import Devices
 from hvdtrain.parallel.tensorflow.horovod_reducer import HorovodReducer, allreduce, named
+from hvdtrain.parallel.tensorflow.installed_horovod import load_horovod
 from hvdtrain.parallel.tensorflow.ops import after, in_flight, new_token, note_in_flight
+
+hvd = load_horovod()
 
 
 class HorovodEngine(Engine):

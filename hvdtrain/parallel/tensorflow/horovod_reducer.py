@@ -6,10 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
-from horovod.tensorflow import mpi_ops
 
 from hvdtrain.cluster import World
 from hvdtrain.exchange.formats import WireFormat
@@ -17,12 +15,14 @@ from hvdtrain.exchange.layout import Bucket, Layout, ring_share
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.parallel.tensorflow.device_reducer import DeviceReducer
 from hvdtrain.parallel.tensorflow.device_stripes import Move
+from hvdtrain.parallel.tensorflow.installed_horovod import load_horovod
 from hvdtrain.parallel.tensorflow.ops import after, clock, new_token, note_in_flight
 from hvdtrain.parallel.tensorflow.overlap import send_early
 from hvdtrain.patches import compat
 
+hvd = load_horovod()
 # The public hvd.allreduce wraps this in casts, and in a branch for sparse tensors.
-allreduce = partial(mpi_ops._allreduce, op=hvd.Sum)
+allreduce = partial(hvd.mpi_ops._allreduce, op=hvd.Sum)
 _numbers = itertools.count()
 
 

@@ -1,0 +1,47 @@
+"""Loads the real Horovod for the engine, even where a script's `import horovod` gives it our stand-in."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import hvdtrain
+from hvdtrain.cluster import versions
+
+
+@functools.cache
+def load_horovod() -> Any:
+    """Return `horovod.tensorflow`."""
+    with _without_the_stand_in():
+        module = importlib.import_module("horovod.tensorflow")
+        versions.LOADED_ASIDE["horovod"] = sys.modules["horovod"].__version__
+    return module
+
+
+@contextmanager
+def _without_the_stand_in() -> Iterator[None]:
+    """The stand-in is found through a folder of this package on `sys.path`.
+
+    What the block imports under Horovod's name leaves `sys.modules` afterwards. It goes on working, because
+    the functions that the engine calls import nothing more of Horovod's.
+    """
+    path, package = list(sys.path), os.path.dirname(hvdtrain.__file__) + os.sep
+    others = [each for each in path if not str(each).startswith(package)]
+    if others == path:
+        yield
+        return
+    sys.path[:], stand_ins = others, _take_modules()
+    try:
+        yield
+    finally:
+        _take_modules()
+        sys.modules.update(stand_ins)
+        sys.path[:] = path
+
+
+def _take_modules() -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "horovod"}

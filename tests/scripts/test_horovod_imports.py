@@ -1,0 +1,58 @@
+"""Under `hvdtrain run`, a script's `import horovod` gives it our names, and the engine has the real one."""
+
+import importlib.util
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.launch import HVDTRAIN, run_ranks, run_to_end, the_error
+from tests.launchers.runs import succeeded
+
+SCRIPT = Path(__file__).parent / "stock_horovod.py"
+ARGUMENTS = ["--seed", "a b", "--", "-m"]
+
+
+def results(folder, *flags):
+    succeeded(done := run_ranks(2, HVDTRAIN, "run", *flags, SCRIPT, *ARGUMENTS, cwd=folder))
+    return [json.loads(each) for each in re.findall(r"RESULT (.*)", done.stdout)]
+
+
+@pytest.mark.extra
+def test_a_stock_script_trains_with_one_seed_on_all_ranks(tmp_path):
+    engine = "horovod" if importlib.util.find_spec("horovod") else "mpi"
+    first, second = results(tmp_path, "--engine", engine, "--seed", 3)
+    assert first == second and first["arguments"] == ARGUMENTS
+    assert first["drawn"][:2] == list(np.random.RandomState(3).rand(2))
+    assert first["weight"] == 0.75  # A step of 0.25 on the mean of the gradients -2 and -4.
+    assert (first["homes"], first["has_real_one"]) == (["hvdtrain"], engine == "horovod")
+    names = ("torch", "spark", "tensorflow.elastic")
+    assert first["lacks"] == [f"hvdtrain does not support horovod.{name}" for name in names]
+
+
+@pytest.mark.slow
+def test_the_seed_for_a_run_folder_neither_reaches_the_workers_nor_undoes_the_script_s_own(tmp_path):
+    first, second = results(tmp_path, "--output-dir", "run")
+    assert not set(first["drawn"]) & set(second["drawn"]) and not first["has_real_one"]
+    assert first["own_seed"] == second["own_seed"] == random.Random(7).random()
+
+
+@pytest.mark.slow
+def test_a_spawned_child_gets_our_names_too(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import multiprocessing, horovod.keras as hvd\n"
+        "def home():\n    return hvd.init.__module__\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n        print(pool.apply(home))"
+    )
+    succeeded(done := run_ranks(2, HVDTRAIN, "run", "a.py", cwd=tmp_path))
+    assert done.stdout == "hvdtrain.horovod_api.start\n"
+
+
+@pytest.mark.slow
+def test_init_cannot_choose_some_of_the_ranks():
+    done = run_to_end(2, [HVDTRAIN, "run", "-c", "import horovod.keras as hvd; hvd.init(comm=[0])"])
+    assert "cannot choose some of the ranks" in the_error(done)
