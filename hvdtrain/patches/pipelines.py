@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -129,11 +129,13 @@ def starting_batch_threads() -> Iterator[None]:
     Where tf.data's tuning thread does that (seen on 2.22), it misses that its iterator is being deleted, and
     sleeps on. The end of the epoch then waits for it, for up to a minute.
     """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    is_batch = False
+    with suppress(OSError):  # Some sandboxes, such as older versions of gVisor, refuse these calls.
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_batch = True
     try:
         yield
     finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if is_batch:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -1,5 +1,7 @@
 """The table lists all that a job replaces, and each row is explained and probed."""
 
+import errno
+import os
 import pkgutil
 import subprocess
 import sys
@@ -8,7 +10,7 @@ import keras
 import pytest
 
 from hvdtrain.errors import HvdtrainError
-from hvdtrain.patches import probes, table
+from hvdtrain.patches import pipelines, probes, table
 
 COMPARE_BEFORE_AND_AFTER_INIT = """
 import sys
@@ -60,3 +62,15 @@ def test_a_job_replaces_what_the_table_lists_and_nothing_else():
     command = [sys.executable, "-c", COMPARE_BEFORE_AND_AFTER_INIT]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_sandbox_may_refuse_the_batch_scheduling_policy(monkeypatch):
+    def refuse(*arguments):
+        asked.append(arguments[1])
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    asked = []
+    monkeypatch.setattr(os, "sched_setscheduler", refuse)
+    with pipelines.starting_batch_threads():
+        pass
+    assert asked == [os.SCHED_BATCH]
