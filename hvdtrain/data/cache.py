@@ -6,6 +6,7 @@ import logging
 import os
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +28,8 @@ COSTLY_SECONDS = 1.0
 #: File times can be this coarse, so a later change to a younger file might leave its stamp as it is.
 SETTLE_SECONDS = 2.0
 
-#: Raise it when a reader would index the same folder otherwise.
-_RULES = 4
+#: Raise this when a change to a reader gives another index for the same folder.
+_RULES = 5
 _ARRAYS = ("names", "ends", "spans")
 
 
@@ -37,7 +38,7 @@ def cache_dir() -> Path:
 
 
 def load_index(root: str, options: ReadOptions) -> tuple[Dataset, dict[str, Stamp]]:
-    """Return a folder's index, from the cache if that is fresh, and the stamps of what it rests on."""
+    """Return a folder's index, from the cache if that is fresh, and the stamps of the files that it read."""
     folder = Folder(root, options)
     about = json.dumps([__version__, _RULES, root, folder.list_places, options])
     key = hashlib.sha256(about.encode()).hexdigest()[:24]
@@ -59,9 +60,12 @@ def load_index(root: str, options: ReadOptions) -> tuple[Dataset, dict[str, Stam
 
 
 def _save(path: Path, data: Dataset, stamps: dict[str, Stamp]) -> None:
-    about = {"format": data.format, "classes": data.classes, "notes": data.notes, "stamps": stamps}
+    about: dict[str, object] = {"format": data.format, "classes": data.classes, "notes": data.notes}
+    about |= {"val_is_test": data.val_is_test, "stamps": stamps}
     arrays: dict[str, np.ndarray] = {}
-    for split, examples in (("train", data.train), ("val", data.val)):
+    if data.val_with_copies:
+        arrays["val.kept"] = np.isin(data.val_with_copies.rows, data.val.rows)
+    for split, examples in (("train", data.train), ("val", data.val_with_copies or data.val)):
         assert isinstance(examples.store, Files)
         about[split] = examples.store.archives
         arrays |= {f"{split}.labels": examples.labels, f"{split}.rows": examples.rows}
@@ -76,7 +80,7 @@ def _save(path: Path, data: Dataset, stamps: dict[str, Stamp]) -> None:
 
 def _load(path: Path, root: str) -> tuple[Dataset, dict[str, Stamp]] | None:
     try:
-        # Mapped, the file would count towards the rank's memory as well as the arrays copied from it.
+        # With mmap, the file would count towards the rank's memory as well as the arrays copied from it.
         with safe_open(path, "numpy", backend="pread") as file:
             about = json.loads(file.get_tensor("about").tobytes())
             stamps = {name: stamp and tuple(stamp) for name, stamp in about["stamps"].items()}
@@ -88,7 +92,10 @@ def _load(path: Path, root: str) -> tuple[Dataset, dict[str, Stamp]] | None:
                 files = Files(root, names, ends, spans, tuple(about[split]))
                 rows, labels = (file.get_tensor(f"{split}.{name}") for name in ("rows", "labels"))
                 splits.append(Examples(files, rows, labels))
+            kept = file.get_tensor("val.kept") if "val.kept" in set(file.keys()) else None
     except (OSError, SafetensorError, ValueError):
         return None
     train, val = splits
-    return Dataset(about["format"], tuple(about["classes"]), train, val, notes=tuple(about["notes"])), stamps
+    data = Dataset(about["format"], tuple(about["classes"]), train, val, notes=tuple(about["notes"]))
+    data = replace(data, val_is_test=about["val_is_test"])
+    return (data if kept is None else replace(data, val=val.select(kept), val_with_copies=val)), stamps

@@ -1,4 +1,4 @@
-"""How a data set's images become 8-bit colour: the scale of deep ones, and the transparent background."""
+"""How images become 8-bit RGB: the scale for those of more bits, and the background of transparent ones."""
 
 import io
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from PIL import Image
 _WHOLE_RANGES, _FLOAT_RANGES = (2, 2**8, 2**10, 2**12, 2**14, 2**16), (1, 2**8, 2**10, 2**12, 2**14, 2**16)
 #: This share of the values may lie outside the scale at each end, as hot pixels do.
 OUTLIERS, _SAMPLED = 1e-3, 20_000
-#: Lighter ink than this needs a black background.
+#: A drawing on a transparent background gets a black one if its mean grey level is above this.
 WHITE_INK = 200
 
 
@@ -56,7 +56,7 @@ def to_rgb(image: Image.Image, deep: np.ndarray | None, conversion: PixelConvers
 
 
 def deep_values(image: Image.Image, data: bytes) -> np.ndarray | None:
-    """Call it before the image is loaded."""
+    """Return the image's values if they have more than 8 bits. Call it before the image is loaded."""
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
     if image.format != "PNG" or [tile[3] for tile in image.tile] != ["RGB;16B"]:  # type: ignore[attr-defined]
@@ -68,7 +68,7 @@ def deep_values(image: Image.Image, data: bytes) -> np.ndarray | None:
 
 
 def choose(images: Iterable[tuple[Image.Image, bytes]]) -> PixelConversion:
-    """From a sample of a training set, each opened, with its file's content."""
+    """Choose the conversion from a sample of the training images, each given with its file's bytes."""
     values, inks, turns = [], [], False
     for image, data in images:
         with suppress(Exception):  # A corrupt image is reported when it is trained on.
@@ -83,7 +83,7 @@ def choose(images: Iterable[tuple[Image.Image, bytes]]) -> PixelConversion:
 
 
 def _scale_of(values: np.ndarray) -> tuple[float, float]:
-    """The least usual range that holds nearly all values, or else their own."""
+    """Return the smallest standard range that holds nearly all values, or else the values' own range."""
     ranges, values = _FLOAT_RANGES if values.dtype.kind == "f" else _WHOLE_RANGES, values[np.isfinite(values)]
     if not len(values := values[values != 0]):  # A dark background would hide a few bright spots.
         return PixelConversion()[:2]

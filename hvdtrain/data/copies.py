@@ -1,7 +1,5 @@
 """Checking that every host's copy of the data is the same as rank 0's."""
 
-import os
-
 import numpy as np
 
 from hvdtrain.cluster import World
@@ -50,15 +48,8 @@ def _describe(data: Dataset) -> str:
 def _sizes(examples: Examples) -> np.ndarray:
     store = examples.store
     assert isinstance(store, Files)
-    rows = examples.sample(SIZED_FILES)
-    return np.array([0 if store.is_packed(row) else _size(store.name(row)) for row in rows], np.int64)
-
-
-def _size(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except OSError:
-        return -1
+    rows, size = examples.sample(SIZED_FILES), store.size_finder()
+    return np.array([0 if store.is_packed(row) else size(row) for row in rows], np.int64)
 
 
 def _state(size: int) -> str:

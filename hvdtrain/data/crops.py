@@ -29,7 +29,7 @@ def sides_of(image: tf.Tensor) -> tf.Tensor:
 
 
 def cut(image: tf.Tensor, box: Box) -> tf.Tensor:
-    """Return a box of an image. That of a photo is a photo too, so it can be turned once it is small."""
+    """Return a box of an image. A `Photo` is cut before it is turned, which is faster."""
     if hasattr(image, "photo"):
         pixels, orientation = image.photo
         return Photo(cut(pixels, orientation.locate(sides_of(image), *box)), orientation).upright()

@@ -13,7 +13,7 @@ from hvdtrain.errors import InputError
 MAX_PIXELS = 64_000_000
 MAX_FILE_BYTES = 256 << 20
 MAX_CORRUPT_SHARE = 0.01
-#: Up to this many corrupt images are borne whatever their share, so one does not stop a small data set.
+#: This many corrupt images are allowed whatever their share, so that one does not stop a small data set.
 CORRUPT_ALWAYS_ALLOWED = 5
 
 EXTENSIONS = tuple(
@@ -39,7 +39,7 @@ _FORMATS += ["AVIF"] * (".avif" in Image.registered_extensions())
 _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
 _JPEG_EXIF, _ORIENTATION = 0xE1, 0x0112
-#: An orientation's value follows one of these, within so many bytes of a camera's file.
+#: In a camera's file, the EXIF orientation follows one of these byte strings within the first 2 KiB.
 TURN_MARKS, TURN_BYTES = (b"\x12\x01\x03\x00\x01\x00\x00\x00", b"\x01\x12\x00\x03\x00\x00\x00\x01\x00"), 2048
 USUAL_CONVERSION = PixelConversion()
 

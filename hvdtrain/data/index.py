@@ -15,7 +15,7 @@ from hvdtrain.data.conversion import PixelConversion, choose
 from hvdtrain.data.images import USUAL_CONVERSION, CorruptImage, decode, opened
 from hvdtrain.data.stores import Files, Pixels
 
-#: How many image files of each split lend their contents to the fingerprint.
+#: The fingerprint covers the contents of this many image files of each split.
 SAMPLED_FILES = 64
 MAX_CLASSES = 1_000_000
 
@@ -103,19 +103,24 @@ class Dataset:
     mirror: bool = True
     #: What the reader left out or found odd, as sentences for the user.
     notes: tuple[str, ...] = ()
+    #: Whether `val` is the data's test set, which is scored but must not choose the best checkpoint.
+    val_is_test: bool = False
+    #: The validation set as it is on the disk, if copies of training images have been left out of `val`.
+    val_with_copies: Examples | None = None
 
     @cached_property
     def fingerprint(self) -> str:
         """Identify the data, whatever its folder's path and its files' times."""
         names = "\n".join(self.classes).encode(errors="surrogateescape")
-        return hashlib.sha256(names + self.train.digest() + self.val.digest()).hexdigest()[:32]
+        val = self.val_with_copies or self.val
+        return hashlib.sha256(names + self.train.digest() + val.digest()).hexdigest()[:32]
 
     @property
     def conversion(self) -> PixelConversion:
         return self.train.conversion
 
     def with_conversion(self, conversion: PixelConversion) -> Dataset:
-        """Whether photos are turned in the pipeline changes no pixel, and so stays as suits these."""
+        """`turns` stays on if this data needs it, as it affects only speed and changes no pixel."""
         conversion = conversion._replace(turns=conversion.turns or self.conversion.turns)
         return replace(
             self,
@@ -124,4 +129,5 @@ class Dataset:
         )
 
     def at(self, root: str) -> Dataset:
-        return replace(self, train=self.train.at(root), val=self.val.at(root))
+        with_copies = self.val_with_copies and self.val_with_copies.at(root)
+        return replace(self, train=self.train.at(root), val=self.val.at(root), val_with_copies=with_copies)

@@ -19,7 +19,11 @@ log = logging.getLogger(__name__)
 
 DATASETS = ("cifar10", "digits", "synthetic")
 _MOST_NOTES = 10
-#: The readers whose images every rank reads, and holds.
+_TEST_SET_NOTE = (
+    "The data has a test set and no validation set. The validation scores are the test set's, so they do not "
+    "choose a best checkpoint. For that, hold out training images with --val-split 0.1."
+)
+#: With these formats, every rank reads all images and holds them in memory.
 _IN_MEMORY = {"CIFAR-10's batches": cifar, "arrays": arrays}
 
 
@@ -60,12 +64,15 @@ def open_dataset(
         narrowed = narrow(data, num_classes, val_split)
         if not (scoring or len(narrowed.val)):
             among = " among those classes" if len(data.val) else ""
-            advice = "Add them, or hold some of the training images out with --val-split 0.1."
+            advice = "Add some, or hold some of the training images out with --val-split 0.1."
             notes = data.notes[-_MOST_NOTES:]
             raise InputError(" ".join([f"{data_dir} has no validation images{among}.", *notes, advice]))
     if world.is_chief:
         for note in remarks(narrowed):
-            log.warning("%s", note)
+            if note != _TEST_SET_NOTE:
+                log.warning("%s", note)
+            elif not scoring:
+                log.info("%s", note)
     return narrowed
 
 
@@ -95,7 +102,7 @@ def remarks(data: Dataset) -> list[str]:
     notes = list(data.notes[:_MOST_NOTES])
     if len(data.notes) > _MOST_NOTES:
         notes.append(f"There are {len(data.notes) - _MOST_NOTES:,} more such remarks.")
-    notes += data.conversion.describe()
+    notes += data.conversion.describe() + [_TEST_SET_NOTE] * (data.val_is_test and len(data.val) > 0)
     empty = np.flatnonzero(np.bincount(data.train.labels, minlength=len(data.classes)) == 0)
     if len(empty) and data.format != "synthetic":
         notes.append(

@@ -8,7 +8,7 @@ from hvdtrain.data.images import TURN_BYTES, TURN_MARKS
 
 
 class Orientation(NamedTuple):
-    """Stored pixels are upright once their axes are swapped, if need be, and flipped."""
+    """How to make stored pixels upright: whether to swap their axes, and which axes to flip."""
 
     swaps: tf.Tensor
     flips: tf.Tensor
@@ -33,8 +33,10 @@ class Photo(NamedTuple):
     orientation: Orientation
 
     def upright(self) -> tf.Tensor:
-        """The result has this as its `photo`. Turning takes longer than decoding, so a transform that
-        shrinks the image can work on that instead, and leave the result uncomputed.
+        """Return the upright pixels, with this object attached as their attribute `photo`.
+
+        Turning takes longer than decoding. A transform that shrinks the image can therefore use `photo`,
+        and turn the small result. The full-size upright pixels are then never computed.
         """
         image = self.orientation.turned(self.pixels)
         image.photo = self

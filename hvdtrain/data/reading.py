@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from hvdtrain.data.index import Examples
 from hvdtrain.data.sharding import Share
 from hvdtrain.data.stores import Files, Pixels
 
-#: One thread reads a step for as long as it takes no longer than this for each image, after a grace.
+T = TypeVar("T")
+
+#: One thread keeps reading while it needs no more than the first time for each image, plus the second.
 _QUICK_SECONDS, _GRACE_SECONDS = 50e-6, 1e-3
 
 
@@ -27,12 +30,12 @@ def read_steps(examples: Examples, shares: Callable[[], Iterator[Share]], thread
                 contents = store.rgb(rows)
             else:
                 read = partial(_read, store, examples.conversion)
-                contents = np.array(_read_all(read, rows, pool, threads), object)
+                contents = np.array(map_rows(read, rows, pool, threads), object)
             yield share.examples, share.counted, share.seeds, contents
 
 
-def _read_all(read: Callable[[int], bytes], rows: np.ndarray, pool: Executor, threads: int) -> list[bytes]:
-    """Read alone while that is quick, and share out the rest.
+def map_rows(read: Callable[[int], T], rows: np.ndarray, pool: Executor, threads: int) -> list[T]:
+    """Call `read` for each row: in this thread while that is quick, and in the pool's from then on.
 
     Threads that read cached files do little but pass the GIL around, at every system call. They gain
     where they wait for a disk or a network, or where Pillow must decode the images.
@@ -53,4 +56,4 @@ def _read(files: Files, conversion: PixelConversion, row: int) -> bytes:
     try:
         return for_tensorflow(files.read(row), conversion)
     except CorruptImage:
-        return b""  # Fails in the decoder, so all corrupt images take one route.
+        return b""  # This fails in the decoder, so all corrupt images are handled in one place.

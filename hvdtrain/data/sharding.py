@@ -14,7 +14,7 @@ class Share(NamedTuple):
     examples: np.ndarray
     #: Two integers per example, for its augmentation.
     seeds: np.ndarray
-    #: False when the step is too short to reach this rank, and the examples are other ranks' as padding.
+    #: False if the batch has no example for this rank. It then gets other ranks' examples as padding.
     counted: bool
 
 
@@ -73,7 +73,7 @@ def validation_shares(count: int, *, rank: int, size: int, batch: int) -> Iterat
 
 
 def shares_in_turn(count: int, *, rank: int, size: int, batch: int) -> Iterator[Share]:
-    """The same, with the batches dealt out to one rank after another."""
+    """Yield a rank's batches of one pass, where consecutive batches go to consecutive ranks."""
     return _in_order(range(rank * batch, count, size * batch), batch)
 
 

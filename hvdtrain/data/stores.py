@@ -4,7 +4,7 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -56,6 +56,25 @@ class Files:
     def is_packed(self, row: int) -> bool:
         return len(self.spans) > 0 and self.spans[row, 0] >= 0
 
+    def size_finder(self) -> Callable[[int], int]:
+        """Return a function from a row to the bytes that its image takes, or to -1 if that is missing.
+
+        It may be called for a million files, so it avoids the cost of `name`.
+        """
+        root, names, ends = os.fsencode(os.path.join(self.root, "")), self.names.data, self.ends.data
+        has_spans = len(self.spans) > 0
+
+        def size(row: int) -> int:
+            if has_spans and self.is_packed(row):
+                return int(self.spans[row, 2])
+            name = names[ends[row - 1] if row else 0 : ends[row]].tobytes()
+            try:
+                return os.stat(name if name[:1] == b"/" else root + name).st_size
+            except OSError:
+                return -1
+
+        return size
+
     def read(self, row: int) -> bytes:
         """Return an image's encoded bytes, or raise `CorruptImage`."""
         try:
@@ -83,7 +102,7 @@ class Files:
 
 
 def read_file(path: str) -> bytes:
-    """Read one image file. Bare descriptors halve the cost of a small one."""
+    """Read one image file. A file descriptor takes half the time of `open` for a small one."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         length = os.fstat(descriptor).st_size

@@ -1,4 +1,4 @@
-"""The same for every format: `--num-classes`, `--val-split`, and matching the classes with a run's."""
+"""Applies `--num-classes` and `--val-split` to data of any format, and matches its classes with a run's."""
 
 from dataclasses import replace
 
@@ -24,7 +24,8 @@ def _first_classes(data: Dataset, count: int) -> Dataset:
     train, val = (split.select(split.labels < count) for split in (data.train, data.val))
     if not len(train):
         raise InputError(f"--num-classes {count} leaves no training images: the lowest label is higher.")
-    return replace(data, classes=data.classes[:count], train=train, val=val)
+    with_copies = (whole := data.val_with_copies) and whole.select(whole.labels < count)
+    return replace(data, classes=data.classes[:count], train=train, val=val, val_with_copies=with_copies)
 
 
 def _hold_out(data: Dataset, share: float) -> Dataset:
@@ -46,7 +47,8 @@ def _hold_out(data: Dataset, share: float) -> Dataset:
             f"--val-split {share} of {len(labels):,} images leaves none for validation, since each "
             "class keeps at least one for training. Give a larger share, or add a val/ folder."
         )
-    return replace(data, train=data.train.select(~held_out), val=data.train.select(held_out))
+    train, val = data.train.select(~held_out), data.train.select(held_out)
+    return replace(data, train=train, val=val, val_is_test=False, val_with_copies=None)
 
 
 def numbered_as(trained: list[str], data: Dataset) -> Dataset:

@@ -38,8 +38,11 @@ def as_trained_and_served(root, content):
     from hvdtrain.data.pipeline import validation_batches
     from hvdtrain.recipe_client.serving import _decode
 
-    for name in ("train/a", "train/b", "val/a"):
-        write(root / name / "1.png", content)
+    for name in ("train/a", "train/b"):
+        write(
+            root / name / "1.png", content + b"\0"
+        )  # Without the byte, the validation image would be a copy.
+    write(root / "val/a/1.png", content)
     data = opened(root)
     (batch,) = validation_batches(data.val, lambda image: image, rank=0, size=1, batch=1)
     served = [] if content.startswith(b"II") else [_decode(content, data.conversion)]

@@ -167,7 +167,7 @@ def test_shards_as_tfds_writes_them(tmp_path):
         with tf.io.TFRecordWriter(str(tmp_path / f"toy-{split}.tfrecord-00000-of-00001")) as writer:
             for n in range(count):
                 example = tf.train.Example()
-                example.features.feature["image"].bytes_list.value.append(encoded(picture(n)))
+                example.features.feature["image"].bytes_list.value.append(encoded(picture([count, n])))
                 example.features.feature["label"].int64_list.value.append(n % 3)
                 writer.write(example.SerializeToString())
     assert counts(data := opened(tmp_path)) == (("0", "1", "2"), [2] * 3, [1] * 3) and not data.val.fault(2)
@@ -309,16 +309,3 @@ def test_an_image_that_is_listed_twice_is_never_on_both_sides_of_a_val_split(tmp
         data = opened(tmp_path, val_split=0.5)
         both = sorted(listing(data.train, tmp_path) + listing(data.val, tmp_path))
         assert both == [(f"images/i{n}.png", n % 2) for n in range(8)]
-
-
-def test_validation_images_that_were_copied_from_the_training_folders_are_counted(tmp_path):
-    for split, contents in (("train", "abc"), ("val", "aBC")):
-        for name in NAMES:
-            for n, content in enumerate(contents):
-                write(tmp_path / split / name / f"i{n}.png", content)
-    (note,) = opened(tmp_path).notes
-    assert f"3 of 9 validation images compared, such as {tmp_path}/val/mole/i0.png, are in train/ too" in note
-    assert not opened(tmp_path, val_split=0.5).notes
-    for name in NAMES:
-        (tmp_path / "train" / name / "i0.png").unlink()
-    assert not opened(tmp_path).notes

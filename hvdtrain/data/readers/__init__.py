@@ -7,6 +7,7 @@ the file and line. Readers of image files join `_READERS`. Those of arrays join 
 from dataclasses import replace
 
 from hvdtrain.data.index import Dataset
+from hvdtrain.data.leakage import without_copies
 from hvdtrain.data.readers import class_folders, map_files, tables, tfrecords
 from hvdtrain.data.readers.folder import Folder
 from hvdtrain.errors import InputError
@@ -19,12 +20,12 @@ def read_folder(folder: Folder) -> Dataset:
     """Index a folder of image files, in whichever format it has."""
     for reader in _READERS:
         if (data := reader(folder)) is not None:
-            return replace(data, notes=(*_unread(folder), *folder.notes))
+            return without_copies(replace(data, notes=(*_unread(folder), *folder.notes)))
     raise InputError(
         f"{folder.root} holds no data that hvdtrain reads. Expected class folders (train/cat/1.jpg), "
         "train.csv beside a folder of images, train_map.txt, TFRecord shards (train-00000-of-01024), an .npz "
-        "file, IDX files (train-images-idx3-ubyte) or CIFAR-10's batches."
-        + "".join(f" {note}" for note in _unread(folder))
+        "file, IDX files (train-images-idx3-ubyte) or CIFAR-10's batches. If tables or lists are in another "
+        "folder, give that as --config-dir." + "".join(f" {note}" for note in _unread(folder))
     )
 
 

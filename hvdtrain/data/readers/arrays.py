@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 from hvdtrain.data.conversion import OUTLIERS, WHITE_INK
 from hvdtrain.data.images import is_image_name
 from hvdtrain.data.index import Dataset, Examples
+from hvdtrain.data.leakage import without_copies
 from hvdtrain.data.readers import class_list
 from hvdtrain.data.readers.folder import Folder, ReadOptions
 from hvdtrain.data.stores import Pixels
@@ -41,7 +43,7 @@ def _naming(name: str) -> Iterator[None]:
 
 
 class _Array(NamedTuple):
-    """An open file, at the array's first value."""
+    """An array in an open file, whose position is at the array's first value."""
 
     name: str
     file: IO[bytes]
@@ -88,7 +90,7 @@ def find(path: str) -> str | None:
 
 
 def _holds_image_files(root: str) -> bool:
-    """Arrays beside those were made from them, or are something else."""
+    """Image files are preferred, as arrays beside them were made from them or are something else."""
     for place, _, names in os.walk(root, followlinks=False):
         if any(re.match(r"train(_map\.|-\d+-of-|.*\.tfrecord)", name.lower()) for name in names):
             return True
@@ -115,7 +117,13 @@ def read(path: str, options: ReadOptions) -> Dataset:
     train, val = (*sets, sets[0].select(slice(0)))[:2]
     # Grey arrays are mostly digits and letters, which a flip would change.
     mirror = stores[0].images.shape[-1] == 3
-    return Dataset("npz" if is_npz else "IDX", classes, train, val, mirror, tuple(folder.notes))
+    is_test = not is_npz or pairs[-1][0].name.startswith("x_test")
+    data = Dataset("npz" if is_npz else "IDX", classes, train, val, mirror, tuple(folder.notes), is_test)
+    if len(stores) == 2 and np.array_equal(stores[0].images, stores[1].images):
+        note = f"{path} has the same images for training and validation, so the scores are too good."
+        return replace(data, notes=(*data.notes, note))  # Nobody stores an array twice by accident.
+    # IDX files are published benchmarks, whose scores are quoted for the whole test set.
+    return without_copies(data) if is_npz else data
 
 
 def _npz_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Array, _Array]]:
@@ -147,7 +155,7 @@ def _npz_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Ar
 
 
 def _keras_name(key: str) -> str:
-    """Such as x_train for train_images."""
+    """Return Keras's name for an array, such as x_train for train_images."""
     words = re.split(r"[\W_]+", key)
     splits = [word[:5] if word.startswith(("train", "valid")) else word for word in words]
     split = next((word for word in splits if word in ("train", "val", "valid", "test")), None)
@@ -187,7 +195,7 @@ def _idx_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Ar
 
 
 def _check(images: _Array, labels: _Array) -> None:
-    """From the headers alone."""
+    """Check the shapes and sizes, which the headers give, before any value is read."""
     shape = images.shape
     if math.prod(shape) > MAX_VALUES or math.prod(labels.shape) * labels.dtype.itemsize > _MAX_LABEL_BYTES:
         raise InputError(
@@ -205,7 +213,7 @@ def _check(images: _Array, labels: _Array) -> None:
 
 
 def _scale(array: _Array) -> int:
-    """255 for values from 0 to 1, and 1 for those up to 255."""
+    """Return the factor that turns the values into bytes: 255 if they run from 0 to 1, and else 1."""
     is_float, start = array.dtype.kind == "f", array.file.tell()
     # Resizing and rounding take some values a little out of their range, and a hot pixel far out.
     edge = 1.5 if is_float else 1
@@ -214,7 +222,7 @@ def _scale(array: _Array) -> int:
     lows, highs, beyond, lit = np.array(found, np.float64).T
     scale = 255 if beyond.sum() <= OUTLIERS * lit.sum() else 1
     low, high = lows.min(), highs.max()
-    is_dim = is_float and high < 16  # Rounding would leave a few levels.
+    is_dim = is_float and high < 16  # As bytes, such values would keep only a few levels.
     if not (low * scale >= -2.55 and high <= 255.255) or (scale == 1 and is_dim):
         raise InputError(
             f"{array.name} has values from {low:g} to {high:g}. Give pixels "
@@ -239,7 +247,10 @@ def _pixels(array: _Array) -> np.ndarray:
 
 
 def _labels(array: _Array, *, has_details: bool) -> tuple[list[str], np.ndarray]:
-    """The distinct labels as text, and each image's place among them. Details may follow a label."""
+    """Return the distinct labels as text, and each image's index among them.
+
+    With `has_details`, a row of numbers is a label and then other facts, as in QMNIST.
+    """
     labels = array.shaped(np.concatenate(list(array.chunks()))).reshape(array.shape[0], -1)
     if has_details and labels.max() > 1:
         labels = labels[:, :1]

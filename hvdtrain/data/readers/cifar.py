@@ -67,7 +67,7 @@ def read(path: str, options: ReadOptions) -> Dataset:
     names = [f"data_batch_{number}" for number in range(1, last + 1)]
     if missing := [batch for batch in names + [_TEST] * options.validation if batch not in batches]:
         raise InputError(f"{path} is not a whole set of CIFAR's batches: it lacks {', '.join(missing)}.")
-    # A file that was cut between two records shows only in its length. Other data may end in a short batch.
+    # Only its length shows that a file was cut between two records. Other data may end in a short batch.
     full = max(lengths[batch] for batch in names)
     for batch in lengths if genuine else names[:-1]:
         if lengths[batch] < full:
@@ -76,7 +76,7 @@ def read(path: str, options: ReadOptions) -> Dataset:
             )
     train = _join([batches.pop(name) for name in names])
     val = _join([batches[_TEST]]) if options.validation else train.select(slice(0))
-    return Dataset(kind, classes, train, val)
+    return Dataset(kind, classes, train, val, val_is_test=True)
 
 
 def _join(batches: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
@@ -91,7 +91,7 @@ def _join(batches: list[tuple[np.ndarray, np.ndarray]]) -> Examples:
 
 
 def _files(folder: str) -> list[str]:
-    """The binary edition's come last, and so win."""
+    """The binary edition's files sort last, so they are used where both editions are present."""
     names = sorted(filter(_FILES.fullmatch, os.listdir(folder)))
     return [name for name in names if os.path.isfile(os.path.join(folder, name))]
 

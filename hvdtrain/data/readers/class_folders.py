@@ -1,17 +1,17 @@
 """A folder per class, under `train/` and `val/` or on their own."""
 
-import filecmp
 import os
 from collections.abc import Container, Mapping, Sequence
 
 from hvdtrain.data.images import is_image_name
 from hvdtrain.data.index import Dataset, Examples
-from hvdtrain.data.readers import class_list, splits, tables
+from hvdtrain.data.readers import class_list, split_lists, splits, tables
 from hvdtrain.data.readers.folder import Folder
+from hvdtrain.data.readers.named_images import NamedImages
 from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
 
-_COMPARED_FILES = 1000
+_TABLES_ELSEWHERE = "If a table in another folder has the labels, give that folder as --config-dir."
 
 
 def read(folder: Folder) -> Dataset | None:
@@ -23,7 +23,7 @@ def read(folder: Folder) -> Dataset | None:
         splits.VAL.fullmatch(name) or splits.TEST.fullmatch(name) for name in folder.list()[0]
     ):
         raise InputError(f"{folder.root} has {val_dir}/ but no train/ folder.")
-    top = top and _unwrapped(folder, top, ())
+    top = _unwrapped(folder, top, ()) if top else split_lists.folder_of_classes(folder) or ""
     present = dict.fromkeys(folder.list(top)[0])
     listed = class_list.read(folder, top, present.keys())
     files = FilesBuilder(folder.root)
@@ -40,7 +40,7 @@ def read(folder: Folder) -> Dataset | None:
         if top:
             raise InputError(
                 f"{folder.path(top)} has no images in class folders, such as {top}/cat/1.jpg, "
-                "and no table such as train.csv gives their labels."
+                f"and no table such as train.csv gives their labels. {_TABLES_ELSEWHERE}"
             )
         return None
     _check_classes(folder, top, classes)
@@ -52,19 +52,22 @@ def read(folder: Folder) -> Dataset | None:
         )
     _note_loose_images(folder, top)
     train = Examples.of(*files.finish())
-    # Classes that meta_data.txt sets aside keep their place in the numbering, with no label.
+    # A class of meta_data.txt that has no folder keeps its place in the numbering, but has no label.
     labels: dict[str, int | None] = dict.fromkeys(listed or classes)
     labels.update((name, label) for label, name in enumerate(classes))
     val = None
     if top and val_dir and folder.options.validation:
         val_dir = _unwrapped(folder, val_dir, labels)
-        if val := _read_val(folder, val_dir, labels, present if listed else ()):
-            _note_copies(folder, val, val_dir, top)
-    return Dataset("class folders", tuple(classes), train, val or train.select(slice(0)))
+        val = _read_val(folder, val_dir, labels, present if listed else ())
+    is_test = bool(val and not splits.find(folder, splits.VAL))
+    data = Dataset("class folders", tuple(classes), train, val or train.select(slice(0)), val_is_test=is_test)
+    if top and splits.find(folder, splits.VAL):
+        return data
+    return split_lists.divide(folder, data, lambda: NamedImages(folder, top))
 
 
 def _unwrapped(folder: Folder, top: str, classes: Container[str]) -> str:
-    """Unpacking train.zip into train/ gives train/train/."""
+    """Look inside train/train/, which comes from unpacking train.zip into train/."""
     inside = folder.list(top)[0]
     if len(inside) == 1 and inside[0] not in classes and splits.is_split(inside[0]):
         place = f"{top}/{inside[0]}"
@@ -84,9 +87,9 @@ def _check_classes(folder: Folder, top: str, classes: Sequence[str]) -> None:
     """Refuse folders that cannot be what the user means by classes."""
     here, first = folder.path(top).rstrip("/"), os.path.join(top, classes[0])
     if len(classes) == 1 and not folder.options.scoring:
-        raise InputError(
-            f"{here} has one folder of images, and so one class. Did you mean {folder.path(first)}?"
-        )
+        has_classes = len(folder.list(first)[0]) > 1
+        advice = f"Did you mean {folder.path(first)}? " * has_classes + _TABLES_ELSEWHERE
+        raise InputError(f"{here} has one folder of images, and so one class. {advice}")
     are_splits = sum(map(splits.is_split, classes)) > max(1, len(classes) / 2)
     if are_splits and any(map(splits.TRAIN.fullmatch, classes)):
         advice = f"Give {here} as --data-dir." if top else "Keep a folder for each class in train/ and val/."
@@ -119,14 +122,3 @@ def _read_val(
         elif name not in labels and name not in unlisted and any(folder.images(place)):
             raise InputError(f"{folder.path(place)} is a class that the training images lack.")
     return Examples.of(*files.finish())
-
-
-def _note_copies(folder: Folder, val: Examples, val_dir: str, train_dir: str) -> None:
-    """A validation set that was copied out of the training set, and not moved, keeps its names."""
-    here = folder.path(val_dir)
-    names = [os.path.relpath(val.store.name(row), here) for row in val.sample(_COMPARED_FILES)]
-    if copies := filecmp.cmpfiles(here, folder.path(train_dir), names, shallow=False)[0]:
-        folder.notes.append(
-            f"{len(copies):,} of {len(names):,} validation images compared, such as {here}/{copies[0]}, are "
-            f"in {train_dir}/ too, which makes the scores too good. Keep each in one, or give --val-split."
-        )

@@ -89,12 +89,12 @@ def of_labels(folder: Folder, labels: Set[str]) -> tuple[tuple[str, ...], dict[s
 
 
 def folded(label: str) -> str:
-    """Labels that differ only in letter case are one, but for single letters."""
+    """Make labels equal that differ only in letter case, except single letters such as `a` and `A`."""
     return label.casefold() if len(label) > 1 else label
 
 
 def _refuse_tags(folder: Folder, labels: Set[str]) -> None:
-    """Such labels are sets of a few words, and most of them hold another."""
+    """Refuse multi-label data: its labels are sets of a few words, and most extend another by one word."""
     tags = {label: frozenset(re.split(r"[\s,;|]+", label)) for label in labels}
     sets = set(tags.values())
     wider = sorted(label for label, words in tags.items() if any(words - {word} in sets for word in words))

@@ -1,4 +1,4 @@
-"""Which cells of a list file's rows hold the image and its label. A header decides, and doubt is refused."""
+"""Finds the image and the label in each row of a list file: by the header, if any, and never by a guess."""
 
 import re
 from collections.abc import Callable, Container
@@ -15,7 +15,7 @@ _IMAGE_TITLE = re.compile(
 _LABEL_TITLE = re.compile(r"(label|class|category|target|wnid|synset)(e?s|id|index|idx|name)?")
 #: A column with one of these titles holds splits, whatever its cells are.
 _SPLIT_TITLE = re.compile(r".*split(s|name|type)?|(data)?partition")
-#: One that answers this with yes or no does too.
+#: So does a column with such a title, whose cells are yes or no.
 _SPLIT_QUESTION = re.compile(r"is(train|val|test)(id|ing|idation)?(image)?")
 _ANSWERS = {word: word[0] in "ty1" for word in ("true", "t", "yes", "y", "1", "false", "f", "no", "n", "0")}
 _NO_LABELS = ("fold", "split", "size", "width", "height")
@@ -46,7 +46,7 @@ class Columns:
         self._split: int | None = None
         #: What the latest row's column of splits holds, if there is one.
         self.split: str | None = None
-        #: False where only its first cell suggests that, and the choice of the label does not rest on it.
+        #: False if only the first cell suggests that the column holds splits, so that it may be ignored.
         self.splits_surely = False
         #: Known from the first entry on.
         self.delimiter: str | None = None
@@ -76,12 +76,12 @@ class Columns:
             image, label = self._without_header(number, line, first)
         else:
             cells = self._under_header(number, line)
-            if cells == self._header:  # Files were joined.
+            if cells == self._header:  # A repeated header comes from joining files.
                 return None
             image = cells[self._image]
             label = self._marked(number, cells) if self._one_hot else cells[self._label]
             self.split = (
-                None if self._split is None else _split_in(self._header[self._split], cells[self._split])
+                None if self._split is None else split_in(self._header[self._split], cells[self._split])
             )
         if not label:
             raise (Unlabelled if first else InputError)(f"{self._path}, line {number}: the label is missing.")
@@ -238,7 +238,7 @@ class Columns:
         return image, after[0]
 
     def _whole_name(self, line: str, fields: list[str], delimiter: str) -> str:
-        """The last of these fields, with those before it that are parts of the name and no key."""
+        """Return the last of these fields, joined with those before it that are part of the same name."""
         if delimiter == " " and '"' not in line:
             return line[: line.rindex(fields[-1]) + len(fields[-1])].strip() if len(fields) > 1 else fields[0]
         joined = (delimiter.join(fields[start:]).strip() for start in range(len(fields) - 1))
@@ -267,7 +267,8 @@ def _plain(title: str) -> str:
     return re.sub(r"[\s_.-]", "", title.casefold())
 
 
-def _split_in(title: str, cell: str) -> str:
+def split_in(title: str, cell: str) -> str:
+    """Turn a yes or no under a title such as `is_valid` into a split's name. Other cells stay as they are."""
     if (question := _SPLIT_QUESTION.fullmatch(_plain(title))) and cell.lower() in _ANSWERS:
         otherwise = "val" if question[1] == "train" else "train"
         return question[1] if _ANSWERS[cell.lower()] else otherwise

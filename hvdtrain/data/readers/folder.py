@@ -1,4 +1,4 @@
-"""The data folder as a reader sees it. What a reader looks at is stamped, so a stale index can be told."""
+"""The data folder as a reader sees it. It records a stamp of each path read, to detect a stale index."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from hvdtrain.errors import InputError
 #: Size, time of last change and inode; None for a path that does not exist.
 Stamp = tuple[int, int, int] | None
 
-#: What lies beside images, and is none. Any other file that cannot be read is counted.
+#: Files that often lie beside images. Any other file that is not a readable image is counted in a warning.
 _BESIDE = re.compile(
     r"(readme|licen[cs]e).*|.*\.(txt|[ct]sv|jsonl?|xml|ya?ml|md|html?|ini|db|log|py|ipynb|sh|zip|tar|t(ar\.)?gz)",
     re.IGNORECASE,
@@ -21,7 +21,7 @@ _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "
 
 
 class ReadOptions(NamedTuple):
-    """What the flags say of how to read the data."""
+    """The flags that affect how the data is read."""
 
     config_dir: str | None = None
     #: A title or a number from 1.
@@ -29,7 +29,7 @@ class ReadOptions(NamedTuple):
     label_column: str | None = None
     #: False under `--val-split`, when the data's own validation set is not looked at.
     validation: bool = True
-    #: The data are only scored. They may then lack a training set, whose place the held-out one takes.
+    #: True for `evaluate`. The data may then lack a training set, and the held-out set takes its place.
     scoring: bool = False
 
 
@@ -55,7 +55,7 @@ def reading() -> Iterator[None]:
 
 
 class Folder:
-    """Names are relative to `root`, so that an index serves a copy at another path."""
+    """Names are relative to `root`, so that an index also works for a copy of the folder at another path."""
 
     def __init__(self, root: str, options: ReadOptions) -> None:
         self.root, self.options, config_dir = root, options, options.config_dir

@@ -34,13 +34,14 @@ def read(folder: Folder) -> Dataset | None:
         val = _read_map(folder, val_map, len(classes), np.sort(trained))[0]
     elif not folder.options.validation:  # --val-split could put an image's lines on both sides.
         train = train.select(np.sort(np.unique(trained, return_index=True)[1]))
-    return Dataset("map files", classes, train, val)
+    is_test = os.path.basename(val_map or "").lower().startswith("test")
+    return Dataset("map files", classes, train, val, val_is_test=is_test)
 
 
 def _read_map(
     folder: Folder, name: str, num_classes: int, trained: np.ndarray | None = None
 ) -> tuple[Examples, np.ndarray]:
-    """Also return the hashes of the images' paths. None may be among the sorted ones of `trained`."""
+    """Return the examples and their paths' hashes. A path whose hash is in sorted `trained` is refused."""
     path = folder.watch(name)
     parser = _Parser(folder, name)
     files = FilesBuilder(folder.root)

@@ -9,12 +9,13 @@ IMAGENET = "ILSVRC2012_val_"
 
 
 class NamedImages:
-    """A name may come with or without folders and an extension."""
+    """Finds an image by a name that may lack its folders or its extension."""
 
     def __init__(self, folder: Folder, top: str) -> None:
         self._folder, self._top = folder, top
         unread, self._paths = set(folder.unread), set(folder.images(top))
-        folder.unread = unread if self._paths else folder.unread  # A row that names one says so itself.
+        # A file in an unreadable format needs no warning here, as a row that names it is reported.
+        folder.unread = unread if self._paths else folder.unread
         self.are_imagenets = any(IMAGENET in path for path in self._paths)
         self._by_key: dict[str, list[str]] = {}
         for path in sorted(self._paths):
@@ -41,7 +42,7 @@ class NamedImages:
         return [path for path in same or found if path.lower().endswith(extension.lower())]
 
     def _moved(self, stem: str) -> list[str]:
-        """A path from another machine. A cat/1 that is missing must not become dog/1."""
+        """Find a path from another machine by its last folder and name, so that cat/1 is never dog/1."""
         place, name = os.path.split(stem)
         ending = f"/{os.path.basename(place)}"
         rows = ((path, os.path.dirname(path)) for path in self._by_key.get(_key(name), ()))
@@ -56,5 +57,5 @@ class NamedImages:
 
 
 def _key(stem: str) -> str:
-    """A spreadsheet saves the name 007 as 7."""
+    """Names match in any letter case, and numbers by value, as a spreadsheet saves the name 007 as 7."""
     return lists.normalized(stem).casefold() if (number := lists.whole_number(stem)) is None else str(number)

@@ -12,7 +12,7 @@ from hvdtrain.data.readers.named_images import IMAGENET, NamedImages
 from hvdtrain.errors import InputError
 
 MAX_BYTES = 256 << 20
-#: What pandas, R, databases and spreadsheets write.
+#: What pandas, R, databases and spreadsheets write for a missing value.
 _NO_VALUE = re.compile(r"nan|NaN|-?[Ii]nf|NA|<NA>|#?[Nn]/[Aa]|null|NULL|#[A-Z/0]+[!?]")
 
 
@@ -43,7 +43,7 @@ class Table:
                 continue
             fields = len(lists.split(line, lists.delimiter_of(line))) if self.numbered else 1
             width = width or fields
-            if fields != width:  # With a cell gone, other numbers would pass for the last two.
+            if fields != width:  # If a cell were missing, other numbers would be read as the last two.
                 raise lists.bad_line(
                     self.path, number, f"it has {fields} fields, but those above have {width}"
                 )

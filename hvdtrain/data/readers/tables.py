@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
 from hvdtrain.data.index import Dataset, Examples
-from hvdtrain.data.readers import class_list, lists, splits
+from hvdtrain.data.readers import class_list, lists, split_lists, splits
 from hvdtrain.data.readers.columns import Unlabelled, titles_in
 from hvdtrain.data.readers.folder import Folder
 from hvdtrain.data.readers.named_images import NamedImages
@@ -16,26 +16,28 @@ from hvdtrain.data.stores import FilesBuilder
 from hvdtrain.errors import InputError
 
 _TRAIN = r"(.*[_-])?train(ing)?([_ -]?(labels?|set|data|annotations))?|labels"
-_VAL = r"(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
-_TEST = r"(.*_)?test([_-].*|labels|[0-9]*)"
+# A name that starts with "train", such as train_test_split.txt, is that of a split list.
+_VAL = r"(?!train)(.*_)?val(id|idation)?([_-].*|labels|[0-9]*)"
+_TEST = r"(?!train)(.*_)?test([_-].*|labels|[0-9]*)"
 _HELD_OUT = ((_VAL, splits.VAL), (_TEST, splits.TEST))
 _OTHER = re.compile(rf"({_VAL}|{_TEST}|.*submission.*)\.[ct]sv", re.IGNORECASE)
-#: A wider table holds pixels.
+#: A table with more columns than this holds pixels, and not the names of images.
 _MOST_COLUMNS = 150
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "data")
-
-#: A folder that holds some of the images, and is no class.
-_PART = re.compile(r"(.*(?:part|batch|chunk|shard|images?|volume)[\W_]*)[0-9]+", re.IGNORECASE)
 
 
 def read(folder: Folder) -> Dataset | None:
     trained = splits.find(folder, splits.TRAIN, flat=True)
+    is_flat = trained and not folder.list(trained)[0]
+    if is_flat or (not trained and folder.find_folder(splits.IMAGE_FOLDERS)):
+        folder.list_places += splits.list_folders(folder)  # Such as labels/ beside images/.
+    if not trained and _labels_are_in_folders(folder):
+        return None
     table, validates = _main_table(folder, trained, _TRAIN), folder.options.validation
     for pattern, split in _HELD_OUT if folder.options.scoring and not (table or trained) else ():
         table, validates = table or _main_table(folder, splits.find(folder, split, flat=True), pattern), False
     if not table:
         return None
-    rows, held_out = _by_split(table, folder.options.scoring)
+    rows, held_out, is_test = _by_split(table, folder.options.scoring)
     first: dict[str, Row] = {}
     for row in rows:
         if (earlier := first.setdefault(row.image, row)).label.casefold() != row.label.casefold():
@@ -46,21 +48,31 @@ def read(folder: Folder) -> Dataset | None:
         rows = list(first.values())
     classes, labels = class_list.of_labels(folder, {row.label for row in rows})
     train = _examples(folder, [row.image for row in rows], [labels[row.label] for row in rows])
-    val = None
+    val = train.select(slice(0))
     if validates:
-        val = _validation(folder, table, labels, first) or _labelled(folder, table, held_out, labels, first)
-    return Dataset("a table", classes, train, val or train.select(slice(0)))
+        in_main_table = _labelled(folder, table, held_out, labels, first) if held_out else val, is_test
+        has_val_rows = held_out and not is_test
+        val, is_test = _validation(folder, table, labels, first, tests=not has_val_rows) or in_main_table
+    data = Dataset("a table", classes, train, val, val_is_test=is_test)
+    return split_lists.divide(folder, data, lambda: table.images, table.path)
+
+
+def _labels_are_in_folders(folder: Folder) -> bool:
+    """As in Food-101, where images/ has class folders, and meta/train.txt only names the training images."""
+    if not (split_lists.folder_of_classes(folder) and split_lists.gives_no_labels(folder)):
+        return False
+    return not any(titles_in(folder.watch(name))[1] for name in _tables(folder, *folder.list_places))
 
 
 def _main_table(folder: Folder, split: str | None, pattern: str) -> Table | None:
-    """The one that labels the images, unless their folders do."""
-    top = split or folder.find_folder(_IMAGE_FOLDERS) or ""
+    """Return the table that labels the images, or None if there is none or their folders do."""
+    top = split or folder.find_folder(splits.IMAGE_FOLDERS) or ""
     inside = folder.list(top)[0]
-    may_be_classes = len(inside) > 1 and top == (split or "") and not _are_parts(inside)
+    may_be_classes = len(inside) > 1 and top == (split or "") and not splits.are_parts(inside)
     if may_be_classes and (top or not folder.options.label_column):
         return _in_place_of_folders(folder, top, pattern)
     name = _find(folder, pattern, "training")
-    # Under a name of its own, a table must show that it lists these images.
+    # A table with an unusual name is used only if its rows name these images.
     others = [] if name else _tables(folder, *folder.list_places, top)
     if not (name or others) or not len(images := NamedImages(folder, top)):
         return None
@@ -68,7 +80,10 @@ def _main_table(folder: Folder, split: str | None, pattern: str) -> Table | None
 
 
 def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> Table | None:
-    """A table beside class folders was mostly made from them. One that says otherwise is not passed over."""
+    """Return a table beside class folders only if it adds something: other labels, or a column of splits.
+
+    Most such tables were made from the folders. Other labels are refused without `--label-column`.
+    """
     named = [os.path.join(at, each) for at in folder.list_places for each in _matching(folder, pattern, at)]
     for name in dict.fromkeys([*named, *_tables(folder, *folder.list_places, top)]):
         lists_images, has_labels = titles_in(folder.watch(name))
@@ -96,11 +111,6 @@ def _in_place_of_folders(folder: Folder, top: str, pattern: str) -> Table | None
     return None
 
 
-def _are_parts(names: Sequence[str]) -> bool:
-    stems = {match and match[1].lower() for match in map(_PART.fullmatch, names)}
-    return len(stems) == 1 and None not in stems
-
-
 def _tables(folder: Folder, *places: str) -> list[str]:
     found = (os.path.join(place, name) for place in dict.fromkeys(places) for name in folder.list(place)[1])
     tables = (name for name in found if name.lower().endswith((".csv", ".tsv")))
@@ -108,7 +118,7 @@ def _tables(folder: Folder, *places: str) -> list[str]:
 
 
 def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | None:
-    """The one whose first rows name images."""
+    """Return the one table whose first rows name these images."""
 
     def names_images(table: str) -> bool:
         with suppress(InputError):
@@ -126,13 +136,13 @@ def _listing(folder: Folder, tables: list[str], images: NamedImages) -> str | No
     return found[0] if found else None
 
 
-def _by_split(table: Table, scoring: bool) -> tuple[list[Row], list[Row]]:
-    """The training rows, and the validation rows or else the test rows."""
+def _by_split(table: Table, scoring: bool) -> tuple[list[Row], list[Row], bool]:
+    """Return the training rows, the validation rows or else the test rows, and True for the latter."""
     rows = list(table.rows())
     named = {cell: splits.of_cell(cell) for cell in {row.split for row in rows} if cell is not None}
-    # Under another title, one split among other words is chance, as with the vehicle "train".
+    # Unless the title says so, a column must name two splits, as "train" alone may be the vehicle.
     if not (table.columns.splits_surely or len(set(named.values()) - {None}) > 1):
-        return rows, []
+        return rows, [], False
     parts: dict[re.Pattern[str], list[Row]] = {splits.TRAIN: [], splits.VAL: [], splits.TEST: []}
     for row in rows:
         if not (split := named[row.split or ""]):
@@ -142,13 +152,16 @@ def _by_split(table: Table, scoring: bool) -> tuple[list[Row], list[Row]]:
     held_out = parts[splits.VAL] or parts[splits.TEST]
     if not (parts[splits.TRAIN] or scoring):
         raise InputError(f"{table.path} has no row whose split is train.")
-    return (parts[splits.TRAIN], held_out) if parts[splits.TRAIN] else (held_out, [])
+    if not parts[splits.TRAIN]:
+        return held_out, [], False
+    return parts[splits.TRAIN], held_out, not parts[splits.VAL]
 
 
 def _validation(
-    folder: Folder, train: Table, labels: Mapping[str, int], trained: Mapping[str, Row]
-) -> Examples | None:
-    for pattern, split in _HELD_OUT:
+    folder: Folder, train: Table, labels: Mapping[str, int], trained: Mapping[str, Row], *, tests: bool
+) -> tuple[Examples, bool] | None:
+    """Read the table for validation, or else with `tests` the one for testing. True marks the latter."""
+    for pattern, split in _HELD_OUT[: 1 + tests]:
         top, name = splits.find(folder, split, flat=True), _find(folder, pattern, "validation")
         inside = [f"{top}/{each}" for each in _matching(folder, ".*", top)] if top and not name else []
         if not (name or inside):
@@ -157,11 +170,11 @@ def _validation(
         if name := name or _listing(folder, inside, images):
             table = Table(folder, name, images, labels)
             if pattern == _VAL:
-                return _labelled(folder, table, table.rows(), labels, trained)
+                return _labelled(folder, table, table.rows(), labels, trained), False
             # A competition's test set has no labels, but may have other columns.
             table.columns.label_column = train.columns.label_title or table.columns.label_column
             try:
-                return _labelled(folder, table, table.rows(), labels, trained)
+                return _labelled(folder, table, table.rows(), labels, trained), True
             except Unlabelled:
                 folder.notes.append(f"{table.path} has no labels, so it is not used for validation.")
     return None
@@ -202,7 +215,10 @@ def _labelled(
     trained: Mapping[str, Row],
     by_place: bool = False,
 ) -> Examples:
-    """With `by_place`, a number that is no class's name counts the classes. None sets a class aside."""
+    """Return the rows as examples, leaving out the classes whose label is None.
+
+    With `by_place`, a number that is not a class's name is taken as an index into the classes.
+    """
     order, kept = list(labels), {}
     seen: dict[str, int] = {}
     spelling = {class_list.folded(name): name for name in labels}

@@ -43,7 +43,8 @@ def read(folder: Folder) -> Dataset | None:
     val_shards = shards.get(_validation_split(shards), [])
     files, labels = _scan(folder, val_shards * folder.options.validation, {}, known).finish()
     classes = tuple(names.get(label) or str(label) for label in known)
-    return Dataset("TFRecords", classes, train, Examples.of(files, labels - known.start))
+    val = Examples.of(files, labels - known.start)
+    return Dataset("TFRecords", classes, train, val, val_is_test=_validation_split(shards) == "test")
 
 
 def _validation_split(shards: dict[str, list[str]]) -> str:
