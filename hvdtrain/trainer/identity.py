@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdtrain.masking import masked
+from hvdtrain.masking import masked, without_arguments
 from hvdtrain.patches import compat
 
 #: Keys of Keras's configs that depend on the process or on a line's place, or that are described apart.
@@ -104,13 +104,23 @@ def _flat(label: str, value: Any) -> Iterator[tuple[str, Any]]:
     else:
         text = json.dumps(value, default=lambda each: type(each).__name__)
         short = masked(value) if isinstance(value, str) else json.loads(text)
-        yield label, short if len(text) <= _LONGEST else _digest(text)
+        if len(text) > _LONGEST:
+            yield label, _digest(text)
+        else:  # A value that came from the script's command line may be a secret, so only its hash is kept.
+            yield label, _digest(json.dumps(short)) if _holds_an_argument(short) else short
+
+
+def _holds_an_argument(value: Any) -> bool:
+    texts = [each for each in keras.tree.flatten(value) if isinstance(each, str)]
+    return any(without_arguments(text) != text for text in texts)
 
 
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6) or (math.isnan(first) and math.isnan(second))
-    return bool(first == second)
+    # One of the two runs may have kept only the value's hash.
+    hashes = [_digest(json.dumps(each, default=str)) for each in (first, second)]
+    return bool(first == second or first == hashes[1] or second == hashes[0])
 
 
 def _shown(value: Any) -> Any:

@@ -1,6 +1,6 @@
 import pytest
 
-from hvdtrain.masking import masked, masked_command
+from hvdtrain.masking import masked, masked_command, masked_script_command, without_arguments
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,25 @@ def test_other_words_stay():
         "3",
     ]
     assert masked_command(words) == words and masked(" ".join(words)) == " ".join(words)
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        (
+            "--accesstoken S3CRET --db-pw=S3CRET --licence S3CRET",
+            "--accesstoken *** --db-pw=*** --licence ***",
+        ),
+        ("S3CRET -pS3CRET db.user=S3CRET S3CRET== -- S3CRET", "*** -p*** *** *** -- ***"),
+        ("--db-pw 1234 --pin=1234 --password -S3CRET", "--db-pw *** --pin=*** --password ***"),
+        ("--rate 1e-3 --shift=-2 -n4 lr=0.1 -.5 --fast -v", None),
+        ("--data images --out=images images/a.csv", None),
+    ],
+)
+def test_of_a_script_s_values_only_numbers_and_paths_are_kept(given, stored, tmp_path, monkeypatch):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/a.csv").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train.py", *given.split()])
+    assert masked_script_command(["python", "train.py", *given.split()])[2:] == (stored or given).split()
+    assert "S3CRET" not in without_arguments(f"cannot log in with {given}")
