@@ -1,20 +1,36 @@
 """A run folder in a bucket. The job works in a local copy, which it uploads after each save."""
 
 import functools
+import logging
 import shutil
-import tempfile
+import threading
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
+from hvdtrain.checkpoint import heartbeat, names
 from hvdtrain.checkpoint.files import unused_name
+from hvdtrain.checkpoint.lease import Launch
 from hvdtrain.checkpoint.run_folder import RunFolder
+from hvdtrain.checkpoint.temporary import TemporaryFolder
 from hvdtrain.errors import HvdtrainError, InputError
 
+log = logging.getLogger(__name__)
+
+#: How often a job shows that it is alive. Each time costs a request.
+BEAT_SECONDS = 10.0
+#: How long a job that has ended waits for the bucket, and its pause between attempts.
+OUTAGE_SECONDS, RETRY_SECONDS = 900.0, 5.0
+_WARN_EVERY_SECONDS = 600.0
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
-_WRITER = ".writer"
+#: These objects name the job that may write, and show that it is still running.
+_WRITER, _HEARTBEAT = ".writer", ".heartbeat"
+
+
+class BucketError(HvdtrainError):
+    """A request to the bucket has failed, after the cloud library's own retries."""
 
 
 def is_remote(folder: object) -> bool:
@@ -22,8 +38,11 @@ def is_remote(folder: object) -> bool:
 
 
 def readable(folder: str) -> Path:
-    """A run folder's local path, after a download if it lies in a bucket."""
-    return mirror_of(folder).path if is_remote(folder) else Path(folder)
+    """Return a run folder's local path. Of a bucket, it has the tables and JSON files, but no weights."""
+    if not is_remote(folder):
+        return Path(folder)
+    mirror_of(folder).download_records()
+    return mirror_of(folder).path
 
 
 @functools.cache
@@ -32,6 +51,12 @@ def mirror_of(url: str) -> "Mirror":
 
 
 class Mirror:
+    """The local copy of a run folder in a bucket.
+
+    A job that trains calls `open`, then `claim` once it knows that it will not be refused, `upload` after
+    each save, and `close`. Until `claim`, it leaves the bucket as it is.
+    """
+
     def __init__(self, url: str) -> None:
         scheme, self.url = url.partition("://")[0].lower(), url.rstrip("/")
         if scheme not in _EXTRAS:
@@ -43,52 +68,187 @@ class Mirror:
         except ImportError:
             cure = f"pip install 'hvdtrain[{_EXTRAS[scheme]}]'"
             raise InputError(f"{url} needs another package: {cure}") from None
-        self._temporary, self._writer = tempfile.TemporaryDirectory(prefix="hvdtrain-"), uuid.uuid4().hex
-        self.path = Path(self._temporary.name, "run")
-        own = {each.name for each in RunFolder(self.path).own_files()}
+        self._temporary, self._launch = TemporaryFolder(), Launch.current()
+        self._writer = f"{self._launch.name} {uuid.uuid4().hex}"
+        self.path = self._temporary.path / "run"
+        #: The writer and the files that `open` found in the bucket.
+        self._opened: tuple[str, dict[str, int]] | None = None
+        self._has_records = self._has_claimed = False
+        #: The size and time that each local file had when the bucket got it.
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        self._stop_beating: Callable[[], None] | None = None
+        #: When the user was last warned of an outage that still lasts.
+        self._warned: float | None = None
+
+    def download_records(self) -> None:
+        """Download the files that describe the run, which are small."""
+        if not (self._has_records or self._opened):
+            with self._reaching():
+                self._download([name for name in self._list() if name.endswith((".json", ".csv"))])
+            self._has_records = True
+
+    def fetch(self, paths: Collection[Path]) -> None:
+        """Download those of these files that the local copy lacks."""
         with self._reaching():
-            for remote in self._files.find(self._root):
-                parts = Path(remote.removeprefix(f"{self._root}/")).parts
-                if parts and parts[0] in own and ".." not in parts:
-                    (local := self.path.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
-                    self._files.get_file(remote, str(local))
-        self._uploaded = _listing(self.path)
+            self._download([str(path.relative_to(self.path)) for path in paths if not path.exists()])
+
+    def open(self) -> None:
+        """Download the run in order to continue it. Raise `BlockingIOError` if another job is running it."""
+        if self._opened:
+            return
+        with self._reaching():
+            writer = self._read(_WRITER)
+            order = self._launch.compare(writer.partition(" ")[0])
+            is_in_use = order > 0 or (order == 0 and heartbeat.is_alive(self._read_heartbeat, BEAT_SECONDS))
+            if order < 0:  # An earlier launch of this very job may be cut off and still saving.
+                self._write(_WRITER, writer := self._writer)
+        if is_in_use:
+            raise BlockingIOError
+        with self._reaching():
+            shutil.rmtree(self.path, ignore_errors=True)
+            self._download(listed := self._list())
+        self._opened, self._uploaded = (writer, listed), _local_files(self.path)
         for step in list(self.path.glob("checkpoints/**/step-*[0-9]")):
-            if not (step / "manifest.json").exists():  # Its upload was cut short.
+            if not (step / names.MANIFEST).exists():  # Its upload was cut short.
                 shutil.rmtree(step)
 
     def claim(self) -> None:
-        """A bucket has no locks. A later job takes over, and the earlier ends at its next save."""
-        with self._reaching():
-            self._files.pipe_file(f"{self._root}/{_WRITER}", self._writer.encode())
+        """Become the run's writer. Raise `BlockingIOError` if another job has written since `open`."""
+        if not self._has_claimed:
+            assert self._opened
+            with self._reaching():
+                writer, listed = self._opened
+                is_ours = writer == self._writer
+                is_unchanged = self._read(_WRITER) == writer and (is_ours or self._list() == listed)
+                if is_unchanged:
+                    self._write(_HEARTBEAT, heartbeat.beat())
+                    self._write(_WRITER, self._writer)
+            if not is_unchanged:
+                raise BlockingIOError
+            self._has_claimed = True
+        self._stop_beating = self._stop_beating or self._start_beating()
 
     def upload(self) -> None:
-        """A manifest goes after its tensors, and the summary last. Only then is anything deleted."""
-        with self._reaching():
-            if self._files.cat_file(f"{self._root}/{_WRITER}").decode() != self._writer:
-                raise HvdtrainError(f"a later job has taken over {self.url}, so this one ends")
-            now = _listing(self.path)
-            changed = [name for name, stamp in now.items() if self._uploaded.get(name) != stamp]
-            changed.sort(key=lambda name: (name == "summary.json", name.endswith("manifest.json")))
-            for name in changed:
-                self._put(self.path / name, f"{self._root}/{name}")
-            gone = self._uploaded.keys() - now.keys()
-            for name in sorted(gone, key=lambda name: not name.endswith(".json")):
-                self._files.rm_file(f"{self._root}/{name}")
-            self._uploaded = now
+        """Bring the bucket up to date. If it cannot be reached, warn: the next upload will catch up."""
+        try:
+            self._synchronize()
+        except BucketError as error:
+            if self._warned is None or time.monotonic() - self._warned > _WARN_EVERY_SECONDS:
+                self._warned = time.monotonic()
+                log.warning("%s. The run is safe in %s, and the upload will be tried again", error, self.path)
+
+    def flush(self) -> None:
+        """Bring the bucket up to date, and wait out an outage. If it lasts, keep the local copy and raise."""
+        give_up = time.monotonic() + OUTAGE_SECONDS
+        self.upload()
+        while self._warned is not None:
+            time.sleep(RETRY_SECONDS)
+            try:
+                self._synchronize()
+            except BucketError as error:
+                if time.monotonic() > give_up:
+                    self._temporary.keep()
+                    raise BucketError(
+                        f"{error}. The run is kept in {self.path}: copy it to the bucket, or give that "
+                        "folder as the output folder"
+                    ) from error
+
+    def close(self) -> None:
+        """Let the next job start without waiting to see whether this one is alive."""
+        if self._stop_beating:
+            self._stop_beating()
+            self._stop_beating = None
+            with suppress(BucketError), self._reaching():
+                if self._read(_WRITER) == self._writer:
+                    self._delete(_HEARTBEAT)
 
     def keep_aside(self, aside: Path) -> str:
-        """Store an old run that a restart has moved out of the local copy."""
+        """Upload an old run that a restart has moved out of the local copy, and return its URL.
+
+        It goes beside the run folder. It goes inside if that is a whole bucket, or all that may be written.
+        """
         with self._reaching():
-            suffix = unused_name(self._root, self._files.exists).removeprefix(self._root)
-            for name in _listing(aside):
-                self._put(aside / name, f"{self._root}{suffix}/{name}")
-        return self.url + suffix
+            if "/" in self._root:
+                with suppress(PermissionError):
+                    return self._upload_as(aside, unused_name(self._root, self._files.exists))
+            return self._upload_as(aside, unused_name(f"{self._root}/run", self._files.exists))
+
+    def _upload_as(self, folder: Path, remote: str) -> str:
+        for name in _local_files(folder):
+            self._put(folder / name, f"{remote}/{name}")
+        return self.url + remote.removeprefix(self._root)
+
+    def _synchronize(self) -> None:
+        """Upload each manifest after its tensors, and the summary last. Only then delete anything."""
+        with self._reaching():
+            if not (writer := self._read(_WRITER)):  # The folder was deleted, so all of it is sent again.
+                self._uploaded = dict.fromkeys(self._uploaded, (-1, -1))
+                self._write(_WRITER, self._writer)
+            elif writer != self._writer:
+                raise HvdtrainError(f"a later job has taken over {self.url}, so this one ends")
+            now = _local_files(self.path)
+            changed = [name for name, stamp in now.items() if self._uploaded.get(name) != stamp]
+            for name in sorted(changed, key=lambda name: (name == "summary.json", _is_manifest(name))):
+                self._uploaded[name] = (-1, -1)  # A request that fails may still have created the object.
+                self._put(self.path / name, f"{self._root}/{name}")
+                self._uploaded[name] = now[name]
+            for name in sorted(self._uploaded.keys() - now.keys(), key=lambda name: not _is_manifest(name)):
+                self._delete(name)
+                del self._uploaded[name]
+        if self._warned is not None:
+            self._warned = None
+            log.info("%s can be reached again, and is up to date", self.url)
+
+    def _start_beating(self) -> Callable[[], None]:
+        stopped = threading.Event()
+
+        def keep_beating() -> None:
+            while not stopped.wait(BEAT_SECONDS):
+                with suppress(BucketError), self._reaching():
+                    self._write(_HEARTBEAT, heartbeat.beat())
+
+        threading.Thread(target=keep_beating, daemon=True).start()
+        return stopped.set
+
+    def _list(self) -> dict[str, int]:
+        """Return the size of each of the run's own files in the bucket."""
+        own = {each.name for each in RunFolder(self.path).own_files()}
+        listed = {}
+        for remote, details in self._files.find(self._root, detail=True).items():
+            name = remote.removeprefix(f"{self._root}/")
+            top, _, rest = name.partition("/")
+            # Consoles and mounts mark a folder with an empty object, whose name may end in a slash.
+            is_file = details["size"] and not {"", ".."} & set(name.split("/"))
+            if is_file and top in own and (top != "checkpoints" or names.STORED_FILE.fullmatch(rest)):
+                listed[name] = details["size"]
+        return listed
+
+    def _download(self, wanted: Collection[str]) -> None:
+        for name in wanted:
+            (local := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # A job that is running may have pruned it.
+                self._files.get_file(f"{self._root}/{name}", str(local))
+
+    def _read_heartbeat(self) -> str:
+        return self._read(_HEARTBEAT)
+
+    def _read(self, name: str) -> str:
+        try:
+            return self._files.cat_file(f"{self._root}/{name}").decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def _write(self, name: str, text: str) -> None:
+        self._files.pipe_file(f"{self._root}/{name}", text.encode())
+
+    def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):  # Unlike S3, GCS reports an object that is already gone.
+            self._files.rm_file(f"{self._root}/{name}")
 
     def _put(self, path: Path, remote: str) -> None:
-        if path.suffix in (".safetensors", ".keras"):
+        if path.suffix in (".safetensors", ".keras", ".h5"):
             self._files.put_file(str(path), remote)
-        else:  # A table or a log may grow meanwhile.
+        else:  # A table or a log may grow during the upload, so it is read first.
             self._files.pipe_file(remote, path.read_bytes())
 
     @contextmanager
@@ -98,11 +258,15 @@ class Mirror:
         except HvdtrainError:
             raise
         except Exception as error:  # Each cloud's library has errors of its own.
-            raise HvdtrainError(f"cannot use {self.url}: {type(error).__name__}: {error}") from error
+            raise BucketError(f"cannot use {self.url}: {type(error).__name__}: {error}") from error
 
 
-def _listing(folder: Path) -> dict[str, Any]:
-    """Each file's size and time, but for those that are being written."""
+def _is_manifest(name: str) -> bool:
+    return name.endswith(names.MANIFEST)
+
+
+def _local_files(folder: Path) -> dict[str, tuple[int, int]]:
+    """Return each file's size and time, leaving out the files that are being written."""
     found = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
     hidden = (".writer", ".partial", ".lock")
     return {

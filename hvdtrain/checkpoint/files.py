@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) -> None:
-    """Refuse now, by its flag, a path that could not be written once the work is done."""
+    """Refuse an output path that cannot be written before the work begins, and name its flag."""
     for flag, given in paths.items():
         if given is not None:
             if "://" in given:
@@ -39,7 +39,8 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # Some file systems cannot.
+        # Some file systems cannot sync a folder.
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
             raise
     finally:
         os.close(descriptor)
@@ -53,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise HvdtrainError(
             f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are untouched: "
-            "mend this, and a rerun that asks for no restart resumes from the last one"
+            "fix the cause and run again, without a restart, to resume from the last one"
         ) from error
 
 
@@ -82,11 +83,11 @@ def file_checksum(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return patiently(read)
+    return with_retries(read)
 
 
-def patiently(read: Callable[[], T]) -> T:
-    """A network file system has passing errors, which must not be taken for damage."""
+def with_retries(read: Callable[[], T]) -> T:
+    """Retry a read after a network file system's transient errors, which must not be taken for damage."""
     for pause in (0.1, 1, 3):
         try:
             return read()

@@ -1,22 +1,19 @@
-"""One job at a time writes checkpoints, even where an earlier one is cut off and still holds the lock.
+"""Lets one job at a time write checkpoints, even if an earlier job is cut off and still holds the lock.
 
-A job changes checkpoints only by renaming into and out of a scratch folder of its own. Its successor takes
-that folder away first, after which the file system itself refuses each of those renames.
+A job changes checkpoints only by renaming into and out of a scratch folder of its own. The job that takes
+over first removes that folder, after which the file system itself refuses the earlier job's renames.
 """
 
 import contextlib
 import os
 import shutil
-import socket
 import threading
-import time
 import uuid
 from pathlib import Path
-from typing import BinaryIO
-
-import psutil
+from typing import BinaryIO, NamedTuple
 
 from hvdtrain import locks
+from hvdtrain.checkpoint import heartbeat
 from hvdtrain.cluster.supervised import supervision
 from hvdtrain.errors import HvdtrainError
 
@@ -24,39 +21,56 @@ _PREFIX, _BEAT = ".writer-", "heartbeat"
 BEAT_SECONDS = 2.0
 
 
+class Launch(NamedTuple):
+    """One start of a job. A supervisor's relaunch and Slurm's requeue are later launches of the same job."""
+
+    job: str
+    number: int
+
+    @classmethod
+    def current(cls) -> "Launch":
+        if given := supervision():
+            return cls(given.supervisor, given.launch)
+        job, requeues = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+        return cls(f"slurm{job}" if job else uuid.uuid4().hex, requeues)
+
+    @property
+    def name(self) -> str:
+        return f"{self.job}-{self.number}"
+
+    def compare(self, name: str) -> int:
+        """Return above 0 if `name` is a later launch of this job, below 0 if an earlier one, and else 0."""
+        job, _, number = name.partition("-")
+        return int(number) - self.number if job == self.job and number.isdigit() else 0
+
+
 class Lease:
     def __init__(self, lock: Path, checkpoints: Path) -> None:
         self._path, self._checkpoints = lock, checkpoints
         self._file: BinaryIO | None = None
-        given = supervision()
-        # A requeued job is a later launch of the same one.
-        job, requeues = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT") or 0)
-        own = (f"slurm{job}" if job else uuid.uuid4().hex, requeues)
-        self._supervisor, self._launch = (given.supervisor, given.launch) if given else own
-        self._released = threading.Event()
-        self._name = f"{self._supervisor}-{self._launch}"
-        self.scratch = checkpoints / f"{_PREFIX}{self._name}"
+        self._launch, self._released = Launch.current(), threading.Event()
+        self.scratch = checkpoints / f"{_PREFIX}{self._launch.name}"
 
     def take(self) -> None:
         """Raise BlockingIOError if another job has the folder."""
         self._unlock()
         holder = self._holder()
-        if self._compare(holder) > 0:
+        if self._launch.compare(holder) > 0:
             raise BlockingIOError
-        if self._compare(holder) < 0:  # Its host may be lost, and the lock held for as long.
+        if self._launch.compare(holder) < 0:  # A lost host of an earlier launch may never unlock.
             self._path.unlink(missing_ok=True)
         # A requeued job can start while its last attempt is still going down.
         self._file = file = locks.lock(self._path, timeout=2)
-        if self._compare(holder) == 0 and self._is_alive(holder):
+        if self._launch.compare(holder) == 0 and self._is_alive(holder):
             self._unlock()
             raise BlockingIOError
         self.scratch.mkdir(parents=True, exist_ok=True)
         others = {path for path in self._checkpoints.glob(f"{_PREFIX}*") if path != self.scratch}
-        if any(self._compare(path.name.removeprefix(_PREFIX)) > 0 for path in others):
+        if any(self._launch.compare(path.name.removeprefix(_PREFIX)) > 0 for path in others):
             self.release()
             raise BlockingIOError
         file.truncate(0)
-        file.write(self._name.encode())
+        file.write(self._launch.name.encode())
         for path in others:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(path.rename(self.scratch / path.name), ignore_errors=True)
@@ -65,10 +79,10 @@ class Lease:
         threading.Thread(target=self._keep_beating, args=[self._released], daemon=True).start()
 
     def is_intact(self) -> bool:
-        """False if the folder was deleted. Raise if another job has taken it over."""
+        """Return False if the folder was deleted. Raise if another job has taken it over."""
         if self.scratch.is_dir():
             return True
-        if self._holder() not in ("", self._name):
+        if self._holder() not in ("", self._launch.name):
             raise HvdtrainError(f"a later job has taken over {self._path.parent}, so this one ends")
         return False
 
@@ -88,21 +102,14 @@ class Lease:
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):
-            (self.scratch / _BEAT).write_text(f"{socket.gethostname()} {os.getpid()} {time.time()}")
+            (self.scratch / _BEAT).write_text(heartbeat.beat())
 
     def _is_alive(self, holder: str) -> bool:
-        """A file system may have no locks, or grant one that another host holds. The heartbeat tells."""
-
-        def beat() -> str:
-            return (self._checkpoints / f"{_PREFIX}{holder}" / _BEAT).read_text(errors="replace")
-
+        """Watch the heartbeat, as a file system may have no locks, or grant one that another host holds."""
+        path = self._checkpoints / f"{_PREFIX}{holder}" / _BEAT
         with contextlib.suppress(OSError):
-            host, pid, *_ = *(first := beat()).split(" "), ""
-            if host != socket.gethostname() or (pid.isdecimal() and psutil.pid_exists(int(pid))):
-                for _ in range(25):
-                    time.sleep(BEAT_SECONDS / 10)
-                    if beat() != first:
-                        return True
+            # The file is empty for a moment while it is rewritten, which does not mean that it is absent.
+            return heartbeat.is_alive(lambda: path.read_text(errors="replace") or "empty", BEAT_SECONDS)
         return False
 
     def _unlock(self) -> None:
@@ -116,8 +123,3 @@ class Lease:
             return self._path.read_text(errors="replace")
         except FileNotFoundError:
             return ""
-
-    def _compare(self, name: str) -> int:
-        """Above 0 for a later launch by this job's supervisor, and below 0 for an earlier one."""
-        supervisor, _, launch = name.partition("-")
-        return int(launch) - self._launch if supervisor == self._supervisor and launch.isdigit() else 0

@@ -1,4 +1,4 @@
-"""Upgrades what earlier formats stored, in memory. Nothing else in the package knows of them."""
+"""Upgrades what earlier formats stored to the current one. It works in memory, and changes no file."""
 
 import json
 import re
@@ -18,7 +18,10 @@ def upgrade_info(version: int, step: int, score: float | None, info: dict[str, A
 
 
 def wrote_the_model(info: dict[str, Any], summary: dict[str, Any]) -> bool:
-    """Earlier formats kept no checksum of model.keras. A command owned it, and a script once it had ended."""
+    """Whether hvdtrain wrote the model.keras of a run in an earlier format, which kept no checksum of it.
+
+    It always did for a command. For a script, it did once the run had ended.
+    """
     has_ended = summary.get("status", "interrupted") != "interrupted"
     return "frozen" not in info and ("fit" not in info or has_ended)
 
@@ -30,14 +33,17 @@ def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
 
 
 def structure(info: dict[str, Any], now: Mapping[str, str]) -> dict[str, str]:
-    """A script's stored structure. Earlier formats lack some of the optimizers, so those are `now`'s."""
+    """Return a script's stored structure. The optimizers that earlier formats lack come from `now`."""
     shared = info["fit"].get("shared_series")
     listed = {k: v for k, v in now.items() if k.startswith("adopted[") or ("[" in k and shared)}
     return listed | info["structure"]
 
 
 def strategy_state(arrays: Mapping[str, np.ndarray], stands_for: int) -> dict[str, np.ndarray]:
-    """In format 1 a rank had applied all that it sent, for so many ranks, and all of each sum was due."""
+    """Add the two arrays that format 1 lacks for each part that was still being sent.
+
+    In that format a rank had already applied what it sent, `stands_for` times, and a sum counted in full.
+    """
     added: dict[str, np.ndarray] = {}
     for name, sent in arrays.items():
         if name.endswith("/sent"):

@@ -1,4 +1,4 @@
-"""Saving and restoring across ranks. Each writes its own state on its own host, so a save spares the link."""
+"""Saving and restoring across ranks. Each writes its own state on its own host, so little is sent."""
 
 import logging
 import time
@@ -18,7 +18,8 @@ from hvdtrain.errors import InputError
 log = logging.getLogger(__name__)
 
 #: A smaller frozen array is not worth a file of its own.
-_LEAST_BYTES = 1 << 16
+_MIN_FROZEN_BYTES = 1 << 16
+#: The conditions under which the ranks' private state was made, by the keys below.
 PrivateLayout = dict[str, Any]
 _LAYOUT_WORDS = {
     "ranks": "the number of ranks",
@@ -27,19 +28,19 @@ _LAYOUT_WORDS = {
     "strategy": "the strategy",
     "hosts": "the ranks' placement on the hosts",
 }
-#: One for the process, so that its collectives come in the same order on every rank.
+#: The process has one writing thread, so that its collectives come in the same order on every rank.
 _writer = ThreadPoolExecutor(1, "hvdtrain-checkpoint")
 
 
 @dataclass
 class State:
-    """Named arrays, sorted by what they mean in another world. They are copies, which nothing changes."""
+    """Copies of the arrays to save, grouped by what becomes of them when the number of ranks changes."""
 
     #: The same on every rank.
     replicated: dict[str, np.ndarray] = field(default_factory=dict)
-    #: Different on each rank, and their mean can stand in for them.
+    #: Different on each rank, and replaced by their mean over the ranks if the layout changes.
     per_rank: dict[str, np.ndarray] = field(default_factory=dict)
-    #: Different on each rank, and of use only with the same layout.
+    #: Different on each rank, and dropped if the layout changes.
     private: dict[str, np.ndarray] = field(default_factory=dict)
     #: The names of the replicated arrays that training leaves alone.
     frozen: set[str] = field(default_factory=set)
@@ -48,7 +49,7 @@ class State:
 class Checkpoints:
     """A `Store`, used by all ranks together. Writes run in the background, in order, until `wait`.
 
-    Every method is collective, but `check`. A write that fails raises on rank 0, in a later call.
+    Every method except `check` is collective. A write that fails raises on rank 0, in a later call.
     """
 
     def __init__(
@@ -92,14 +93,14 @@ class Checkpoints:
         score: float | None = None,
     ) -> None:
         """`layout` names all that `state.private` depends on. `info` must not change afterwards."""
-        self.wait()  # So a slow disk holds one copy of the state at a time.
+        self.wait()  # Otherwise a slow disk would let copies of the state pile up in memory.
         self._later(self._write, step, state, info, layout, score)
 
     def amend(self, step: int, info: dict[str, Any], *, score: float | None) -> None:
         """Give a saved step its score, and replace entries of its `info`."""
         if self._world.is_chief:
             self._later(self._store.amend, step, info, score)
-        self._later(self._prune, self._store, self._keep)  # The score may have unseated the best.
+        self._later(self._prune, self._store, self._keep)  # Another checkpoint may now be the best.
 
     def keep_last_only(self, folder: Path) -> None:
         """Once the saves so far are written, keep only the last checkpoint in another folder."""
@@ -121,7 +122,7 @@ class Checkpoints:
                 self._pending.pop(0).result()
 
     def restore(self, checkpoint: Checkpoint, layout: PrivateLayout) -> dict[str, np.ndarray]:
-        """This rank's arrays: its own if all ranks find theirs and they still fit, else the same on all."""
+        """Return this rank's saved arrays. If the layout has changed or a part is lost, all get the mean."""
         world, saved = self._world, checkpoint.info["per_rank"]
         with world.long_phase("restoring"):
             arrays: dict[str, np.ndarray] = world.on_chief(lambda: checkpoint.read(SHARED))
@@ -147,7 +148,7 @@ class Checkpoints:
         return found
 
     def _own_part(self, checkpoint: Checkpoint) -> tuple[dict[str, np.ndarray], list[int]]:
-        """Rank 0 sends what a rank does not find on its host. Also return the ranks that neither finds."""
+        """Return this rank's part, and the ranks whose parts are lost. Rank 0 sends what a host lacks."""
         world = self._world
         own_folder = self._store.folder / checkpoint.path.name
         here = checkpoint if world.is_chief else replace(checkpoint, path=own_folder)
@@ -166,12 +167,12 @@ class Checkpoints:
         self, step: int, state: State, info: dict[str, Any], layout: PrivateLayout, score: float | None
     ) -> None:
         world, own = self._background, {**state.per_rank, **state.private}
-        world.barrier()  # No host is still pruning.
+        world.barrier()  # Wait until every host has finished pruning.
         digest, began = None, time.monotonic()
         problem = "a cloud folder" if self._upload and own and not world.is_chief else None
         if own and not (world.is_chief or problem):
             try:
-                digest = self._store.write_apart(step, _part(world.rank), own)
+                digest = self._store.write_rank_part(step, _part(world.rank), own)
             except OSError as error:
                 problem = error.strerror or str(error)
         reports = world.gather((digest, problem, sum(array.nbytes for array in own.values())))
@@ -179,7 +180,7 @@ class Checkpoints:
             world.send(own, 0)
         try:
             if world.is_chief:
-                large = sorted(name for name in state.frozen if state.replicated[name].nbytes >= _LEAST_BYTES)
+                large = sorted(n for n in state.frozen if state.replicated[n].nbytes >= _MIN_FROZEN_BYTES)
                 frozen = self._store.write_frozen({name: state.replicated[name] for name in large})
                 shared = {name: each for name, each in state.replicated.items() if name not in frozen}
                 parts: dict[str, Arrays] = {SHARED: shared, **({_part(0): own} if own else {})}
@@ -220,7 +221,7 @@ class Checkpoints:
         finally:
             steps = world.broadcast(steps)
         if steps is not None:
-            store.prune_apart("rank-*" if world.is_chief else _part(world.rank), steps)
+            store.prune_rank_parts("rank-*" if world.is_chief else _part(world.rank), steps)
 
 
 def _part(rank: int) -> str:
@@ -228,7 +229,7 @@ def _part(rank: int) -> str:
 
 
 def _means(checkpoint: Checkpoint, shared: set[str], reason: str) -> dict[str, np.ndarray]:
-    """Over the ranks whose state this host has. A residual is worth keeping only as the mean of all."""
+    """Average the ranks' parts that this host has. Residuals are dropped unless it has all of them."""
     saved = checkpoint.info["per_rank"]
     ranks = saved["ranks"]
     parts = list(filter(checkpoint.has, map(_part, range(ranks))))

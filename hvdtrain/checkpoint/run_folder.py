@@ -18,15 +18,17 @@ log = logging.getLogger(__name__)
 
 class RunFolder:
     def __init__(self, path: str | Path, option: str = "--output-dir") -> None:
-        """`option` is what the messages call it."""
+        """`option` is the flag or argument that names the folder, for messages."""
         self.path, self._option = Path(path), option
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.csv"
         self.epochs = self.path / "epochs.csv"
         self.times = self.path / "times.csv"
         self.model = self.path / "model.keras"
-        #: Takes the final model where `model` is a file of the user's own, which the checksum tells.
+        #: The final model goes to `other_model` if the user wrote `model`. The checksum tells who did.
         self.other_model, self._model_checksum = self.path / "model-final.keras", self.path / ".model.sha256"
+        #: The final weights go here if Keras cannot save the whole model.
+        self.weights = self.path / "model-final.weights.h5"
         self.mistakes = self.path / "mistakes.json"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -37,14 +39,14 @@ class RunFolder:
 
     @property
     def summary(self) -> Path:
-        """A script may have written a summary of its own."""
+        """It is summary.json, unless a script has written a file of its own under that name."""
         usual = self.path / "summary.json"
         is_foreign = _read(usual) and "stop_reason" not in _read(usual) and self.is_ours()
         return self.path / "summary-hvdtrain.json" if is_foreign else usual
 
     def own_files(self) -> list[Path]:
         tables = [self.metrics, self.epochs, self.times, self.mistakes]
-        models = [self.model, self.other_model, self._model_checksum]
+        models = [self.model, self.other_model, self.weights, self._model_checksum]
         return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
 
     def place_for_the_model(self) -> Path:
@@ -57,11 +59,11 @@ class RunFolder:
             write_json(self._model_checksum, {"sha256": file_checksum(self.model)})
 
     def checkpoints_of(self, fit: int) -> Path:
-        """Each fit of a script has a series of its own."""
+        """Each fit of a script has its own folder of checkpoints."""
         return self.checkpoints / (f"fit-{fit}" if fit > 1 else "")
 
     def lock(self) -> None:
-        """Create the folder and hold it. The kernel lets go when this process ends, however it ends."""
+        """Create the folder and lock it. The kernel unlocks it when this process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -79,7 +81,7 @@ class RunFolder:
         self._lease.release()
 
     def scratch(self) -> Path:
-        """Where checkpoints are put together. Raise if another job has taken the folder over."""
+        """Return the folder in which checkpoints are assembled. Raise if another job has taken over."""
         if not self._lease.is_intact():
             log.warning("%s was deleted during the run, with its checkpoints. Making it again", self.path)
             self.lock()

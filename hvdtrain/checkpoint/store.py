@@ -3,28 +3,29 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+import ml_dtypes  # noqa: F401  Importing it adds bfloat16 to NumPy.
 import numpy as np
 import safetensors.numpy
 
-from hvdtrain.checkpoint import migrate
-from hvdtrain.checkpoint.files import file_checksum, patiently, sync, writing
+from hvdtrain.checkpoint import migrate, names
+from hvdtrain.checkpoint.files import file_checksum, sync, unused_name, with_retries, writing
+from hvdtrain.checkpoint.names import FROZEN, MANIFEST
 from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 SHARED = "shared"
-_MANIFEST, _FROZEN = "manifest.json", "frozen"
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -37,7 +38,8 @@ class Checkpoint:
     score: float | None
     #: Whatever the saver needs besides arrays, as JSON.
     info: dict[str, Any]
-    #: The SHA-256 of each file in its folder, by the part's name. Other parts lie apart, and may be missing.
+    #: The SHA-256 of each tensor file in its folder, by the name of that part of the checkpoint. The other
+    #: ranks' parts are in those ranks' own folders, and may be missing.
     parts: dict[str, str]
 
     def read(self, part: str) -> dict[str, np.ndarray]:
@@ -46,9 +48,14 @@ class Checkpoint:
         return arrays | safetensors.numpy.load_file(self._file(part))
 
     def frozen_files(self) -> dict[str, Path]:
-        """Each is named after its checksum, and serves all checkpoints of the run that hold that array."""
-        folder = _root(self.path.parent) / _FROZEN
+        """Return each frozen weight's file. It is named after its checksum, and checkpoints share it."""
+        folder = _root(self.path.parent) / FROZEN
         return {name: _file(folder, digest) for name, digest in self.info.get("frozen", {}).items()}
+
+    def files(self) -> dict[Path, str]:
+        """Return the tensor files that the checkpoint cannot do without, and the SHA-256 of each."""
+        files = {_file(self.path, part): expected for part, expected in self.parts.items()}
+        return files | {each: each.stem for each in self.frozen_files().values()}
 
     def has(self, part: str) -> bool:
         """Whether this host has the part, as it was written."""
@@ -69,11 +76,19 @@ class _Damaged(Exception):
 
 
 class Store:
-    """The checkpoints in one folder. Only one process may write to it, but for the parts that lie apart."""
+    """The checkpoints in one folder. One process writes them, but each rank writes its own `rank-N/`."""
 
-    def __init__(self, folder: Path, scratch: Callable[[], Path] | None = None) -> None:
-        """Every change passes through the folder that `scratch` returns, so taking that away ends them."""
-        self.folder, self._scratch = folder, scratch or (lambda: folder)
+    def __init__(
+        self,
+        folder: Path,
+        scratch: Callable[[], Path] | None = None,
+        fetch: Callable[[Collection[Path]], None] | None = None,
+    ) -> None:
+        """Every change passes through the folder that `scratch` returns, as `lease.py` explains.
+
+        `fetch` downloads a checkpoint's files before they are read.
+        """
+        self.folder, self._scratch, self._fetch = folder, scratch or (lambda: folder), fetch
 
     def write(
         self, step: int, parts: Iterable[tuple[str, Arrays]], info: dict[str, Any], score: float | None
@@ -85,17 +100,17 @@ class Store:
             scratch.mkdir(exist_ok=True)
             try:
                 digests = {name: _write_part(_file(scratch, name), arrays) for name, arrays in parts}
-                _write_manifest(scratch / _MANIFEST, Checkpoint(scratch, step, score, info, digests))
+                _write_manifest(scratch / MANIFEST, Checkpoint(scratch, step, score, info, digests))
                 sync(scratch)
-                scratch.rename(final)
+                _move_into_place(scratch, final)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
             with suppress(OSError):
                 unfinished.rmdir()
             sync(self.folder)
 
-    def write_apart(self, step: int, part: str, arrays: Arrays) -> str:
-        """Write a part in a folder of its own, and return the checksum that the manifest must give for it."""
+    def write_rank_part(self, step: int, part: str, arrays: Arrays) -> str:
+        """Write a rank's part in that rank's folder, and return the checksum for the manifest."""
         (self.folder / part).mkdir(parents=True, exist_ok=True)
         digest = _write_part(_file(self.folder / part, self._path(step).name), arrays)
         sync(self.folder / part)
@@ -103,7 +118,7 @@ class Store:
 
     def write_frozen(self, arrays: Arrays) -> dict[str, str]:
         """Store each array that the run does not hold yet, and return the checksums, which name the files."""
-        folder = _root(self.folder) / _FROZEN
+        folder = _root(self.folder) / FROZEN
         digests: dict[str, str] = {}
         for name, array in arrays.items():
             content = safetensors.numpy.save({"value": np.asarray(array, order="C")})
@@ -118,7 +133,7 @@ class Store:
         return digests
 
     def drop_weights(self, by: int) -> None:
-        """Keep only the last checkpoint's history and scalars. A later fit has gone on from its weights."""
+        """Keep only the last checkpoint's history and scalars, as the fit `by` has continued its weights."""
         with suppress(_Damaged):
             for old in map(_read_manifest, self._newest_first()[:1]):
                 if "superseded_by" not in old.info:
@@ -130,9 +145,9 @@ class Store:
 
     def prune_frozen(self) -> None:
         root, used = _root(self.folder), set()
-        if not (files := set((root / _FROZEN).glob("*.safetensors"))):
+        if not (files := set(_matching(root, f"{FROZEN}/*", names.FROZEN_FILE))):
             return
-        # A damaged checkpoint may yet be restored, so nothing goes while there is one.
+        # A damaged checkpoint may yet be restored from a backup, so nothing is deleted while there is one.
         with suppress(_Damaged):
             for folder in (root, *root.glob("fit-*")):
                 for path in Store(folder)._newest_first():
@@ -140,10 +155,10 @@ class Store:
             for path in files - used:
                 path.rename(self._scratch() / path.name).unlink()
 
-    def prune_apart(self, parts: str, steps: list[int]) -> None:
-        """Of the parts that match a pattern, delete all but those of these steps."""
+    def prune_rank_parts(self, parts: str, steps: list[int]) -> None:
+        """In the ranks' folders that match the pattern `parts`, delete all files but those of `steps`."""
         with suppress(OSError):
-            for path in self.folder.glob(f"{parts}/step-*.safetensors"):
+            for path in _matching(self.folder, f"{parts}/step-*", names.RANK_FILE):
                 if path.stem not in {self._path(step).name for step in steps}:
                     path.unlink(missing_ok=True)
 
@@ -158,11 +173,11 @@ class Store:
 
     def amend(self, step: int, info: dict[str, Any], score: float | None) -> None:
         """Update what a checkpoint says about itself, as when its step has been evaluated."""
-        scratch = self._scratch() / _MANIFEST
+        scratch = self._scratch() / MANIFEST
         with suppress(_Damaged), writing(self._path(step)):  # It may have been deleted.
             old = _read_manifest(self._path(step))
             _write_manifest(scratch, Checkpoint(old.path, step, score, {**old.info, **info}, old.parts))
-            scratch.replace(old.path / _MANIFEST)
+            scratch.replace(old.path / MANIFEST)
             sync(old.path)
 
     def prune(self, keep: int, *, keep_best: bool = True) -> None:
@@ -180,24 +195,25 @@ class Store:
         return self._first_whole(list(dict.fromkeys(self._best_first() + self._newest_first())))
 
     def remove_failed_saves(self, resumed_step: int) -> None:
-        """Clear the way for saves after `resumed_step`."""
+        """Delete what unfinished saves have left, and rename the damaged checkpoints after this step."""
         with writing(self.folder):
-            for path in self.folder.glob("step-*.partial"):
-                log.warning("the save of %s did not finish; going on from step %d", path.stem, resumed_step)
-                shutil.rmtree(path, ignore_errors=True)
-            for path in self.folder.glob("step-*.deleted"):
-                shutil.rmtree(path, ignore_errors=True)
+            for path in _matching(self.folder, "step-*", rf"{names.STEP}\.(partial|deleted)"):
+                if path.suffix == ".partial":
+                    message = "the save of %s did not finish; going on from step %d"
+                    log.warning(message, path.stem, resumed_step)
+                _delete(path, self._scratch())
             for path in self._newest_first():
                 if _step(path) > resumed_step:
-                    aside = path.with_name(f"{path.name}.damaged")
-                    shutil.rmtree(aside, ignore_errors=True)
+                    if (aside := path.with_name(f"{path.name}.damaged")).exists():
+                        _delete(aside, self._scratch())
+                    aside = Path(unused_name(aside)) if aside.exists() else aside
                     path.rename(self._scratch() / aside.name).rename(aside)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
     def _newest_first(self) -> list[Path]:
-        paths = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        paths = filter(names.own_files, _matching(self.folder, "step-*", names.STEP))
         return sorted(paths, key=_step, reverse=True)
 
     def _best_first(self) -> list[Path]:
@@ -212,7 +228,10 @@ class Store:
         problems: list[str] = []
         for path in paths:
             try:
-                checkpoint = _verified(_read_manifest(path))
+                checkpoint = _read_manifest(path)
+                if self._fetch:
+                    self._fetch(checkpoint.files())
+                _verify(checkpoint)
             except _Damaged as error:
                 problems.append(f"{path} is damaged ({error})")
                 continue
@@ -227,10 +246,30 @@ class Store:
         return None
 
 
+def _matching(folder: Path, glob: str, pattern: str) -> list[Path]:
+    return [path for path in folder.glob(glob) if re.fullmatch(pattern, str(path.relative_to(folder)))]
+
+
+def _move_into_place(written: Path, final: Path) -> None:
+    """A script may have put files of its own in a folder of that name. The manifest then arrives last."""
+    if not final.exists() or (final / MANIFEST).exists() or names.own_files(final):
+        written.rename(final)  # This fails unless the name is free, so nothing is overwritten.
+        return
+    for path in sorted(written.iterdir(), key=lambda each: each.name == MANIFEST):
+        path.rename(final / path.name)
+    sync(final)
+
+
 def _delete(path: Path, scratch: Path) -> None:
-    """Renamed first, so that a kill halfway leaves nothing that looks like a checkpoint."""
-    # NFS keeps a file that is open elsewhere, and so its folder.
-    shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
+    """Delete a checkpoint's files, and its folder unless that also holds files of the user's."""
+    own = names.own_files(path)
+    if path.is_dir() and {each.name for each in own} >= set(os.listdir(path)):
+        # The rename comes first, so that a kill halfway leaves nothing that looks like a checkpoint.
+        # Errors are ignored because NFS keeps a file that is open elsewhere, and so its folder.
+        shutil.rmtree(path.rename(scratch / f"{path.name}.{uuid.uuid4().hex}"), ignore_errors=True)
+        return
+    for each in own:
+        each.rename(scratch / uuid.uuid4().hex).unlink()
 
 
 def _root(folder: Path) -> Path:
@@ -246,7 +285,7 @@ def _file(folder: Path, part: str) -> Path:
 
 
 def _write_part(path: Path, arrays: Arrays) -> str:
-    """From the arrays' own memory, with no copy of the whole."""
+    """Write the arrays without copying them in memory, and return the file's checksum."""
     path.touch()
     mode = path.stat().st_mode
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -267,7 +306,8 @@ def _digest(content: dict[str, Any]) -> str:
 
 def _write_manifest(path: Path, checkpoint: Checkpoint) -> None:
     content = {name: getattr(checkpoint, name) for name in ("step", "score", "parts", "info")}
-    content = json.loads(json.dumps(content))  # As it will be read: keys become text, which sorts otherwise.
+    # The checksum must be that of what is read back, where keys are text and may sort in another order.
+    content = json.loads(json.dumps(content))
     manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(content), **content}
     path.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     sync(path)
@@ -275,27 +315,25 @@ def _write_manifest(path: Path, checkpoint: Checkpoint) -> None:
 
 def _read_manifest(path: Path) -> Checkpoint:
     try:
-        content = json.loads(patiently((path / _MANIFEST).read_bytes))
+        content = json.loads(with_retries((path / MANIFEST).read_bytes))
         if (version := content.pop("format_version")) > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this hvdtrain reads up to {FORMAT_VERSION}: "
                 "upgrade hvdtrain"
             )
         if content.pop("sha256") != _digest(content):
-            raise _Damaged(f"{_MANIFEST} fails its checksum")
+            raise _Damaged(f"{MANIFEST} fails its checksum")
         content["info"] = migrate.upgrade_info(version, content["step"], content["score"], content["info"])
         return Checkpoint(path=path, **content)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _Damaged(f"{_MANIFEST} cannot be read: {error}") from error
+        raise _Damaged(f"{MANIFEST} cannot be read: {error}") from error
 
 
-def _verified(checkpoint: Checkpoint) -> Checkpoint:
-    files = {_file(checkpoint.path, part): expected for part, expected in checkpoint.parts.items()}
-    for path, expected in (files | {each: each.stem for each in checkpoint.frozen_files().values()}).items():
+def _verify(checkpoint: Checkpoint) -> None:
+    for path, expected in checkpoint.files().items():
         try:
             digest = file_checksum(path)
         except OSError as error:
             raise _Damaged(f"{path.name}: {error.strerror}") from error
         if digest != expected:
             raise _Damaged(f"{path.name} fails its checksum")
-    return checkpoint

@@ -56,9 +56,9 @@ class RecipeClient(Stepper):
         )
         count = tally.examples or math.nan
         trained = {"train_loss": tally.loss / count, "train_accuracy": tally.right / count}
-        return Evaluated(
-            position.epochs(self._plan.epoch_size), trained | asdict(scores), scores.val_accuracy
-        )
+        # Choosing the best checkpoint by a test set would make that set's score too good.
+        score = None if data.val_is_test else scores.val_accuracy
+        return Evaluated(position.epochs(self._plan.epoch_size), trained | asdict(scores), score)
 
     def stop_reason(self) -> str | None:
         return stop_reason(self.position, self._plan.settings)

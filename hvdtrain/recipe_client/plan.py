@@ -57,6 +57,7 @@ class RunPlan:
                 "fingerprint": data.fingerprint,
                 "train_examples": len(data.train),
                 "val_examples": len(data.val),
+                "val_is_test": data.val_is_test,
                 "classes": list(data.classes),
                 "tones": data.conversion.to_stored(),
             },

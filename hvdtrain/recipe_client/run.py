@@ -34,6 +34,7 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
         every=settings.checkpoint_every,
         keep=settings.keep_checkpoints,
         restart=settings.restart,
+        is_script=False,
     )
     with Run(world, options, listener) as run:
         earlier = run.found.info if run.found else None
@@ -111,7 +112,8 @@ def _check_paths(settings: Settings) -> None:
 def _already_ended(folder: RunFolder, position: RecipePosition, settings: Settings) -> bool:
     reason, summary = stop_reason(position, settings), folder.read_summary()
     recorded = summary.get("steps") == position.step and summary.get("status") in ("complete", "stopped")
-    if not (reason and recorded and folder.model.exists() and folder.is_ours() and position.scores):
+    has_model = (folder.path / summary.get("model_file", folder.model.name)).exists()
+    if not (reason and recorded and has_model and folder.is_ours() and position.scores):
         return False
     log.info(
         "%s is already finished, at step %d with %.2f%% validation accuracy. Nothing to do: "

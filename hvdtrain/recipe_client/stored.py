@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ from hvdtrain.trainer.settings import Settings
 if TYPE_CHECKING:
     import keras
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class StoredRun:
@@ -28,11 +31,14 @@ class StoredRun:
 
         def on_chief() -> Checkpoint:
             folder = RunFolder(cloud.readable(run))
-            store = Store(folder.checkpoints)
+            fetch = cloud.mirror_of(run).fetch if cloud.is_remote(run) else None
+            store = Store(folder.checkpoints, fetch=fetch)
             found = store.best() if which == "best" else store.last()
             if found is None or "recipe_reference" not in found.info:
                 problem = "holds no checkpoint of a recipe" if folder.path.is_dir() else "is not a folder"
                 raise InputError(f"{run} {problem}: give the --output-dir of a training run")
+            if which == "best" and found.info["data"].get("val_is_test"):
+                log.warning("%s has a test set but no validation set, so the last checkpoint is used", run)
             return found
 
         return cls(world.on_chief(on_chief))

@@ -6,8 +6,8 @@ import os
 import signal
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +16,12 @@ import numpy as np
 
 from hvdtrain import cluster
 from hvdtrain.checkpoint import Checkpoint, Checkpoints, RunFolder, cloud, migrate
-from hvdtrain.checkpoint.files import replacing
+from hvdtrain.checkpoint.files import replacing, unused_name
 from hvdtrain.cluster import World, supervised
 from hvdtrain.cluster.versions import loaded_versions
 from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
-from hvdtrain.masking import masked, masked_command
+from hvdtrain.masking import masked, masked_command, masked_script_command
 from hvdtrain.trainer.client import Client, Position
 from hvdtrain.trainer.records import Listener, Started
 from hvdtrain.trainer.settings import flag
@@ -49,6 +49,13 @@ class RunOptions:
     first_step: int = 0
     #: By an earlier fit's number, the later one that has gone on from its weights.
     superseded: tuple[tuple[int, int], ...] = ()
+    #: False for one of hvdtrain's own commands.
+    is_script: bool = True
+
+    def __post_init__(self) -> None:
+        # A script may change its working directory, and that must not move the run folder.
+        if self.is_script and not cloud.is_remote(self.folder):
+            object.__setattr__(self, "folder", str(Path(self.folder).expanduser().absolute()))
 
 
 class Run:
@@ -80,9 +87,11 @@ class Run:
                 if handler is not None:
                     held.callback(signal.signal, number, handler)
             held.callback(folder.close)
+            if self._mirror:
+                held.callback(self._mirror.close)
             if self.options.restart and world.on_chief(self._restarted_already):
                 self.options = replace(self.options, restart=False)
-            world.on_chief(self._claim)
+            world.on_chief(self._lock)
             store = folder.checkpoints_of(self.options.fit)
             upload = self._upload if cloud.is_remote(self.options.folder) else None
             self.checkpoints = self._open_checkpoints(
@@ -130,7 +139,9 @@ class Run:
         """`config` has the entries of config.json that a checkpoint does not need."""
         world, position, given = self.world, client.position, supervised.supervision()
         world.on_chief(self._refuse_foreign_files)  # A script's callbacks have opened their files by now.
-        config |= {"command": masked_command(config["command"])}
+        world.on_chief(self._claim_the_bucket)  # Only now, as a job that is refused must end no other.
+        mask = masked_script_command if self.options.is_script else masked_command
+        config |= {"command": mask(config["command"])}
         config |= {"slurm_job": os.environ["SLURM_JOB_ID"]} if "SLURM_JOB_ID" in os.environ else {}
         self._config = {**config, "hosts": client.replica.world.hosts, "versions": loaded_versions()}
         self._config |= {"supervisor": given.supervisor} if given else {}
@@ -206,6 +217,7 @@ class Run:
         """Write the model, if the run has ended, and the summary."""
         self.checkpoints.wait()
         if not self.options.writes_files:
+            self.world.on_chief(self._flush)
             return
         with self.world.long_phase("saving the model"):
             model = client.final_model()
@@ -227,44 +239,66 @@ class Run:
 
         def write() -> None:
             if reason:
-                self._export(model)
+                summary.update(self._export(model))
             summary["weights_sha256"] = _checksum(model.weights)
             self.listener.ended(summary)
             self._write_summary(summary)  # Last, as a rerun then does nothing.
 
         self.world.on_chief(write)
 
-    def _export(self, model: Any) -> None:
+    def _export(self, model: Any) -> dict[str, str]:
+        """Write the final model, and return the summary's entries that say where it is."""
         self.folder.scratch()
         path = self.folder.place_for_the_model()
         try:
             with replacing(path) as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
                 model.save(scratch)
         except (NotImplementedError, TypeError) as error:
-            reason = " ".join(str(error).split()).partition(". ")[0]
-            log.warning("no %s, as Keras cannot save this model: %s", path, reason)
-            return
+            return self._export_weights(model, path, " ".join(str(error).split()).partition(". ")[0])
         if path == self.folder.model:
             self.folder.claim_the_model()
         else:
             log.info("%s is a file of your own, so the final model is %s", self.folder.model, path.name)
+        return {"model_file": path.name}
+
+    def _export_weights(self, model: Any, unwritten: Path, reason: str) -> dict[str, str]:
+        """Keras cannot save a model that it cannot describe, such as a layer's with no `get_config`."""
+        with replacing(self.folder.weights) as scratch:
+            model.save_weights(scratch)
+        if unwritten.exists():  # An earlier fit's model must not pass for the final one.
+            unwritten.rename(f"{unused_name(unwritten.with_suffix(''), _has_model)}.keras")
+        log.warning(
+            "no %s, as Keras cannot save this model: %s. Its weights are in %s, for `model.load_weights`",
+            *(unwritten, reason, self.folder.weights.name),
+        )
+        return {"model_file": self.folder.weights.name, "model_error": masked(reason)}
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         self.folder.write_summary(summary)
-        self._upload()
+        self._flush()
 
     def _locate(self) -> Path:
         if cloud.is_remote(self.options.folder):
             self._mirror = cloud.mirror_of(self.options.folder)
+            with self._refusing_a_bucket_in_use():
+                self._mirror.open()
         return self._mirror.path if self._mirror else Path(self.options.folder).expanduser()
 
     def _upload(self) -> None:
         if self._mirror:
             self._mirror.upload()
 
+    def _flush(self) -> None:
+        if self._mirror:
+            self._mirror.flush()
+
     def _move_aside(self) -> Path | str | None:
         aside = self.folder.move_aside()
-        return self._mirror.keep_aside(aside) if aside and self._mirror else aside
+        if not (aside and self._mirror):
+            return aside
+        url = self._mirror.keep_aside(aside)
+        self._flush()  # The bucket must not hold the old run's checkpoints beside the new one's.
+        return url
 
     def _reopen(self) -> None:
         if self.found and migrate.wrote_the_model(self.found.info, self.folder.read_summary()):
@@ -280,11 +314,24 @@ class Run:
             requeued and config.get("slurm_job") == os.environ.get("SLURM_JOB_ID")
         )
 
-    def _claim(self) -> None:
+    def _lock(self) -> None:
         self.folder.lock()
         self._refuse_foreign_files()
+
+    def _claim_the_bucket(self) -> None:
         if self._mirror:
-            self._mirror.claim()
+            with self._refusing_a_bucket_in_use():
+                self._mirror.claim()
+
+    @contextmanager
+    def _refusing_a_bucket_in_use(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise InputError(
+                f"another job is using the run folder {self.options.folder}: wait, or give another "
+                f"{self.options.format_option('output_dir')}"
+            ) from None
 
     def _refuse_foreign_files(self) -> None:
         format_option = self.options.format_option
@@ -294,6 +341,10 @@ class Run:
                 "write, and would overwrite: give another folder, or "
                 f"{format_option('restart', True)}, which moves them aside"
             )
+
+
+def _has_model(stem: str) -> bool:
+    return os.path.exists(f"{stem}.keras")
 
 
 def _checksum(weights: list[Any]) -> str:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from hvdtrain.checkpoint import RunFolder, Store, lease, store
+from hvdtrain.checkpoint import RunFolder, Store, heartbeat, lease, store
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.locks import lock
 from tests.checkpoint.test_store import save
@@ -107,7 +107,7 @@ def test_a_lock_that_is_granted_on_each_node_evicts_no_live_job(claim, monkeypat
     monkeypatch.setattr(fcntl, "flock", lambda *args: None)
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
     host = threading.local()
-    monkeypatch.setattr(lease.socket, "gethostname", lambda: getattr(host, "name", "a"))
+    monkeypatch.setattr(heartbeat.socket, "gethostname", lambda: getattr(host, "name", "a"))
     first, host.name = claim(1), "b"
     with pytest.raises(InputError, match="another job is using"):
         claim(1, "theirs")

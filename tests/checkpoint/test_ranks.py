@@ -51,7 +51,7 @@ def test_a_rank_keeps_its_state_on_its_own_host_and_prunes_it(world):
 def test_rank_0s_part_is_enough(world, fate):
     checkpoints, path = saved(world, f"host-{world.rank}"), Path("host-2/rank-2/step-00000001.safetensors")
     if world.rank == 2 and fate == "of another run":
-        Store(Path("host-2")).write_apart(1, "rank-2", {"x": np.zeros(10)})
+        Store(Path("host-2")).write_rank_part(1, "rank-2", {"x": np.zeros(10)})
     elif world.rank == 2:
         path.unlink() if fate == "lost" else path.write_bytes(path.read_bytes()[:-1])
     with logged(world) as heard:

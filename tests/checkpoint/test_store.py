@@ -25,6 +25,35 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
     assert store.last().read("shared")["scalar"].shape == ()
 
 
+def test_the_users_own_files_are_never_pruned(tmp_path):
+    folders = [
+        "step-1",
+        "step-00000001",
+        "step-00000002",
+        "step-00000099",
+        "step-7.partial",
+        "step-7.deleted",
+    ]
+    names = [f"{folder}/saved_model.pb" for folder in folders]
+    names += ["step-00000098/manifest.json", "step-3/shared.safetensors", "frozen/mine.safetensors"]
+    names += ["rank-1/step-5.safetensors", "rank-best/step-00000001.safetensors", "step-00000097"]
+    store = Store(tmp_path)
+    save(store, 1)
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    assert store.last().step == 1
+    store.remove_failed_saves(1)
+    for step in (2, 3, 4):
+        save(store, step)
+        assert store.last().step == step
+        store.prune(keep=1)
+        store.prune_frozen()
+        store.prune_rank_parts("rank-*", store.steps())
+    left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {*names, "step-00000004/manifest.json", "step-00000004/shared.safetensors"}
+
+
 DAMAGE = {
     "truncated": lambda path: (path / "shared.safetensors").write_bytes(b"\0" * 9),
     "missing": lambda path: (path / "shared.safetensors").unlink(),

@@ -33,6 +33,14 @@ def test_a_run_resumes_from_the_bucket_on_another_machine(tmp_path):
             return np.load(folder / "w.npy"), done.stdout + done.stderr
 
         unbroken, _ = run(2, "first")
+        # A job that is refused for its flags changes nothing, and so could end no job that is running.
+        objects["run/checkpoints/"] = b""  # A console marks a folder so.
+        before, command = (
+            dict(objects),
+            ("cifar-cnn", "--dataset", "digits", "--output-dir", "s3://bucket/run"),
+        )
+        refused = run_ranks(1, HVDTRAIN, *command, cwd=tmp_path, env=env)
+        assert refused.returncode == 2 and "holds a different run" in refused.stderr and objects == before
         assert json.loads(objects.pop("run/summary.json"))["status"] == "complete"
         del objects["run/model.keras"], objects["run/checkpoints/step-00000120/manifest.json"]
         resumed, said = run(1, "second")

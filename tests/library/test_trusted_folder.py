@@ -1,6 +1,8 @@
 """A rerun gives what a fresh folder would, or is refused. No good checkpoint or file is lost."""
 
+import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -207,3 +209,42 @@ def test_a_save_is_written_once_whichever_ranks_still_hold_a_distributed_model(w
         plain.save("plain.keras")
     hvd.barrier()
     assert kept.built and world.allgather(serialized.called) == [True, False]
+
+
+def test_a_script_that_changes_its_directory_has_one_run_folder(world):
+    start = Path.cwd()
+    (start / "work").mkdir(exist_ok=True)
+    with contextlib.chdir(start):
+        script(At(0, 1, lambda *_: os.chdir(start / "work")))
+    assert not any((start / "work").iterdir())
+    assert json.loads((start / "run/summary.json").read_text())["model_file"] == "model.keras"
+
+
+def test_no_file_holds_a_script_s_secret_and_an_unsaveable_model_leaves_its_weights(world):
+    class Remote(layers.Dense):
+        def get_config(self):
+            return {**super().get_config(), "login": "S3CRET"}
+
+    class Unsaveable(keras.Sequential):
+        def save(self, *args, **kwargs):
+            raise NotImplementedError("It has no get_config. Write one.")
+
+    def build():
+        return Unsaveable([keras.Input((40,)), Remote(2)])
+
+    finished_fits().clear()
+    (model := hvd.distribute(build(), output_dir="run")).compile("sgd", "mse")
+    with mock.patch.object(sys, "argv", ["train.py", "--login", "S3CRET", "--rate", "0.1"]):
+        model.fit(X, Y, verbose=0)
+    hvd.barrier()
+    assert json.loads(Path("run/config.json").read_text())["command"][2:] == [
+        "--login",
+        "***",
+        "--rate",
+        "0.1",
+    ]
+    assert not [each for each in Path("run").rglob("*") if each.is_file() and b"S3CRET" in each.read_bytes()]
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["model_error"] == "It has no get_config"
+    (loaded := build()).load_weights(Path("run", summary["model_file"]))
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from hvdtrain.checkpoint import Store
 from tests.commands import TINY, Run, hvdtrain
 from tests.launch import HVDTRAIN
 
@@ -103,3 +104,15 @@ def test_balance_gives_a_slow_rank_less_and_the_same_result(train):
     assert whole.weights() == pytest.approx(train("lopsided").weights(), abs=1e-5)
     resumed = train("lopsided --balance", resume=stopped)
     assert slices_in(resumed) == slices_in(stopped)
+
+
+def test_a_test_set_chooses_no_checkpoint(images, tmp_path):
+    data = shutil.copytree(images, tmp_path / "data")
+    (data / "val").rename(data / "test")
+    status, output = hvdtrain(
+        "train", f"{TINY}:noisy", "--data-dir", data, "--output-dir", "run", cwd=tmp_path
+    )
+    assert status == 0 and "has a test set and no validation set" in output
+    store = Store(tmp_path / "run/checkpoints")
+    assert store.best() == store.last() and store.last().score is None
+    assert Run(tmp_path / "run").summary["val_accuracy"] is not None

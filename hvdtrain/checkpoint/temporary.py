@@ -1,0 +1,43 @@
+"""A temporary folder that does not pile up, even if the processes that make it are killed."""
+
+import os
+import shutil
+import socket
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from hvdtrain import locks
+
+#: A folder with this file may be deleted once nobody holds a lock on the file.
+_LOCK = "in-use.lock"
+
+
+class TemporaryFolder:
+    """It is deleted when its process exits. If that is killed, the next one on the host deletes it."""
+
+    def __init__(self) -> None:
+        # Hosts may share a temporary directory and not see each other's locks.
+        prefix = f"hvdtrain-{socket.gethostname()}-bucket-"
+        self.path = Path(tempfile.mkdtemp(prefix=prefix))
+        self._remove = weakref.finalize(self, _remove, self.path, os.getpid())
+        # The file gets its name only once it is locked, so that the folder never looks abandoned.
+        self._held = locks.lock(self.path / "new.lock")
+        lock = (self.path / "new.lock").rename(self.path / _LOCK)
+        if not locks.is_locked(lock):  # This file system has no locks, so no folder is known to be unused.
+            return
+        for other in self.path.parent.glob(f"{prefix}*/{_LOCK}"):
+            with suppress(OSError):
+                if other.stat().st_uid == os.getuid() and not locks.is_locked(other):
+                    shutil.rmtree(other.parent)
+
+    def keep(self) -> None:
+        """Leave the folder to the user."""
+        self._remove.detach()
+        (self.path / _LOCK).unlink(missing_ok=True)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A child that a script has forked must leave its parent's folder alone.
+        shutil.rmtree(path, ignore_errors=True)
