@@ -373,6 +373,12 @@ def _batch_norm(t, **options):
     return results[0], *map(tf.stop_gradient, () if moments else results[1:])
 
 
+def _moving_batch_norm(t):
+    moving = {"mean": t.w[:3], "variance": tf.exp(t.w[:3]), "exponential_avg_factor": 0.3}
+    results = tf.compat.v1.nn.fused_batch_norm(t.images, t.weight(3), t.w[2:], **moving)
+    return results[0], *map(tf.stop_gradient, results[1:])
+
+
 def _second_gradient(t):
     with tf.GradientTape() as tape:
         tape.watch(t.images)
@@ -450,6 +456,7 @@ IMAGES = {
         "ImageProjectiveTransformV2 ImageProjectiveTransformV3",
     ),
     "batch_norm": Case(_batch_norm, "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True),
+    "moving_batch_norm": Case(_moving_batch_norm, "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True),
     "frozen_batch_norm": Case(
         lambda t: _batch_norm(t, is_training=False), "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True
     ),

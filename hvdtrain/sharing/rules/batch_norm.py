@@ -67,7 +67,7 @@ class _Forward(Axes):
         node, choice = self.node, super().split_input(index, split)
         if not (choice and node.attr("is_training")):
             return choice
-        if node.attr("exponential_avg_factor") != 1 or node.attr("data_format") != "NHWC":
+        if node.attr("data_format") != "NHWC":
             return None
         if node.is_local:
             return choice._replace(emit=self._over_own_rows)
@@ -81,7 +81,9 @@ class _Forward(Axes):
         """The step takes the variance for that of all the rows, and corrects it by their count."""
         results, shape = self.node.copy(inputs), shape_list(inputs[0], 4)
         count = tf.cast(shape[0] * shape[1] * shape[2], tf.float32)
-        results[2] *= _unbiased(count / tf.cast(rank.share, tf.float32)) / _unbiased(count)
+        correction = _unbiased(count / tf.cast(rank.share, tf.float32)) / _unbiased(count)
+        earlier = self._moved(inputs[4], 0.0)
+        results[2] = earlier + (results[2] - earlier) * correction
         return results
 
     def _own_moments(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
@@ -93,7 +95,7 @@ class _Forward(Axes):
         return [tf.pad(tf.stack([mean, variance])[None], others)]
 
     def _normalize(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        images, scale, offset, _, _, table = inputs
+        images, scale, offset, moving_mean, moving_variance, table = inputs
         lines, shares = _Lines(images), tf.cast(rank.shares[:, None], tf.float32)
         means, variances = tf.unstack(table, 2, axis=1)
         mean = tf.reduce_sum(shares * means, 0)
@@ -101,7 +103,13 @@ class _Forward(Axes):
         inverse = tf.math.rsqrt(variance + self.node.attr("epsilon"))
         gain, count = scale * inverse, lines.count / tf.cast(rank.share, tf.float32)
         normalized = lines.images(lines.affine(gain, offset - mean * gain))
-        return [normalized, mean, variance * _unbiased(count), mean, inverse, count]
+        reported = self._moved(moving_mean, mean), self._moved(moving_variance, variance * _unbiased(count))
+        return [normalized, *reported, mean, inverse, count]
+
+    def _moved(self, average: tf.Tensor, statistic: Any) -> Any:
+        """The op can report a moving average in place of the batch's statistic. Keras 2 has it do so."""
+        factor = self.node.attr("exponential_avg_factor")
+        return statistic if factor == 1 else (1 - factor) * average + factor * statistic
 
 
 @rule("FusedBatchNormGradV3")
