@@ -76,6 +76,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
 
 
 def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
+    from hvdtrain.loop_client import share_own_loops
     from hvdtrain.patches import compat, patching
     from hvdtrain.runner import gpus, libraries
     from hvdtrain.sharing.writes import watch_writes
@@ -91,7 +92,7 @@ def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
     if job.workers:
         watch_writes(unaware, job.workers)
         unaware.enter_context(patching.patched([compat.LOAD_OP_LIBRARY], settings.note_op_library))
-        libraries.warn_of_own_loops(unaware)
+    share_own_loops(unaware, job)
     ending.note_that_the_script_runs()
 
 

@@ -31,6 +31,14 @@ class Call(NamedTuple):
     arguments: list[tf.Tensor]
 
 
+def run(call: Call) -> Any:
+    return call.program(call.arguments)
+
+
+def as_it_is(call: Call) -> Call:
+    return call
+
+
 @dataclass(frozen=True)
 class _Order:
     """What all ranks are told of a call of a step. Each calls this with what it is sent for each batch."""

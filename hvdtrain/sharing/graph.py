@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtrain.patches import compat
 from hvdtrain.sharing import sizes
 from hvdtrain.sharing.layouts import REPLICATED, Layout, Opaque, Split, Want
-from hvdtrain.sharing.markers import OWN_ROWS_SCOPE, WHOLE_BATCH_SCOPE, Marker, marker_of
+from hvdtrain.sharing.markers import OWN_ROWS_SCOPE, WHOLE_BATCH_SCOPE, Marker, fallback_in, markers_in
 from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.sizes import Dims
 
@@ -20,7 +20,7 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 #: The gradients have been built already, so these only pass their inputs on.
-_IDENTITIES = frozenset({"Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient"})
+IDENTITIES = frozenset({"Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient"})
 #: TensorFlow calls these stateful. They change nothing, so they may be dropped if their results are unused.
 ONLY_READ = frozenset(
     """
@@ -218,14 +218,17 @@ class Block:
         _order_effects(self.nodes)
 
 
-def read_graph(graph: tf.Graph, *, in_xla: bool) -> Block:
-    """`in_xla` says that XLA will compile all of it, so that a function which asks for XLA can be inlined."""
-    return _Reader(in_xla).block(graph, len(graph.outputs))
+def read_graph(graph: tf.Graph, *, in_xla: bool, is_marked: bool = True) -> Block:
+    """`in_xla` says that XLA will compile all of it, so that a function which asks for XLA can be inlined.
+
+    Unless it `is_marked`, the graph is read as TensorFlow would run it.
+    """
+    return _Reader(in_xla, is_marked).block(graph, len(graph.outputs))
 
 
 class _Reader:
-    def __init__(self, in_xla: bool) -> None:
-        self._in_xla = in_xla
+    def __init__(self, in_xla: bool, is_marked: bool) -> None:
+        self._in_xla, self._is_marked = in_xla, is_marked
 
     def block(self, graph: tf.Graph, outputs: int) -> Block:
         """A gradient may have added further outputs to the graph since the function was defined."""
@@ -237,12 +240,13 @@ class _Reader:
     def _read(self, graph: tf.Graph, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
         values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs, strict=False)}
         effects: dict[str, Node] = {}
-        for op, names in _in_order(graph):
-            kind, given = op.type, [values[name] for name in names]
+        markers, fallback = (markers_in(graph), fallback_in(graph)) if self._is_marked else ({}, ())
+        for op, names in in_order(graph):
+            kind, given, count = op.type, [values[name] for name in names], len(nodes)
             if kind == "NoOp" or (kind == "Placeholder" and op.outputs[0].name in values):
                 continue
-            marker = marker_of(op) if kind == "IdentityN" else None
-            if kind in _IDENTITIES and not marker:
+            marker = markers.get(op.name)
+            if kind in IDENTITIES and not marker:
                 results = given
             elif kind in CALLS and (self._in_xla or not compat.must_compile(op)):
                 results = self._read(compat.function_graph(graph, op.get_attr("f").name), given, nodes)
@@ -253,8 +257,10 @@ class _Reader:
                     _note_control_inputs(
                         node, [effects[x.name] for x in op.control_inputs if x.name in effects]
                     )
-                if node.has_effect:
+                if node.has_effect and op.name not in fallback:
                     effects[op.name] = node
+            for node in nodes[count:] if op.name in fallback else ():
+                node.has_effect = False
             for tensor, value in zip(op.outputs, results, strict=False):
                 values[tensor.name] = value
                 if value.producer is None or value.producer.op is not op:
@@ -264,7 +270,7 @@ class _Reader:
     def _node(self, graph: tf.Graph, op: tf.Operation, inputs: list[Value], marker: Marker | None) -> Node:
         node = Node(op, op.type, inputs, marker=marker, is_local=OWN_ROWS_SCOPE in op.name)
         node.outputs = [] if marker and marker.update else [Value(each, node) for each in op.outputs]
-        for index, name in enumerate(_function_names(node)):
+        for index, name in enumerate(function_names(op)):
             outputs = 1 if node.type in LOOPS and index == 0 else len(node.outputs)
             node.blocks.append(self.block(compat.function_graph(graph, name), outputs))
         if node.blocks:
@@ -276,20 +282,20 @@ class _Reader:
         return node
 
 
-def _function_names(node: Node) -> list[str]:
-    """Those of the node's blocks."""
-    if node.type in LOOPS:
-        functions = [node.attr("cond"), node.attr("body")]
-    elif node.type in ("If", "StatelessIf"):
-        functions = [node.attr("then_branch"), node.attr("else_branch")]
-    elif node.type in BRANCHES:
-        functions = node.attr("branches")
+def function_names(op: tf.Operation) -> list[str]:
+    """Those of a loop's condition and body, of a conditional's branches, or of what a call calls."""
+    if op.type in LOOPS:
+        functions = [op.get_attr("cond"), op.get_attr("body")]
+    elif op.type in ("If", "StatelessIf"):
+        functions = [op.get_attr("then_branch"), op.get_attr("else_branch")]
+    elif op.type in BRANCHES:
+        functions = op.get_attr("branches")
     else:
-        functions = [node.attr("f")] if node.type in CALLS else []
+        functions = [op.get_attr("f")] if op.type in CALLS else []
     return [each.name for each in functions]
 
 
-def _in_order(graph: tf.Graph) -> Iterator[tuple[tf.Operation, list[str]]]:
+def in_order(graph: tf.Graph) -> Iterator[tuple[tf.Operation, list[str]]]:
     """Each op with its inputs' names, in program order but for the inputs that a gradient adds to a loop."""
     seen: set[str] = set()
 

@@ -52,6 +52,8 @@ class Settings:
     compiles_collectives: bool
     #: Whether only rank 0 runs the script, and so has its files and its Python functions.
     has_workers: bool
+    #: Whether rank 0 runs the step by itself.
+    is_alone: bool
 
 
 def op_for_rank_0_alone(block: Block, *, averages: bool) -> str | None:
@@ -247,7 +249,7 @@ class _Lowering:
         has_values = outputs and all(
             each.dtype not in (tf.resource, tf.variant) and each.layout == REPLICATED for each in node.outputs
         )
-        if has_values and not is_repeatable and not self._settings.averages:
+        if has_values and not (is_repeatable or self._settings.averages or self._settings.is_alone):
             if self._settings.has_workers:
                 action = partial(_on_the_chief_with_results, node, action)
             own = [Slot(each, REPLICATED) for each in node.outputs]
@@ -269,6 +271,8 @@ class _Lowering:
 
 
 def _copy(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    if node.has_effect and node in rank.streams and not compat.in_xla():
+        return rank.streams[node](inputs)
     # This covers the ops that turn a seed into a key, and the draws that have no rule.
     is_random = node.type.startswith("Stateless")
     return rank.draw(node.copy, inputs) if is_random else node.copy(inputs)

@@ -4,17 +4,16 @@ The rules alone would sum any gradient correctly, in float32. A marker adds what
 wire format, the strategy, and the weights that the gradients belong to. It is traced as an identity.
 """
 
-import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-_PREFIX = "hvdtrain_marker_"
+#: The attributes in which a graph keeps its markers by their ops' names, and the names of its fallback's ops.
+_MARKERS, _FALLBACK = "hvdtrain_markers", "hvdtrain_fallback"
 #: The ops whose names hold this scope take their statistics from this rank's rows alone.
 OWN_ROWS_SCOPE = "hvdtrain_own_rows"
 #: The ops whose names hold this one take the whole batch's statistics, even in a step that does not wait.
@@ -46,8 +45,6 @@ class Marker:
     only_if_read: bool = False
 
 
-_markers: weakref.WeakValueDictionary[int, Marker] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 _is_marking: ContextVar[bool] = ContextVar("is_marking", default=False)
 
 
@@ -80,17 +77,43 @@ def mark_update(
     _mark(Marker(update=function), [*gradients, *(each.handle for each in variables)])
 
 
-def marker_of(op: tf.Operation) -> Marker | None:
-    name = op.name.rpartition("/")[2]
-    if op.type != "IdentityN" or not name.startswith(_PREFIX):
-        return None
-    return _markers[int(name.removeprefix(_PREFIX))]
+@contextmanager
+def fallback() -> Iterator[None]:
+    """The block traces the update that a marker stands for, so that the graph can also run unshared.
+
+    A shared step leaves these ops out.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    count = len(graph.get_operations())
+    yield
+    _kept(graph, _FALLBACK, set()).update(op.name for op in graph.get_operations()[count:])
+
+
+def markers_in(graph: tf.Graph) -> Mapping[str, Marker]:
+    """By the names of their ops, in program order. A graph that was loaded from a file has none."""
+    return getattr(graph, _MARKERS, {})
+
+
+def fallback_in(graph: tf.Graph) -> Collection[str]:
+    return getattr(graph, _FALLBACK, ())
+
+
+def carry_over(op: tf.Operation, copy: tf.Operation) -> None:
+    """Give the copy of an op, in another graph, the same meaning."""
+    if marker := markers_in(op.graph).get(op.name):
+        _kept(copy.graph, _MARKERS, {})[copy.name] = marker
+    if op.name in fallback_in(op.graph):
+        _kept(copy.graph, _FALLBACK, set()).add(copy.name)
+
+
+def _kept(graph: tf.Graph, attribute: str, empty: Any) -> Any:
+    """What a graph keeps in an attribute lives for just as long as the graph does."""
+    if not hasattr(graph, attribute):
+        setattr(graph, attribute, empty)
+    return getattr(graph, attribute)
 
 
 def _mark(marker: Marker, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    _markers[number := next(_numbers)] = marker
-    results = tf.identity_n(list(tensors), name=f"{_PREFIX}{number}")
-    # The marker lives for as long as its graph does.
-    graph = results[0].graph
-    graph.hvdtrain_markers = [*getattr(graph, "hvdtrain_markers", ()), marker]
+    results = tf.identity_n(list(tensors), name="hvdtrain_marker")
+    _kept(results[0].graph, _MARKERS, {})[results[0].op.name] = marker
     return list(results)

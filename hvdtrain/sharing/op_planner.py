@@ -31,6 +31,8 @@ class OpPlanner:
     is_cautious: bool = False
     #: If False, a rank estimates the batch's statistics from its own rows.
     waits: bool = True
+    #: Whether no input is split, so that the rows may come from any table that the step holds.
+    finds_rows: bool = False
     #: For each value, how many round trips must come before it in its block.
     _rounds: Counter[Value] = field(default_factory=Counter)
 
@@ -109,6 +111,7 @@ class OpPlanner:
         with suppress(NoRule):
             inferred = list(rule.infer())
         has_rows = any(each.facts.has_rows for each in node.inputs)
+        has_rows |= self.finds_rows and node.type == "Const" and len(node.outputs[0].static_shape or ()) > 1
         is_summed = any(each.facts.is_summed for each in node.inputs)
         for index, value in enumerate(node.outputs):
             facts = (inferred[index] if index < len(inferred) else None) or Facts()

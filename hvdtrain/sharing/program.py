@@ -14,7 +14,7 @@ from hvdtrain.job import Job
 from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.patches import compat
 from hvdtrain.sharing import passes, sizes
-from hvdtrain.sharing.graph import STATEFUL_DRAWS, Block, Facts, Value, read_graph
+from hvdtrain.sharing.graph import Block, Facts, Value, read_graph
 from hvdtrain.sharing.layouts import AS_HELD, REPLICATED, CannotConvert, Split, Want
 from hvdtrain.sharing.lowering import Settings, lower
 from hvdtrain.sharing.planner import Planner
@@ -22,7 +22,7 @@ from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.rounding import round_alike
 from hvdtrain.sharing.schedule import Schedule, Slot
 from hvdtrain.sharing.sizes import Product, RowCount, Size, Symbol
-from hvdtrain.sharing.streams import Streams, seeds_of
+from hvdtrain.sharing.streams import Streams, draws_in, seeds_of
 from hvdtrain.sharing.summary import summarize
 
 
@@ -61,6 +61,10 @@ class Variant:
     waits: bool
     #: Whether only rank 0 runs the script, and so has its files and its Python functions.
     has_workers: bool
+    #: Whether the rows that the `edges` divide are in no input, but are drawn or held by the step itself.
+    finds_rows: bool = False
+    #: Whether rank 0 runs the step by itself, on whole inputs.
+    is_alone: bool = False
 
 
 class Trace(NamedTuple):
@@ -81,11 +85,8 @@ class Trace(NamedTuple):
         return Trace(block, list(function.captured_inputs), list(function.trainable_variables), dense)
 
 
-class Program:
-    """Building one is collective, unless the ranks have batches of their own.
-
-    If it raises `CannotConvert`, it does so on all ranks, and a plan that `is_cautious` will succeed.
-    """
+class Plan:
+    """How a trace would run on this rank. Making one builds no ops, and needs no other rank."""
 
     def __init__(
         self,
@@ -93,43 +94,20 @@ class Program:
         trace: Trace,
         inputs: Sequence[Input],
         variant: Variant,
-        streams: Streams,
         accumulators: Sequence[tf.Variable],
         is_cautious: bool,
     ) -> None:
         self._job, self._trace, self._inputs, self._variant = job, trace, inputs, variant
         self._split = [index for index, each in enumerate(inputs) if each.multiple]
-        self.input_count, block = len(inputs), trace.block
-        try:
-            self._schedule = self._plan(block, accumulators, is_cautious)
-        except CannotConvert as error:
-            raise agreed(error) from None
-        draws = [node for node in block.all_nodes() if node.type in STATEFUL_DRAWS]
-        self._streams = streams.of(draws, self._agree(list(map(seeds_of, draws))))
-        self._estimates = variant.averages or not variant.waits or any(x.is_local for x in block.all_nodes())
-        whole = dict(zip(self._split, self._schedule.inputs[len(block.inputs) :], strict=True))
-        #: The places of the split inputs that the program needs whole as well.
-        self.whole_inputs = [index for index, slot in whole.items() if slot in self._schedule.used]
-        #: The places of the results that are only this rank's rows.
-        self.own_results = [i for i, slot in enumerate(self._schedule.outputs) if slot.layout == Split(0)]
-        self.communicates = self._schedule.communicates
-        self._round_trips, self.takes_edges = 0, not variant.edges
-        #: Whether one XLA program does all of it.
-        self.is_one_program = False
-        self.function = self._build(block)
-        self.summary = summarize(block, self._round_trips)
-        del self._schedule
-        self._trace = trace._replace(block=Block([], [], []))
-
-    def __call__(self, inputs: list[tf.Tensor]) -> Any:
-        """It takes this rank's part of each input, the `whole_inputs`, and the edges if it `takes_edges`."""
-        return compat.call_flat(self.function, inputs)
+        self._is_divided = bool(self._split or variant.finds_rows)
+        self._schedule = self._plan(trace.block, accumulators, is_cautious)
 
     def _plan(self, block: Block, accumulators: Sequence[tf.Variable], is_cautious: bool) -> Schedule:
         variant, engine = self._variant, self._job.replica.engine
         self._edit(block, accumulators)
         self._rows = self._count_rows()
-        planner = Planner(self._rows if self._split else None, variant.compiles, is_cautious, variant.waits)
+        rows = self._rows if self._is_divided else None
+        planner = Planner(rows, variant.compiles, is_cautious, variant.waits, variant.finds_rows)
         self._symbols = self._describe_inputs(planner, block)
         planner.plan(block)
         dense = itertools.chain(self._trace.dense_results, itertools.repeat(False))
@@ -141,6 +119,7 @@ class Program:
         settings = Settings(
             *(self._rows, symbols, variant.waits, variant.averages, kept_equal, engine.compiles),
             has_workers=variant.has_workers,
+            is_alone=variant.is_alone,
         )
         whole = {block.inputs[index]: Slot(block.inputs[index], REPLICATED) for index in self._split}
         return lower(block, wants, settings, whole)
@@ -169,7 +148,7 @@ class Program:
         return {values[id(each.handle)]: each for each in variables if id(each.handle) in values}
 
     def _count_rows(self) -> Size:
-        if not self._split:
+        if not self._is_divided:
             return sizes.symbol(is_rows=True)
         if self._variant.edges:
             return RowCount(self._variant.edges[-1])
@@ -192,7 +171,8 @@ class Program:
             layout = Split(0) if given.multiple else REPLICATED
             planner.assume(value, Facts(None if static is None else tuple(dims), layout, has_rows=True))
         for value in block.inputs[len(self._inputs) :]:
-            planner.assume(value, Facts())
+            is_table = self._variant.finds_rows and len(value.static_shape or ()) > 1
+            planner.assume(value, Facts(has_rows=is_table))
         return symbols
 
     def _wanted_of(self, result: Value, is_dense: bool) -> Want:
@@ -201,9 +181,53 @@ class Program:
         keeps_rows = self._variant.results is not Results.WHOLE and is_dense and result.layout == Split(0)
         return Split(0) if keeps_rows else REPLICATED
 
+
+class Program(Plan):
+    """Building one is collective, unless the ranks have batches of their own.
+
+    If it raises `CannotConvert`, it does so on all ranks, and a plan that `is_cautious` will succeed.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        trace: Trace,
+        inputs: Sequence[Input],
+        variant: Variant,
+        streams: Streams,
+        accumulators: Sequence[tf.Variable],
+        is_cautious: bool,
+    ) -> None:
+        self.input_count, block = len(inputs), trace.block
+        try:
+            super().__init__(job, trace, inputs, variant, accumulators, is_cautious)
+        except CannotConvert as error:
+            raise agreed(error) from None
+        draws = draws_in(block)
+        self._streams = streams.of(draws, self._agree(list(map(seeds_of, draws))))
+        self._kernels = {} if variant.compiles else streams.kernels_of(block)
+        self._estimates = variant.averages or not variant.waits or any(x.is_local for x in block.all_nodes())
+        whole = dict(zip(self._split, self._schedule.inputs[len(block.inputs) :], strict=True))
+        #: The places of the split inputs that the program needs whole as well.
+        self.whole_inputs = [index for index, slot in whole.items() if slot in self._schedule.used]
+        #: The places of the results that are only this rank's rows.
+        self.own_results = [i for i, slot in enumerate(self._schedule.outputs) if slot.layout == Split(0)]
+        self.communicates = self._schedule.communicates
+        self._round_trips, self.takes_edges = 0, not variant.edges
+        #: Whether one XLA program does all of it.
+        self.is_one_program = False
+        self.function = self._build(block)
+        self.summary = summarize(block, self._round_trips)
+        del self._schedule
+        self._trace = trace._replace(block=Block([], [], []))
+
+    def __call__(self, inputs: list[tf.Tensor]) -> Any:
+        """It takes this rank's part of each input, the `whole_inputs`, and the edges if it `takes_edges`."""
+        return compat.call_flat(self.function, inputs)
+
     def _agree(self, seeds: list[Any]) -> list[Any]:
         """Make sure that all ranks will send the same messages, and return rank 0's seeds."""
-        if self._variant.averages:
+        if self._variant.averages or self._variant.is_alone:
             return seeds
         everyone = self._job.world.allgather((self._schedule.messages(), len(seeds), seeds))
         if any(theirs[:2] != everyone[0][:2] for theirs in everyone):
@@ -247,7 +271,7 @@ class Program:
             variant.edges or given[-1],
             self._rows,
             symbols,
-            self._streams,
+            self._streams | self._kernels,
             estimates=self._estimates,
             draws_in_xla=variant.compiles,
         )

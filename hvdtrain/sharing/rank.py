@@ -26,7 +26,7 @@ class Rank:
         edges: Any,
         rows: Size,
         symbols: dict[Symbol, tf.Tensor],
-        streams: Mapping[Any, tf.Variable],
+        streams: Mapping[Any, Any],
         *,
         estimates: bool,
         draws_in_xla: bool,

@@ -14,7 +14,7 @@ from hvdtrain.job import Job
 from hvdtrain.patches import compat
 from hvdtrain.sharing import markers
 from hvdtrain.sharing.batches import Cutter, Shard, concatenate, tensors_of
-from hvdtrain.sharing.delivery import Call, Deliverer, PerBatch, send_ahead
+from hvdtrain.sharing.delivery import Deliverer, PerBatch, as_it_is, run, send_ahead
 from hvdtrain.sharing.layouts import CannotConvert
 from hvdtrain.sharing.lowering import op_for_rank_0_alone
 from hvdtrain.sharing.program import Input, Program, Results, Trace, Variant
@@ -25,7 +25,7 @@ from hvdtrain.workers import CannotSend
 log = logging.getLogger(__name__)
 
 #: If less of a step's work than this is shared, one line says why.
-_WELL_SHARED = 0.9
+WELL_SHARED = 0.9
 #: So many shapes of batches are remembered with their programs. Texts may come in any number of lengths.
 _MOST_SHAPES = 4096
 _RESULTS = tuple(Results)
@@ -113,7 +113,7 @@ class SharedStep:
     def rehearsal(self, shard: Shard, results: Results, spec: Any = None) -> "Rehearsal":
         """Return a function with which every rank can repeat this call, to time it. Collective."""
         programs = self._programs_for(shard, results, spec) or [self.prepare(shard, results, spec)[1]]
-        return Rehearsal(self._deliver(programs, [shard], _as_it_is, keeps=True))
+        return Rehearsal(self._deliver(programs, [shard], as_it_is, keeps=True))
 
     def send_ahead(self, shard: Shard) -> Shard:
         """From another thread, during a call: send the workers their rows for the next one."""
@@ -158,7 +158,7 @@ class SharedStep:
             self._job.everywhere(self._streams[trace].restart)
         programs = self._programs_for(shards[0], results, spec) or [program]
         keeps = results is Results.OWN_ROWS
-        outputs = self._deliver(programs, shards, _run, keeps=keeps)
+        outputs = self._deliver(programs, shards, run, keeps=keeps)
         if results is Results.GRADIENTS:
             return outputs
         packed = []
@@ -225,7 +225,7 @@ class SharedStep:
 
     def _explain_if_slow(self, summary: Summary, shard: Shard) -> None:
         """Say so once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
-        is_poor = summary.work < _WELL_SHARED and any(shard.multiples)
+        is_poor = summary.work < WELL_SHARED and any(shard.multiples)
         self._poor_calls += 1 if is_poor else -1
         if self._poor_calls > 0 and not self._has_explained:
             self._has_explained = True
@@ -242,17 +242,9 @@ class Rehearsal:
 
     def __call__(self) -> int:
         """Return the number of the program's round trips, once it has ended."""
-        _run(call := self.calls[0])
+        run(call := self.calls[0])
         tf.test.experimental.sync_devices()  # The call returns once a GPU's kernels are queued.
         return call.program.summary.round_trips
-
-
-def _run(call: Call) -> Any:
-    return call.program(call.arguments)
-
-
-def _as_it_is(call: Call) -> Call:
-    return call
 
 
 def join_rows(job: Job, results: Sequence[OwnRows]) -> list[tf.Tensor]:

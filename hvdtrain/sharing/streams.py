@@ -5,31 +5,59 @@ program that is made from the trace would begin the same numbers again.
 """
 
 import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from hvdtrain.patches import compat
-from hvdtrain.sharing.graph import Node
+from hvdtrain.sharing.graph import STATEFUL_DRAWS, Block, Node
+
+#: These have no stateless form that gives the same values, so rank 0 runs their own kernels.
+_OTHER_DRAWS = frozenset(
+    "Multinomial ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomShuffle".split()
+)
+#: An op, and which of its calls it is.
+_Key: TypeAlias = tuple[tf.Operation, int]
 
 
 class Streams:
-    def __init__(self) -> None:
-        #: By an op and which of its calls it is: its variable, and its first state if it has a seed.
-        self._streams: dict[tuple[tf.Operation, int], tuple[tf.Variable, list[int] | None]] = {}
+    def __init__(self, *, keeps_kernels: bool = False) -> None:
+        """With `keeps_kernels`, all programs draw from one kernel for each op that needs its own."""
+        #: Each op's variable, and its first state if it has a seed.
+        self._streams: dict[_Key, tuple[tf.Variable, list[int] | None]] = {}
         self._seeding = compat.latest_seeding()
+        #: For each of those ops, a function that holds its kernel.
+        self._kernels: dict[_Key, Any] | None = {} if keeps_kernels else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's copy needs only the variables."""
+        return vars(self) | {"_seeding": None, "_kernels": None}
 
     def of(self, draws: Sequence[Node], seeds: Sequence[tuple[int, int, int]]) -> dict[Node, tf.Variable]:
         """Each variable holds Philox's key, and the lower and the upper half of its counter."""
-        variables, calls = {}, dict.fromkeys((node.op for node in draws), 0)
-        for node, (first, second, spare) in zip(draws, seeds, strict=True):
-            key, calls[node.op] = (node.op, calls[node.op]), calls[node.op] + 1
+        variables = {}
+        for (node, key), (first, second, spare) in zip(_with_keys(draws), seeds, strict=True):
             if key not in self._streams:
                 start = [first, 0, second] if first or second else None
                 variable = tf.Variable(start or [spare, 0, 0], dtype=tf.int64, trainable=False)
                 self._streams[key] = variable, start
             variables[node] = self._streams[key][0]
         return variables
+
+    def create(self, block: Block) -> None:
+        """Make a block's variables on rank 0. They then reach the workers as the script's own do."""
+        draws = draws_in(block)
+        self.of(draws, list(map(seeds_of, draws)))
+
+    def kernels_of(self, block: Block) -> dict[Node, Callable[[list[tf.Tensor]], list[tf.Tensor]]]:
+        """For each op whose kernel is kept, a function that adds a call of it to a program."""
+        if self._kernels is None:
+            return {}
+        draws = [node for node in block.all_nodes() if node.type in _OTHER_DRAWS and _is_seeded(node)]
+        return {node: partial(self._call_kernel, key) for node, key in _with_keys(draws)}
 
     @property
     def were_reseeded(self) -> bool:
@@ -38,11 +66,47 @@ class Streams:
 
     def restart(self) -> None:
         self._seeding = compat.latest_seeding()
+        if self._kernels:
+            self._kernels.clear()
         for variable, start in self._streams.values():
             if start:
                 variable.assign(start)
+
+    def _call_kernel(self, key: _Key, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """A call in the graph would be inlined, and so get a kernel of its own."""
+        op, kernels = key[0], self._kernels
+        assert kernels is not None
+
+        def draw(*given: tf.Tensor) -> list[tf.Tensor]:
+            if key not in kernels:
+                copy = tf.function(lambda *inputs: compat.copy_op(op, inputs), autograph=False)
+                kernels[key] = copy.get_concrete_function(*map(tf.TensorSpec.from_tensor, op.inputs))
+            return compat.call_flat(kernels[key], list(given))
+
+        results = tf.py_function(draw, inputs, [each.dtype for each in op.outputs])
+        return list(map(tf.ensure_shape, results, [each.shape for each in op.outputs]))
+
+
+def draws_in(block: Block) -> list[Node]:
+    return [node for node in block.all_nodes() if node.type in STATEFUL_DRAWS]
+
+
+def has_seeded_draws(block: Block) -> bool:
+    kinds = STATEFUL_DRAWS | _OTHER_DRAWS
+    return any(node.type in kinds and _is_seeded(node) for node in block.all_nodes())
 
 
 def seeds_of(draw: Node) -> tuple[int, int, int]:
     """The op's two seeds, which are zero if it has none, and one to use in that case."""
     return draw.attr("seed"), draw.attr("seed2"), secrets.randbits(62)
+
+
+def _is_seeded(draw: Node) -> bool:
+    return bool(draw.attr("seed") or draw.attr("seed2"))
+
+
+def _with_keys(draws: Sequence[Node]) -> Iterator[tuple[Node, _Key]]:
+    calls = Counter[tf.Operation]()
+    for node in draws:
+        yield node, (node.op, calls[node.op])
+        calls[node.op] += 1

@@ -35,8 +35,8 @@ class Summary(NamedTuple):
 
 
 def summarize(block: Block, round_trips: int) -> Summary:
-    work = dict(_work_in(block, 1))
-    unshared = {node: amount for node, amount in work.items() if amount and not _is_shared(node)}
+    work = dict(work_in(block))
+    unshared = {node: amount for node, amount in work.items() if amount and not is_shared(node)}
     total, by_type = max(sum(work.values()), 1), Counter[str]()
     for node, amount in unshared.items():
         by_type[node.type] += amount
@@ -45,15 +45,16 @@ def summarize(block: Block, round_trips: int) -> Summary:
     return Summary(round(1 - sum(unshared.values()) / total, 4), round_trips, names, cause)
 
 
-def _work_in(block: Block, repeats: int) -> Iterator[tuple[Node, int]]:
+def work_in(block: Block, repeats: int = 1) -> Iterator[tuple[Node, int]]:
+    """Each node of a block that has been planned, with about how many operations it takes."""
     for node in block.nodes:
         for inner in () if node.is_assertion else node.blocks:
-            yield from _work_in(inner, repeats * node.repeats)
+            yield from work_in(inner, repeats * node.repeats)
         if not (node.blocks or node.marker or node.type.startswith(_FREE)):
             yield node, repeats * arithmetic(node)
 
 
-def _is_shared(node: Node) -> bool:
+def is_shared(node: Node) -> bool:
     return any(isinstance(each, Split) for each in (*node.choice.inputs, *node.choice.outputs))
 
 

@@ -52,7 +52,7 @@ def watch_writes(undo: ExitStack, workers: Workers) -> None:
             if is_shared:
                 running.pop()
             elif any(map(originals.has_copy, given := [*tensor_inputs, *captured_inputs])):
-                originals.note_writes(given[index] for index in _inputs_written_by(function.graph))
+                originals.note_writes(given[index] for index in inputs_written_by(function.graph))
 
     hooks = {compat.EAGER_OP: eager_op, compat.SLOW_EAGER_OP: slow_eager_op}
     for target, hook in {**hooks, compat.FUNCTION_CALL: function_call}.items():
@@ -65,10 +65,10 @@ def _may_write(kind: str) -> bool:
     return compat.has_op(kind) and compat.is_stateful(kind) and kind not in ONLY_READ
 
 
-def _inputs_written_by(graph: tf.Graph) -> Sequence[int]:
+def inputs_written_by(graph: tf.Graph) -> Sequence[int]:
     if graph not in _written_inputs:
         try:
-            block = read_graph(graph, in_xla=True)
+            block = read_graph(graph, in_xla=True, is_marked=False)
         except KeyError:  # A graph from TensorFlow 1 may have cycles.
             return _written_inputs.setdefault(graph, range(len(graph.inputs)))
         written = {

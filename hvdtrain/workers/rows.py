@@ -99,7 +99,8 @@ class RowSender:
             return list(arrays)
         with self._lock:
             parcel = [self._stored(rank, each) if come_again else each for each in arrays]
-            self.bytes_sent += sum(getattr(each, "new_rows", each).nbytes for each in parcel)
+            # A single text is no array.
+            self.bytes_sent += sum(getattr(getattr(each, "new_rows", each), "nbytes", 0) for each in parcel)
         return parcel
 
     def _stored(self, rank: int, array: np.ndarray) -> Any:

@@ -1,13 +1,18 @@
 """Convolutions, pooling, cuDNN's RNNs, and other ops that treat each example by itself."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
+import tensorflow as tf
+
+from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.sharing import sizes
 from hvdtrain.sharing.constants import known_entries
 from hvdtrain.sharing.graph import Node, NoRule
 from hvdtrain.sharing.layouts import Opaque
+from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.rules.base import Axes, Blocks, Rule, output_rank, rule, same_axes
 
 #: For each family of ops, a letter for each input and then for each output. "x" has the examples in its first
@@ -45,11 +50,20 @@ def _by_example(node: Node) -> Rule:
     if result == "+":
         return Axes(node, inputs, [[None] * rank])
     if letters[0] != "s":
-        return Axes(node, inputs, [_examples(rank)])
+        emit = partial(_convolve, node) if node.type == "Conv2D" else None
+        return Axes(node, inputs, [_examples(rank)], emit=emit)
     if len(known_entries(node.inputs[0])) != rank:  # It may list only the height and the width.
         raise NoRule
     labels = ["example", *range(1, rank)]
     return Axes(node, inputs, [labels], shapes={0: labels}, whole=labels[1:])
+
+
+def _convolve(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """A rank may be left with a single row, for which TensorFlow would take a very slow kernel."""
+    if inputs[0].shape.with_rank(4)[0] not in (1, None) or node.attr("padding") == "EXPLICIT":
+        return node.copy(inputs)
+    with avoiding_slow_kernels():
+        return [tf.nn.conv2d(*inputs, *map(node.attr, ("strides", "padding", "data_format", "dilations")))]
 
 
 def multiplications(node: Node) -> int:

@@ -1,0 +1,143 @@
+"""Tells the user what of their own loop is not shared, and which flags do not apply to it."""
+
+import logging
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from hvdtrain.exchange.formats import FP32, WireFormat
+from hvdtrain.job import Job
+from hvdtrain.keras_client.state import DistributeOptions
+from hvdtrain.loop_client.run_folder import LoopFolder
+from hvdtrain.loop_client.tracing import Tracing
+from hvdtrain.sharing.function import Verdict
+from hvdtrain.sharing.step import WELL_SHARED
+from hvdtrain.sharing.summary import Summary
+from hvdtrain.workers.script_code import script_line
+
+log = logging.getLogger(__name__)
+
+#: A function that only evaluates gets a line after so many calls on rank 0, as scripts try models on a row.
+_PATIENCE = 16
+
+
+@dataclass(eq=False)
+class Report:
+    """What is known of one of the script's functions, over all its traces."""
+
+    #: Its name, and the line of the script that first called it.
+    name: str
+    #: How many more calls have been poorly shared, or not at all, than well shared.
+    poor_calls: int = 0
+    has_explained: bool = False
+    #: The rows of the last training call that has an entry in config.json, which are 0 if it was not shared.
+    recorded_rows: int | None = None
+    latest: Summary | None = None
+
+
+class Reports:
+    def __init__(self, job: Job, options: DistributeOptions, tracing: Tracing) -> None:
+        self._job, self._options, self._tracing = job, options, tracing
+        self._folder = LoopFolder(job, options) if options.run else None
+        self._reports: dict[str, Report] = {}
+        self._latest: Report | None = None
+
+    def of(self, name: str) -> Report:
+        place = f"{name} ({script_line()})"
+        return self._reports.setdefault(place, Report(place))
+
+    def before_shared_call(
+        self, report: Report, verdict: Verdict, summary: Summary, wire: WireFormat | None
+    ) -> None:
+        """`wire` is None unless the call trains."""
+        if report is not self._latest:
+            self._latest = report
+            self._tracing.resend_statistics()
+        if self._is_time_to_explain(report, is_poor=summary.work < WELL_SHARED):
+            log.warning(
+                "only %.0f%% of the work of %s is shared, because every rank runs %s on the whole batch",
+                *(100 * summary.work // 1, report.name, summary.cause),
+            )
+        if wire and summary is not report.latest and verdict.division:
+            report.latest = summary
+            self._explain_wire(report, wire)
+            self._record(report, summary, verdict.division.rows, wire)
+
+    def before_lone_call(self, report: Report, verdict: Verdict, summary: Summary | None) -> None:
+        """`summary` is None unless the call trains."""
+        patience = 0 if summary else _PATIENCE
+        if self._job.workers and self._is_time_to_explain(report, is_poor=True, patience=patience):
+            unused = self._unused_flags() if summary else ""
+            log.warning("rank 0 runs %s alone, because %s%s", report.name, verdict.reason, unused)
+        if summary and report.recorded_rows is None:
+            self._record(report, summary, 0, FP32)
+
+    def eager_loop(self) -> None:
+        place = script_line()
+        cure = "Put @tf.function on the function that makes one step"
+        cure += ", and leave out run_functions_eagerly" * tf.config.functions_run_eagerly()
+        if self._job.workers:
+            log.warning(
+                "%s computes gradients eagerly, so rank 0 does that alone%s. %s (docs/own-loops.md)",
+                *(place, self._unused_flags(), cure),
+            )
+        self._explain_flags(f"the loop at {place}")
+        if self._folder:
+            self._folder.write(None, FP32)
+
+    def drifted(self, report: Report, count: int) -> None:
+        if self._job.is_first_warning("drift in an own loop"):
+            log.warning(
+                "%s left %d weights different on some ranks, which now have rank 0's", report.name, count
+            )
+
+    def _is_time_to_explain(self, report: Report, *, is_poor: bool, patience: int = 0) -> bool:
+        """Once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
+        report.poor_calls += 1 if is_poor else -1
+        is_time = report.poor_calls > patience and not report.has_explained
+        report.has_explained |= is_time
+        return is_time
+
+    def _record(self, report: Report, summary: Summary, rows: int, wire: WireFormat) -> None:
+        """The short batch at the end of an epoch gets no entry."""
+        if report.recorded_rows is None or rows > report.recorded_rows:
+            report.recorded_rows = rows
+            self._explain_flags(report.name)
+            if self._folder:
+                self._folder.write(summary, wire)
+
+    def _unused_flags(self) -> str:
+        """The end of a sentence about a loop that is not shared."""
+        return "" if self._options.wire == FP32 else ", and --compression and -q do not apply to it"
+
+    def _explain_wire(self, report: Report, wire: WireFormat) -> None:
+        wanted = self._tracing.wire
+        if wire == wanted or not self._job.is_first_warning(f"the wire format of {report.name}"):
+            return
+        if wanted is None:
+            reason = (
+                "auto cannot time gradients that come from no GradientTape, or from within a loop or a branch"
+            )
+        elif wire == FP32:
+            reason = "they come from no GradientTape"
+        else:
+            reason = "fewer bits need them to go straight to a Keras 3 optimizer, with no loss scaling"
+        log.warning("the gradients of %s travel as %s, because %s", report.name, wire.label, reason)
+
+    def _explain_flags(self, name: str) -> None:
+        options = self._options
+        if not self._job.is_first_warning("flags in an own loop"):
+            return
+        strategy = options.async_strategy and f"--strategy {options.async_strategy['name']}"
+        given = [strategy, options.scale_up and "--scale-up", options.balance and "--balance"]
+        if flags := [each for each in given if isinstance(each, str)]:
+            log.warning(
+                "only fit follows %s. In %s, the ranks share each batch equally and wait for each other",
+                *(" and ".join(flags), name),
+            )
+        if options.run:
+            log.warning(
+                "only fit saves checkpoints in --output-dir%s. For %s it gets config.json, and a rerun "
+                "resumes from the script's own checkpoints, if it has any",
+                *(" and follows --checkpoint-every" * (options.run.every is not None), name),
+            )

@@ -1,0 +1,89 @@
+"""The config.json of a script with a loop of its own."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.checkpoint import RunFolder, cloud
+from hvdtrain.checkpoint.files import write_json
+from hvdtrain.cluster import supervised
+from hvdtrain.cluster.versions import loaded_versions
+from hvdtrain.errors import InputError
+from hvdtrain.exchange.formats import WireFormat
+from hvdtrain.job import Job
+from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.state import DistributeOptions, summaries_by_folder
+from hvdtrain.masking import masked_command
+from hvdtrain.sharing.summary import Summary
+
+log = logging.getLogger(__name__)
+
+
+class LoopFolder:
+    """The script may call `fit` too. The folder is then that fit's, and only gains entries under `shared`."""
+
+    def __init__(self, job: Job, options: DistributeOptions) -> None:
+        assert options.run
+        self._job, self._options, self._run = job, options, options.run
+        self._has_written = False
+
+    def write(self, summary: Summary | None, wire: WireFormat) -> None:
+        name = self._run.folder
+        summaries_by_folder()[name] += [summary] if summary else []
+        mirror = cloud.mirror_of(name) if cloud.is_remote(name) else None
+        folder = RunFolder(mirror.path if mirror else Path(name).expanduser())
+        if self._job.fits:  # The fit holds the folder's lock, and uploads it.
+            if folder.is_ours():
+                write_json(folder.config, folder.read_config() | self._shared())
+            return
+        folder.lock()
+        try:
+            if not (self._has_written or finished_fits()):
+                self._claim(folder, mirror)
+            stored = folder.read_config()
+            is_of_a_fit = "parameters" in stored
+            folder.write_config((stored if is_of_a_fit else self._describe(wire)) | self._shared())
+            self._has_written = True
+            if mirror:
+                mirror.upload()
+        finally:
+            folder.close()
+
+    def _claim(self, folder: RunFolder, mirror: cloud.Mirror | None) -> None:
+        stored, given = folder.read_config(), supervised.supervision()
+        if mirror:
+            mirror.claim()
+        if self._run.restart:
+            is_relaunch = given is not None and stored.get("supervisor") == given.supervisor
+            if not is_relaunch and (aside := folder.move_aside()):
+                log.info("moved the old run to %s", mirror.keep_aside(aside) if mirror else aside)
+        elif folder.holds_foreign_files() or (stored and not stored.get("script")):
+            raise InputError(
+                f"--output-dir {self._run.folder} holds results that are not this script's: give another "
+                "folder, or --restart, which moves them aside"
+            )
+
+    def _shared(self) -> dict[str, Any]:
+        fields = ("work", "round_trips", "unshared_ops")
+        summaries = summaries_by_folder()[self._run.folder]
+        return {"shared": [{name: getattr(each, name) for name in fields} for each in summaries]}
+
+    def _describe(self, wire: WireFormat) -> dict[str, Any]:
+        job, options, given = self._job, self._options, supervised.supervision()
+        assert job.script
+        settings = {"strategy": "allreduce", "compression": options.wire.name if options.wire else "auto"}
+        is_open = "engine" in vars(job.replica)
+        return {
+            "recipe": Path(sys.argv[0]).name,
+            "script": True,
+            "command": masked_command(["python", *sys.argv]),
+            "settings": settings | {"sync_batch_norm": options.sync_batch_norm is not False},
+            "seed": job.script.seed,
+            "world_size": job.world.size,
+            "hosts": job.world.hosts,
+            "engine": job.replica.engine.name if is_open else None,
+            "compression": wire.name,
+            "versions": loaded_versions(),
+            **({"supervisor": given.supervisor} if given else {}),
+        }

@@ -1,0 +1,133 @@
+"""Runs one call of a traced function: on all ranks if that gains, and otherwise on rank 0."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtrain.exchange.formats import WireFormat
+from hvdtrain.job import Job
+from hvdtrain.job.tally import Sharing, tally
+from hvdtrain.loop_client.reports import Reports
+from hvdtrain.loop_client.tracing import Tracing
+from hvdtrain.parallel.replica import Replica
+from hvdtrain.patches import function_internals
+from hvdtrain.sharing.function import TOO_SMALL, Arguments, Prepared, SharedFunction, Verdict
+from hvdtrain.sharing.markers import markers_in
+from hvdtrain.sharing.step import Rehearsal
+from hvdtrain.sharing.summary import Summary
+from hvdtrain.sharing.writes import inputs_written_by
+from hvdtrain.trainer import tuning
+from hvdtrain.trainer.settings import flag
+from hvdtrain.workers import CannotSend
+
+#: The ranks compare their weights after so many calls of a training step, and whenever that number doubles.
+_FIRST_CHECK = 16
+_ONE_RANK = Verdict(None, "there are no other ranks")
+_LOST = Verdict(None, "the other ranks cannot go on after the error in a step")
+
+
+class Loop:
+    """What the steps of one trace have in common. It has several if it reads a data set by itself."""
+
+    def __init__(self, job: Job, tracing: Tracing, reports: Reports, function: Any) -> None:
+        self.job, self.tracing, self.reports = job, tracing, reports
+        self.report = reports.of(function.graph.name)
+        self.weights = list(function.trainable_variables)
+
+
+class Step:
+    def __init__(
+        self,
+        loop: Loop,
+        function: Any,
+        tensors: Sequence[Any],
+        is_constant: Sequence[bool],
+        *,
+        restarts: bool,
+    ) -> None:
+        """`SharedFunction` describes the arguments."""
+        self._loop, self._job = loop, loop.job
+        self._shared = shared = SharedFunction(loop.job, function, tensors, is_constant, restarts=restarts)
+        written = {id(tensors[place]) for place in inputs_written_by(function.graph)}
+        moves_weights = any(id(each.handle) in written for each in loop.weights)
+        self._trains = bool(shared.survey.markers or (shared.survey.work and moves_weights))
+        self._has_outer_markers = bool(markers_in(function.graph))
+        self._wire: WireFormat | None = None
+        self._calls = 0
+        #: The number of programs when the last call had ended. The first call has been traced for.
+        self._builds = -1
+        stays_small = not shared.survey.work or (
+            shared.is_static and shared.is_too_small(shared.arguments(tensors))
+        )
+        #: Whether TensorFlow can be left to run every call, with nothing to report.
+        self.is_negligible = stays_small and not (self._trains or shared.draws_from_streams)
+
+    def __call__(self, function: Any, tensors: Sequence[tf.Tensor], plain: Callable[[], Any]) -> Any:
+        """`plain` makes the call as TensorFlow would."""
+        shared, report = self._shared, self._loop.report
+        began, call = tally().mark(), shared.arguments(tensors)
+        verdict, prepared = self._prepare(call)
+        if prepared:
+            self._loop.reports.before_shared_call(report, verdict, prepared.program.summary, self._wire)
+            result = function_internals.packed_outputs(function, prepared())
+            self._check_replicas()
+        elif verdict is TOO_SMALL and not self._trains:
+            return self._run_alone(function, call, plain)
+        else:
+            self._report_alone(verdict)
+            result = self._run_alone(function, call, plain)
+        work = prepared.program.summary.work if prepared else 0.0
+        is_new, self._builds = shared.builds != self._builds, shared.builds
+        tally().count(began, Sharing(report.name, work, self._wire), traced=is_new)
+        return result
+
+    def restart_draws(self) -> None:
+        self._shared.streams.restart()
+
+    def _run_alone(self, function: Any, call: Arguments, plain: Callable[[], Any]) -> Any:
+        if self._shared.draws_from_streams and self._job.workers:
+            return function_internals.packed_outputs(function, self._shared.run_alone(call))
+        return plain()
+
+    def _prepare(self, call: Arguments) -> tuple[Verdict, Prepared | None]:
+        shared, tracing, workers = self._shared, self._loop.tracing, self._job.workers
+        verdict, prepared = _ONE_RANK, None
+        if workers:
+            verdict = _LOST if workers.are_lost and not shared.is_too_small(call) else shared.judge(call)
+        try:
+            if verdict.division and tracing.wire is None and self._has_outer_markers:
+                values = sum(math.prod(each.shape) for each in self._loop.weights)
+                rehearsal = shared.rehearsal(call, verdict)
+                tracing.decide(self._job.everywhere(_choose_wire, self._job, rehearsal, values))
+            prepared = shared.prepare(call, verdict) if verdict.division else None
+        except CannotSend:
+            verdict = shared.judge(call)
+        if self._trains and shared.builds != self._builds:
+            self._wire = tracing.wire_of(shared.survey.markers)
+        return verdict, prepared
+
+    def _report_alone(self, verdict: Verdict) -> None:
+        work = self._shared.survey.work
+        summary = Summary(0.0, 0, [name for name, _ in work.most_common()], "") if self._trains else None
+        self._loop.reports.before_lone_call(self._loop.report, verdict, summary)
+
+    def _check_replicas(self) -> None:
+        job, loop, self._calls = self._job, self._loop, self._calls + 1
+        is_due = self._trains and self._calls >= _FIRST_CHECK and self._calls.bit_count() == 1
+        weights = job.on_all_ranks(loop.weights) if is_due and job.checks_replicas else []
+        if weights and (count := job.everywhere(_restore_replicas, job.replica, weights)):
+            loop.reports.drifted(loop.report, count)
+
+
+def _choose_wire(job: Job, backprop: Rehearsal, values: int) -> WireFormat:
+    """The trace has been made, so it is too late to run the optimizer before low-bit codes."""
+    return tuning.choose_wire(job.replica.engine, backprop, values, [], flag, low_bits=False)
+
+
+def _restore_replicas(replica: Replica, weights: list[tf.Variable]) -> int:
+    """The script's own weights are the true ones. Return how many of them a worker had wrong."""
+    if differing := replica.differing(weights):
+        replica.copy_from_chief(differing)
+    return len(differing)

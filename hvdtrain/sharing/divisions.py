@@ -1,0 +1,114 @@
+"""Finds the rows of a call that does not say which of its tensors are a batch, and whether they are worth it.
+
+A choice here decides speed and never a result, because the rules are right for any tensor that is split.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from hvdtrain.parallel.tensorflow.devices import Devices
+from hvdtrain.sharing import passes, sizes
+from hvdtrain.sharing.graph import Block, Facts, Value
+from hvdtrain.sharing.layouts import Split
+from hvdtrain.sharing.markers import Marker
+from hvdtrain.sharing.planner import Planner
+from hvdtrain.sharing.rules import HEAVY, draws
+from hvdtrain.sharing.summary import is_shared, work_in
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+#: A call with fewer multiplications than this ends before the ranks could have exchanged a message.
+_LEAST_WORK, _LEAST_WORK_ON_A_GPU = 1 << 22, 1 << 30
+#: Sending a value takes at least as long as so many multiplications.
+_WORK_PER_VALUE = 16
+_DRAWS = frozenset({*draws.STATELESS, *draws.STATELESS.values()})
+
+
+class Survey(NamedTuple):
+    """What a call does, before anything is split."""
+
+    #: The multiplications in its products, convolutions and RNNs, by the type of op.
+    work: Counter[str]
+    #: The first sizes of its random draws, and of the results of those ops. The largest come first.
+    drawn_rows: list[int]
+    worked_rows: list[int]
+    #: Those that would become an exchange of gradients.
+    markers: list[Marker]
+
+
+class Division(NamedTuple):
+    """One way to divide a call among the ranks."""
+
+    rows: int
+    #: For each input, how many rows it has for each of those. With 0, every rank gets all of it.
+    multiples: tuple[int, ...]
+    #: Whether its program serves this number of rows only.
+    is_fixed: bool
+
+    def applied_to(self, shapes: Shapes) -> "Division | None":
+        """The division of other inputs that needs no new plan, if there is one."""
+        counts = {divmod(shape[0], k) for shape, k in zip(shapes, self.multiples, strict=True) if k and shape}
+        if self.is_fixed or len(counts) != 1:
+            return None
+        rows, remainder = counts.pop()
+        return None if remainder else self._replace(rows=rows)
+
+
+def least_work(devices: Devices) -> int:
+    return _LEAST_WORK if devices.gpu is None else _LEAST_WORK_ON_A_GPU
+
+
+def survey(block: Block, shapes: Shapes) -> Survey:
+    """`shapes` has those of the block's first inputs. The block serves for nothing else afterwards."""
+    passes.drop_idle_markers(block, waits=True)
+    planner = Planner(None, in_xla=False)
+    for index, value in enumerate(block.inputs):
+        planner.assume(value, Facts(shapes[index] if index < len(shapes) else None))
+    planner.plan(block)
+    work, drawn, worked = Counter[str](), Counter[int](), Counter[int]()
+    for node, amount in work_in(block):
+        if node.type in HEAVY:
+            work[node.type] += amount
+            worked[_first_size(node.outputs[0])] += amount
+        elif node.type in _DRAWS:
+            drawn[_first_size(node.outputs[0])] += node.outputs[0].estimate()
+    markers = [node.marker for node in block.all_nodes() if node.marker]
+    return Survey(work, _by_weight(drawn), _by_weight(worked), markers)
+
+
+def candidates(found: Survey, shapes: Shapes, may_vary: Sequence[bool], fewest: int) -> Iterator[Division]:
+    """The likeliest first. `may_vary` says of each input whether its number of rows is left open."""
+    given = Counter[int]()
+    for shape in filter(None, shapes):
+        given[shape[0]] += math.prod(shape)
+    likely = [each for each in (*_by_weight(given)[:2], *found.drawn_rows[:2]) if each >= fewest]
+    # A generator may draw 256 rows of noise beside an epoch's last 96 images. Both are multiples of 32.
+    for rows in dict.fromkeys([*likely, math.gcd(*likely), *found.worked_rows[:2]]):
+        if rows < fewest:
+            continue
+        multiples = tuple(shape[0] // rows if shape and not shape[0] % rows else 0 for shape in shapes)
+        for chosen in dict.fromkeys([multiples, tuple(int(k == 1) for k in multiples)]):
+            if any(chosen) and all(free for free, k in zip(may_vary, chosen, strict=True) if k):
+                yield Division(rows, chosen, is_fixed=False)
+            yield Division(rows, chosen, is_fixed=True)
+
+
+def outweighs_the_sending(block: Block, inputs: int) -> bool:
+    """Whether the work that a planned block divides takes longer than its inputs and results travel."""
+    divided = sum(amount for node, amount in work_in(block) if node.type in HEAVY and is_shared(node))
+    results = (each for each in block.outputs if isinstance(each.layout, Split))
+    sent = (each for each in (*block.inputs[:inputs], *results) if each.dtype != tf.resource)
+    return divided >= _WORK_PER_VALUE * sum(each.estimate() for each in sent)
+
+
+def _first_size(value: Value) -> int:
+    size = (value.facts.dims or (0,))[0]
+    return 0 if size is None or isinstance(size, sizes.Product) else int(size)
+
+
+def _by_weight(weights: Counter[int]) -> list[int]:
+    return [size for size, _ in weights.most_common() if size]

@@ -1,0 +1,271 @@
+"""`SharedFunction`: a function that the script has traced by itself, with its calls divided among the ranks.
+
+Unlike a `SharedStep`, it is told nothing of a batch. It finds the rows, and judges whether a call is worth
+sharing, from the graph alone. Only rank 0 has one, under `hvdtrain run`.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from hvdtrain.job import Job
+from hvdtrain.patches import compat, function_internals
+from hvdtrain.sharing import divisions
+from hvdtrain.sharing.batches import Shard, edges_of, own_rows_of
+from hvdtrain.sharing.delivery import Deliverer, as_it_is, run
+from hvdtrain.sharing.divisions import Division, Shapes
+from hvdtrain.sharing.graph import Block, read_graph
+from hvdtrain.sharing.layouts import CannotConvert
+from hvdtrain.sharing.lowering import op_for_rank_0_alone
+from hvdtrain.sharing.program import Input, Plan, Program, Results, Trace, Variant
+from hvdtrain.sharing.step import WELL_SHARED, Rehearsal
+from hvdtrain.sharing.streams import Streams, has_seeded_draws
+from hvdtrain.sharing.summary import Summary, summarize
+from hvdtrain.workers import CannotSend
+
+#: A call of which less than this would be shared gains too little to pay for its messages.
+_LEAST_SHARE = 0.25
+#: Finding a division takes about as long as a trace. A trace gets so many searches, and so many programs.
+_MOST_SEARCHES, _MOST_PROGRAMS = 16, 64
+_MOST_SHAPES = 4096
+
+
+class Verdict(NamedTuple):
+    """How the calls with some shapes run."""
+
+    #: None if rank 0 runs them alone.
+    division: Division | None
+    #: Why it does. It completes a sentence that ends in "because".
+    reason: str = ""
+    #: Whether the plan must split nothing that could not be gathered again.
+    is_cautious: bool = False
+
+
+TOO_SMALL = Verdict(None, "it has too little arithmetic to gain from more ranks")
+_TOO_VARIED = Verdict(None, "each of its many sizes of batch would need a program of its own")
+
+
+class Arguments(NamedTuple):
+    """One call's tensors."""
+
+    #: Those that travel with each call.
+    inputs: list[tf.Tensor]
+    shapes: Shapes
+    #: The variables and constants, which are part of a program.
+    bound: list[tf.Tensor]
+
+
+class Prepared(NamedTuple):
+    """A call whose program is on every rank."""
+
+    program: Program
+    deliverer: Deliverer
+    shard: Shard
+
+    def __call__(self) -> list[tf.Tensor]:
+        return self.deliverer.deliver([self.program], [self.shard], run)[0]
+
+
+class SharedFunction:
+    def __init__(
+        self, job: Job, function: Any, tensors: Sequence[Any], is_constant: Sequence[bool], *, restarts: bool
+    ) -> None:
+        """`tensors` are the first call's, with the captured ones. Each `is_constant` or not in later calls.
+
+        A function that `restarts` may be told to begin its random numbers again.
+        """
+        self._job, self._graph = job, function.graph
+        self._outputs = function_internals.output_count(function)
+        self._compiles = function_internals.is_compiled(function)
+        is_bound = [stays or x.dtype == tf.resource for x, stays in zip(tensors, is_constant, strict=True)]
+        self._bound = [place for place, bound in enumerate(is_bound) if bound]
+        self._free = [place for place, bound in enumerate(is_bound) if not bound]
+        declared = [self._graph.inputs[place].shape for place in self._free]
+        self._may_vary = [
+            not self._compiles and (each.rank is None or (each.rank > 0 and each[0] is None))
+            for each in declared
+        ]
+        #: Whether all calls have the same shapes.
+        self.is_static = all(each.is_fully_defined() for each in declared)
+        block, self._first_shapes = self._read(), self.arguments(tensors).shapes
+        self._obstacle = _obstacle_in(block)
+        #: XLA's own generator follows no seed.
+        self._has_streams = has_seeded_draws(block) and not (self._compiles or self._obstacle)
+        #: What the first call does.
+        self.survey = divisions.survey(block, self._first_shapes)
+        self.streams = Streams(keeps_kernels=restarts or not self.is_static)
+        self._needs_streams = restarts or (not self.is_static and bool(self.survey.work))
+        self._verdicts: dict[Shapes, Verdict] = {}
+        self._searched: dict[tuple, Verdict] = {}
+        self._programs: dict[tuple, tuple[Program, Deliverer]] = {}
+        self._lone_programs: dict[tuple, Program] = {}
+        #: Counts the searches and the programs, which take far longer than a call does.
+        self.builds = 0
+
+    @property
+    def draws_from_streams(self) -> bool:
+        """Whether a call that is not shared needs `run_alone`, as TensorFlow's kernels would draw others."""
+        return self._has_streams and (self._needs_streams or bool(self._programs))
+
+    def arguments(self, tensors: Sequence[Any]) -> Arguments:
+        inputs = [tensors[place] for place in self._free]
+        shapes: Any = tuple(map(compat.shape_tuple, inputs))
+        return Arguments(inputs, shapes, [tensors[place] for place in self._bound])
+
+    def is_too_small(self, call: Arguments) -> bool:
+        """The work is taken to grow with the inputs, as a new survey would cost more than a small call."""
+        work = self.survey.work.total() * _values_in(call.shapes) / _values_in(self._first_shapes)
+        return work < divisions.least_work(self._job.devices)
+
+    def judge(self, call: Arguments) -> Verdict:
+        if (verdict := self._verdicts.get(call.shapes)) is None:
+            if len(self._verdicts) >= _MOST_SHAPES:
+                self._verdicts.clear()
+            verdict = self._verdicts[call.shapes] = self._judge(call)
+        return verdict
+
+    def prepare(self, call: Arguments, verdict: Verdict) -> Prepared:
+        """Raises `CannotSend` if the workers cannot run it. Later verdicts then say so."""
+        division = verdict.division
+        assert division
+        kind = division if division.is_fixed else division.multiples
+        key = kind, self._compiles and call.shapes, *map(id, call.bound)
+        if key not in self._programs:
+            if len(self._programs) >= _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self._programs[key] = (
+                self._build(call, verdict, Results.WHOLE, self.streams),
+                Deliverer(self._job),
+            )
+        self._follow_the_seed()
+        return Prepared(*self._programs[key], self._shard(call, division))
+
+    def rehearsal(self, call: Arguments, verdict: Verdict) -> Rehearsal:
+        """Return a function with which every rank can run the call as far as its gradients, to time it."""
+        assert verdict.division
+        program = self._build(call, verdict, Results.GRADIENTS, Streams())
+        shard = self._shard(call, verdict.division)
+        return Rehearsal(Deliverer(self._job).deliver([program], [shard], as_it_is, keeps=True))
+
+    def run_alone(self, call: Arguments) -> list[tf.Tensor]:
+        """On rank 0, with the random numbers that follow those of the shared calls."""
+        if (key := tuple(map(id, call.bound))) not in self._lone_programs:
+            self.builds += 1
+            edges = tuple(range(self._job.world.size + 1))
+            variant = Variant(Results.WHOLE, edges, False, False, True, True, is_alone=True)
+            trace = Trace(self._read(is_marked=False), call.bound, [], [])
+            inputs = [Input(shape, 0) for shape in call.shapes]
+            self._lone_programs = {key: Program(self._job, trace, inputs, variant, self.streams, [], False)}
+        self._follow_the_seed()
+        return self._lone_programs[key](call.inputs)
+
+    def _follow_the_seed(self) -> None:
+        if self.streams.were_reseeded:
+            self.streams.restart()
+
+    def _read(self, *, is_marked: bool = True) -> Block:
+        """A program takes the inputs that travel first."""
+        block = read_graph(self._graph, in_xla=self._compiles, is_marked=is_marked)
+        block.inputs = [block.inputs[place] for place in (*self._free, *self._bound)]
+        if len(block.outputs) > self._outputs:
+            del block.outputs[self._outputs :]
+            block.prune()
+        return block
+
+    @cached_property
+    def _fewest_rows(self) -> int:
+        """The rules count on a split axis being longer than 1."""
+        return max(self._job.world.size, 2)
+
+    def _judge(self, call: Arguments) -> Verdict:
+        if self.is_too_small(call):
+            return TOO_SMALL
+        if self._obstacle:
+            return Verdict(None, self._obstacle)
+        ranks = tuple(map(len, call.shapes))
+        for (their_ranks, _), earlier in self._searched.items():
+            division = earlier.division and their_ranks == ranks and earlier.division.applied_to(call.shapes)
+            if division and division.rows >= self._fewest_rows:
+                return earlier._replace(division=division)
+        if (key := (ranks, tuple(shape[:1] for shape in call.shapes))) not in self._searched:
+            # XLA would compile each size under `python` too.
+            if len(self._searched) >= _MOST_SEARCHES and not self._compiles:
+                return _TOO_VARIED
+            self._searched[key] = self._search(call)
+        return self._searched[key]
+
+    def _search(self, call: Arguments) -> Verdict:
+        """Plan one division after another, until one is good."""
+        self.builds += 1
+        is_first = call.shapes == self._first_shapes
+        found = self.survey if is_first else divisions.survey(self._read(), call.shapes)
+        best, best_summary = None, Summary(0.0, 0, [], "")
+        for division in divisions.candidates(found, call.shapes, self._may_vary, self._fewest_rows):
+            verdict, summary = self._try(call, division)
+            if best is None or summary.work > best_summary.work:
+                best, best_summary = verdict, summary
+            if summary.work >= WELL_SHARED:
+                break
+        rows = max((shape for shape in call.shapes if shape), key=math.prod, default=(self._fewest_rows,))[0]
+        if best and best_summary.work >= _LEAST_SHARE:
+            return best
+        if rows < self._fewest_rows:
+            return Verdict(None, f"its batch has fewer rows ({rows}) than there are ranks")
+        if best_summary.cause:
+            return Verdict(None, f"every rank would run {best_summary.cause} on the whole batch")
+        return Verdict(None, "it has no batch that could be divided")
+
+    def _try(self, call: Arguments, division: Division) -> tuple[Verdict, Summary]:
+        for is_cautious in (False, True):
+            trace = Trace(self._read(), call.bound, [], [])
+            try:
+                Plan(self._job, trace, *self._describe(call, division, Results.WHOLE), [], is_cautious)
+            except CannotConvert:
+                continue
+            is_worth_it = divisions.outweighs_the_sending(trace.block, len(call.inputs))
+            verdict = Verdict(division, is_cautious=is_cautious) if is_worth_it else TOO_SMALL
+            return verdict, summarize(trace.block, 0)
+        return TOO_SMALL, Summary(0.0, 0, [], "")
+
+    def _edges(self, division: Division) -> tuple[int, ...]:
+        return tuple(edges_of(division.rows, [1] * self._job.world.size))
+
+    def _describe(self, call: Arguments, division: Division, results: Results) -> tuple[list[Input], Variant]:
+        edges = self._edges(division) if division.is_fixed else None
+        variant = Variant(results, edges, False, self._compiles, True, True, not any(division.multiples))
+        return list(itertools.starmap(Input, zip(call.shapes, division.multiples, strict=True))), variant
+
+    def _shard(self, call: Arguments, division: Division) -> Shard:
+        edges, multiples = self._edges(division), division.multiples
+        return Shard(edges, multiples, own_rows_of(call.inputs, edges, multiples, 0), call.inputs)
+
+    def _build(self, call: Arguments, verdict: Verdict, results: Results, streams: Streams) -> Program:
+        assert verdict.division
+        job, trace = self._job, Trace(self._read(), call.bound, [], [])
+        self.builds += 1
+        streams.create(trace.block)
+        arguments = job, trace, *self._describe(call, verdict.division, results), streams, []
+        try:
+            with job.world.long_phase("sharing the step"):
+                return job.everywhere(Program, *arguments, verdict.is_cautious, keeps=True, is_checked=True)
+        except CannotSend as error:
+            self._obstacle = str(error)
+            self._verdicts.clear()
+            raise
+
+
+def _obstacle_in(block: Block) -> str:
+    """Say why the workers could never run the block, if that is so."""
+    if op := op_for_rank_0_alone(block, averages=False):
+        return f"only rank 0 can run its op {op}"
+    if any(each.is_list for each in (*block.inputs, *block.outputs)):
+        return "it takes or returns a TensorArray or a data set, which cannot be sent"
+    return ""
+
+
+def _values_in(shapes: Shapes) -> int:
+    return max(sum(map(math.prod, shapes)), 1)
