@@ -12,8 +12,27 @@ RENAMED_COLUMNS = {"images_per_second": "examples_per_second"}
 
 
 def upgrade_info(version: int, step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:
-    if version >= 3 or "per_rank" not in info:
-        return info
+    if version < 3 and "per_rank" in info:
+        info = _to_format_3(step, score, info)
+    return _to_format_4(info) if version < 4 and "fit" in info else info
+
+
+def _to_format_4(info: dict[str, Any]) -> dict[str, Any]:
+    """Earlier formats knew less of a script's fit. What they lack is left empty, and so is not compared."""
+    fit = {"memory": {}, "files": {}, "draws": [], "read": {}, **info["fit"]}
+    # A rule was the callback's name and a list of its numbers, which can be told apart only for Keras's own.
+    found = (re.match(r"EarlyStopping\[([-+.e\d]+), (\d+),", each) for each in fit.get("rules", ()))
+    rules = ((float(each[1]), float(each[2])) for each in found if each)
+    fit["rules"] = [{"callback": "EarlyStopping", "min_delta": a, "patience": b} for a, b in rules]
+    if identity := info.get("identity"):
+        # An array was known by its rows, mean and deviation, and by a weighted sum of a sample.
+        data = {name: [[*each[:3], None] for each in arrays] for name, arrays in identity["data"].items()}
+        unknown = dict.fromkeys(("place", "stoppers", "weights", "initializers"))
+        identity = identity | unknown | {"modules": {}, "details": {}, "data": data}
+    return info | {"fit": fit, "identity": identity}
+
+
+def _to_format_3(step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:
     # Format 1 has the ranks' means among the shared arrays, and every rank's part beside them.
     per_rank = {"ranks": 0, "averaged": [], "parts": {}, **info["per_rank"]}
     info = {**info, "per_rank": {**per_rank, "layout": _layout(per_rank["layout"])}}

@@ -31,6 +31,8 @@ class RunFolder:
         self.weights = self.path / "model-final.weights.h5"
         self.mistakes = self.path / "mistakes.json"
         self.checkpoints = self.path / "checkpoints"
+        #: The earlier versions of files that a rerun of a script has changed.
+        self.kept = self.path / "kept"
         self.logs = self.path / "logs"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path.absolute() / ".lock"
@@ -48,6 +50,16 @@ class RunFolder:
         tables = [self.metrics, self.epochs, self.times, self.mistakes]
         models = [self.model, self.other_model, self.weights, self._model_checksum]
         return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
+
+    def open_files(self) -> list[Path]:
+        """What a job holds open as it runs. Each stands for all paths that start with it."""
+        tables = [self.metrics, self.epochs, self.times]
+        return [*tables, self._lock, self.checkpoints, self.tensorboard / "events", self.logs / "rank-"]
+
+    def stored_fits(self) -> list[int]:
+        """The numbers of a script's fits that may have checkpoints."""
+        numbers = (each.name.removeprefix("fit-") for each in self.checkpoints.glob("fit-*"))
+        return sorted([1, *map(int, filter(str.isdecimal, numbers))])
 
     def place_for_the_model(self) -> Path:
         ours = _read(self._model_checksum).get("sha256")

@@ -24,7 +24,7 @@ from hvdtrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SHARED = "shared"
 
 Arrays = Mapping[str, np.ndarray]

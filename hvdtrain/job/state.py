@@ -51,6 +51,9 @@ class Script:
     seed: int | None
     #: Undoes all that was done for a script that knows nothing of ranks, and has the workers start it too.
     run_on_every_rank: Callable[[], None]
+    #: Whether the user has chosen the seed, and whether the script can be begun anew in this process.
+    is_seed_given: bool = False
+    can_start_again: bool = False
 
 
 class Job:

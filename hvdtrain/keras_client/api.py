@@ -13,6 +13,7 @@ from hvdtrain import job as jobs
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api import keras_2
 from hvdtrain.job.compression import Compression, Compressor, checked_wire
+from hvdtrain.keras_client.resume.ledger import watch_files
 from hvdtrain.keras_client.state import DistributeOptions, ModelState, model_states
 from hvdtrain.reporting import logs
 from hvdtrain.trainer.run import RunOptions
@@ -96,7 +97,8 @@ def make_options(given: dict[str, Any], format_option: Callable[..., str]) -> Di
                     f"{format_option('strategy', settings.strategy)} runs on the mpi engine: use "
                     'hvd.init(engine="mpi")'
                 )
-    if folder:
+    if run := options.run:
+        job.script_world.on_chief(lambda: watch_files(run.folder))
         cluster.catch_signals([signal.SIGUSR1])  # One that comes between fits stops the next.
     logs.to_console(world.rank)
     return options

@@ -12,7 +12,7 @@ from hvdtrain.horovod_api.fit_callbacks import Callback, Logs
 from hvdtrain.keras_client import running_fit
 from hvdtrain.keras_client.client import FitClient
 from hvdtrain.keras_client.epochs import Epochs
-from hvdtrain.keras_client.fit import fitting
+from hvdtrain.keras_client.fitting import fitting
 from hvdtrain.keras_client.passes import Stepped
 from hvdtrain.patches import fit_internals
 from hvdtrain.trainer.client import Evaluated, StepResult

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Generator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
+from operator import itemgetter
 from typing import Any
 
 import keras
@@ -15,13 +16,16 @@ from hvdtrain.exchange.meter import Meter
 from hvdtrain.horovod_api.fit_callbacks import Logs
 from hvdtrain.job.sync import Request, SyncPriority, SyncResult
 from hvdtrain.keras_client import running_fit
-from hvdtrain.keras_client.callback_state import as_json
+from hvdtrain.keras_client.data_read import DataRead
 from hvdtrain.keras_client.description import describe_fit, wire_of
 from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
-from hvdtrain.keras_client.first_step import FirstStep
-from hvdtrain.keras_client.fit_identity import FitIdentity
-from hvdtrain.keras_client.fit_progress import FitProgress
 from hvdtrain.keras_client.passes import Pass, Stepped
+from hvdtrain.keras_client.resume.callback_state import as_json, from_json
+from hvdtrain.keras_client.resume.first_step import FirstStep
+from hvdtrain.keras_client.resume.identity import FitIdentity
+from hvdtrain.keras_client.resume.ledger import Choice, ledger_of
+from hvdtrain.keras_client.resume.progress import FitProgress
+from hvdtrain.keras_client.resume.replay import Replay
 from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
@@ -61,13 +65,13 @@ class FitClient:
         self._last_logs: Logs = None
         self._run: Run | None = None
         self.identity: FitIdentity | None = None
-        self._allowed: list[str] = []
+        #: What a stored fit has read, if its data are streams.
+        self.data_read = {"batches": DataRead(), "validation batches": DataRead()}
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
         self._scores = StepScores(model)
         self._records = False
-        #: Where the script's earlier fits have left the run, and what the summary says of them.
-        self._start, self.earlier_outcomes = Position(), list[dict[str, Any]]()
+        self._choice = Choice(1, Position())
         self._pass: Pass | None = None
         #: What this rank asks of the others at the next step.
         self._request = Request.NONE
@@ -76,18 +80,19 @@ class FitClient:
 
     @property
     def steps_taken(self) -> int:
-        return self.position.step - self._start.step
+        return self.position.step - self._choice.start.step
 
-    def begin(self, run: Run | None, finished: bool = False) -> None:
+    def begin(self, run: Run | None, choice: Choice | None = None, *, finished: bool = False) -> None:
+        """A fit that is trained again, because its weights were dropped, has a `choice` and no `run`."""
         model, state, progress, found = self.model, self.state, self.progress, run.found if run else None
         self._run, self._records = run, bool(run and run.options.writes_files)
-        self._start = replace(self.position)
+        self._choice = choice = choice or Choice(1, Position())
+        self.position = replace(choice.start)
         if state:
             state.begin_fit(found.info if found else None)
-        changes = self._refuse_another_fit()
-        if found:
-            self._running.resumed = True
-            progress.keep_logs(found.info, self._held, finished=finished)
+        self._running.resumed = found is not None
+        if found or choice.is_dropped:
+            progress.keep_logs(found.info if found else None, self._held, finished=finished or not found)
         self._callbacks.callbacks.append(self._epoch_logs)
         fit_internals.set_validation_epochs(model, None)
         model.make_train_function()
@@ -97,26 +102,47 @@ class FitClient:
         # BackupAndRestore, on rank 0, may have found a backup.
         progress.epoch = self._job.script_world.broadcast(self._data.restored_epoch()) or progress.epoch
         self.position.epoch = progress.epoch
-        if not run:
-            return
-        self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask for it.
-        self._start_afresh()
-        progress.callbacks.begin()
-        if found:
-            keeps_rates = any("learning_rate" in each for each in changes)
-            progress.restore(run, self.layout(), state, keeps_rates=keeps_rates)
-            step = self._start.step + found.info["fit"]["step"]
-            self.position = Position(**found.info["position"] | {"step": step, "epoch": progress.epoch})
-            self._resume_turns(found.info)
-            sample = self._data.replay(progress.epoch - self.planned.start)
-            first = sample and FirstStep(model, state, self._data.source, *sample)
-            if first:
-                self._record_first_batch(first)
-            if finished:
-                progress.complete_restore(first, trains=False)
-            elif first:  # The epoch's callbacks may yet change what the step does.
-                model.train_function = None
-                model.make_train_function()
+        if run:
+            self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask.
+            self._start_afresh()
+            progress.begin()
+        if run and found:
+            self._resume(run, found.info, finished=finished)
+
+    def _resume(self, run: Run, info: dict[str, Any], *, finished: bool) -> None:
+        model, progress, choice = self.model, self.progress, self._choice
+        keeps_rates = any("learning_rate" in each for each in choice.accepted)
+        progress.restore(run, self.layout(), self.state, keeps_rates=keeps_rates)
+        step = choice.start.step + info["fit"]["step"]
+        self.position = Position(**info["position"] | {"step": step, "epoch": progress.epoch})
+        self._last_logs = from_json(progress.history[-1][1]) if progress.history else None
+        self._resume_turns(info)
+        if info["world_size"] == self._job.world.size and not info.get("diverged"):
+            for name, read in self.data_read.items():
+                read.expect(info["fit"]["read"].get(name))
+        if first := self._read_finished_epochs():
+            self._record_first_batch(first)
+        progress.restore_callbacks()
+        if finished:
+            progress.complete_restore(first, trains=False)
+            if not choice.has_departed:
+                progress.restore_generators()
+        elif first:  # The epoch's callbacks may yet change what the step does.
+            model.train_function = None
+            model.make_train_function()
+
+    def _read_finished_epochs(self) -> FirstStep | None:
+        """Validation is read too, as it may draw on the same shuffle or stream."""
+        replay, sample = Replay(), None
+        with self._job.world.long_phase("reading the finished epochs' data"):
+            for epoch in range(self.planned.start, self.progress.epoch):
+                first_of_the_epoch = replay.read_epoch(self._data)
+                sample = sample or first_of_the_epoch
+                if self._is_validation_due(epoch):
+                    validation = Epochs(self.model, self.state, self._validation_epochs(), "test")
+                    replay.read_epoch(validation)
+                    validation.end()
+        return sample and FirstStep(self.model, self.state, self._data.source, *sample)
 
     def _resume_turns(self, info: dict[str, Any]) -> None:
         """Under `scale_up` a step has a batch for each rank, and the stored run may have had other ranks."""
@@ -133,23 +159,36 @@ class FitClient:
                 self.identity.see(first)
             self._refuse_another_fit()
 
-    def _refuse_another_fit(self) -> list[str]:
-        """Return the changes that are allowed, because the stored run has diverged."""
-        run = self._run
-        if not (run and run.found and self.identity):
-            return []
-        found = self.identity.differences(run.found.info, is_first_fit=run.options.fit == 1)
-        new = [each for each in found if each not in self._allowed]
-        self._allowed += run.refuse_differences(
-            new, lambda each: "learning_rate" in each or each.startswith("the data")
-        )
-        return self._allowed
+    def _refuse_another_fit(self) -> None:
+        """Raise if the batches, or the step on them, show that the stored fit is another than this."""
+        run, identity = self._run, self.identity
+        if not (run and run.found and identity and run.found.info.get("identity")):
+            return
+        info, world = run.found.info, self._job.script_world
+
+        def differences() -> list[str]:
+            found = identity.differences(info, is_first_fit=run.options.fit == 1)
+            changed = [name for name, read in self.data_read.items() if read.differs]
+            found += [
+                f"the data have changed: the {name} are not those of the stored run" for name in changed
+            ]
+            mended = ("the data",) if info.get("diverged") else ()
+            return [
+                each for each in found if each not in self._choice.accepted and not each.startswith(mended)
+            ]
+
+        if found := world.on_chief(differences):
+            if self._job.script:
+                raise ledger_of(run.options.folder).reject(run, identity, found)
+            raise run.refusal(found)
 
     def batches(self) -> Generator[Call, None, None]:
         model, progress, done = self.model, self.progress, self.position.consumed
         if not done:
             model.reset_metrics()
-        self._out_of_data = False
+        self._out_of_data, is_skipping = False, done > 0
+        if progress.files:
+            progress.files.begin_training()
         if self.state:
             self.state.mid_epoch = True
         calls = self._data.calls()
@@ -160,6 +199,9 @@ class FitClient:
                 self._pass = stack.enter_context(one_pass)
             for call in calls:
                 if call.first >= done:
+                    if is_skipping:
+                        is_skipping = False
+                        self._end_skipping()
                     yield call
                     if model.stop_training or self._out_of_data:
                         break
@@ -168,6 +210,9 @@ class FitClient:
                     self._scores.of(progress.logs, 0)
                 else:
                     break
+        if is_skipping:
+            self._end_skipping()
+        self._data.end_epoch()
         if not self.state:
             self._job.world.pause_watchdog()
             self._job.synchronizer.sync("the end of an epoch's steps")
@@ -177,7 +222,12 @@ class FitClient:
         """The first batch completes the fit's identity, and the variables that a resume restores."""
         first = FirstStep(self.model, self.state, self._data.source, call, batch)
         self._record_first_batch(first)
-        self.progress.complete_restore(first)
+        self.progress.complete_restore(first, mid_epoch=self.position.consumed > 0)
+
+    def _end_skipping(self) -> None:
+        """A fit that resumes within an epoch has told its callbacks a second time that the epoch begins."""
+        self._refuse_another_fit()
+        self.progress.restore_callbacks()
 
     def step(self, batch: Call) -> StepResult | None:
         model, progress, call, stepped = self.model, self.progress, batch, None
@@ -221,9 +271,6 @@ class FitClient:
                 self._run.write_config(self)
         if self._run and not all(np.isfinite(each).all() for each in losses_in(self.progress.logs)):
             self._bad_step = self._bad_step or self.steps_taken + steps
-            if state and not state.options.async_strategy:  # The loss is the same on all ranks.
-                self.check_finite()
-                self._bad_step = None
         interrupted = Request.INTERRUPT in heard.requests
         return StepResult(
             steps, examples, rate, stepped.input_seconds, Report(scores, interrupted, heard.clock)
@@ -234,7 +281,7 @@ class FitClient:
             return None
         self._awaits_validation, model, epoch = False, self.model, self.progress.epoch
         logs = sync_epoch_end(model, self.state, self.progress.logs)
-        if self._validation and fit_internals.is_validation_due(model, epoch, self._validation_freq):
+        if self._validation and self._is_validation_due(epoch):
             logs |= {f"val_{name}": value for name, value in self._validate(self._validation).items()}
         self._callbacks.on_epoch_end(epoch, logs)
         self._last_logs = logs
@@ -257,7 +304,7 @@ class FitClient:
             position.epoch, scores, None if math.isnan(score) else score, Request.INTERRUPT in requests
         )
 
-    def end(self) -> None:
+    def end(self, *, has_diverged: bool = False) -> None:
         model, state = self.model, self.state
         if not self.progress.stopped or self._data.has_run_out:
             self._data.end()
@@ -268,7 +315,8 @@ class FitClient:
         self._callbacks.on_train_end(logs=self._last_logs)
         # After this, rank 0's callbacks have written their files, which any rank may go on to read.
         self._job.synchronizer.sync("the end of fit")
-        self.check_replicas()
+        if not has_diverged:
+            self.check_replicas()
         if state:
             state.mark_optimizers_synced(model)
 
@@ -309,6 +357,7 @@ class FitClient:
             f"{when}, in epoch {self.progress.epoch + bool(self.position.consumed)}",
             model.non_trainable_weights,
         )
+        self._bad_step = None
 
     def layout(self) -> dict[str, Any]:
         strategy = self.state and self.state.strategy
@@ -317,6 +366,8 @@ class FitClient:
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
         snapshot.info["scale_up"] = turns_of(optimizers_of(self.model))
+        snapshot.info["fit"] |= {"start": asdict(self._choice.start), "outcome": self.outcome()}
+        snapshot.info["fit"]["read"] = {name: each.stored for name, each in self.data_read.items()}
         snapshot.info["identity"] = self.identity and self.identity.stored
         return snapshot
 
@@ -330,14 +381,16 @@ class FitClient:
         return self.model
 
     def summarize(self) -> dict[str, Any]:
-        return self._last_scores() | {"fits": [*self.earlier_outcomes, self.outcome()]}
+        return self._last_scores() | {
+            "fits": sorted([*self._choice.outcomes, self.outcome()], key=itemgetter("fit"))
+        }
 
     def outcome(self) -> dict[str, Any]:
         """This fit's entry in the summary."""
-        position, first = self.position, self._start
+        position, first = self.position, self._choice.start
         seconds, examples = position.seconds - first.seconds, position.examples - first.examples
         return {
-            "fit": len(self.earlier_outcomes) + 1,
+            "fit": self._choice.number,
             "model": self.model.name,
             "stop_reason": self.stop_reason() or "signal",
             "steps": self.steps_taken,
@@ -353,13 +406,27 @@ class FitClient:
     def _start_afresh(self) -> None:
         self._job.clean_up(self.replica.start_afresh, self._job.on_all_ranks(self.model.weights))
 
+    def _is_validation_due(self, epoch: int) -> bool:
+        return bool(self._validation) and fit_internals.is_validation_due(
+            self.model, epoch, self._validation_freq
+        )
+
+    def _validation_epochs(self) -> Any:
+        """Keras makes one iterator for all of a fit's validations."""
+        assert self._validation
+        if fit_internals.validation_epochs(self.model) is None:
+            data = {
+                name.replace("steps", "steps_per_epoch"): value for name, value in self._validation.items()
+            }
+            read = self.data_read["validation batches"] if self._run else None
+            fit_internals.set_validation_epochs(
+                self.model, iterator_for(self.model, self.state, "test", read, **data)
+            )
+        return fit_internals.validation_epochs(self.model)
+
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
         """Through the model's own `evaluate`, in which a subclass may prepare the data."""
-        if fit_internals.validation_epochs(self.model) is None:
-            data = {name.replace("steps", "steps_per_epoch"): value for name, value in given.items()}
-            fit_internals.set_validation_epochs(
-                self.model, iterator_for(self.model, self.state, "test", **data)
-            )
+        self._validation_epochs()
         self._running.validating, cached = True, {fit_internals.CACHED_VALIDATION: True}
         trained = [each.numpy() for each in fit_internals.metric_variables(self.model)]
         self._running.may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)

@@ -1,8 +1,6 @@
 """A script's data, epoch by epoch, through Keras's own iterator and adapters."""
 
 import itertools
-import logging
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -15,7 +13,8 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request
-from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint, gathered
+from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint
+from hvdtrain.keras_client.data_read import DataRead, are_arrays, can_be_followed
 from hvdtrain.keras_client.feeding.feed import Feed
 from hvdtrain.keras_client.input_watch import InputWatch
 from hvdtrain.keras_client.own_rows import ShardedDecoder
@@ -24,13 +23,6 @@ from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import overrides
 from hvdtrain.patches import compat, fit_internals, pipelines
 
-log = logging.getLogger(__name__)
-
-#: For this long a resume reads the finished epochs' batches again. After that, each epoch is only opened.
-REPLAY_SECONDS = 20.0
-#: A stream that `steps_per_epoch` cuts has no other way to its place. A requeued job must still get to train.
-STREAM_REPLAY_SECONDS = 1800.0
-_CALLS_PER_SYNC = 50
 #: About so many values of each array are compared before a pass.
 _COMPARED = 1 << 22
 
@@ -53,6 +45,8 @@ class Call(NamedTuple):
     steps: int = 1
     #: Under `scale_up`, how many of the script's batches its one step has, if this rank has read them all.
     turns: int = 0
+    #: Is given each batch, if the fit is stored.
+    read: DataRead | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +76,11 @@ class Epochs:
         self._group = 1 if self._own_batches is not None else self._turns
         self._traces_specs = bool(state) and fit_internals.traces_specs(model, kind)
         self.source: Source = getattr(iterator, "source", Source())
+        self._read: DataRead | None = getattr(iterator, "data_read", None)
+        #: Whether nothing but reading an epoch brings the data to the place where the next one begins.
+        self.is_stream = getattr(iterator, "runs_python", False) or fit_internals.goes_on_between_epochs(
+            iterator
+        )
         #: Surrounds the reading of a batch, and swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
         self._latest: weakref.ref | None = None
@@ -140,36 +139,30 @@ class Epochs:
         has_more = following < min(self._available or 0, length or 0)
         reads_on = not length or following < length
         steps = 1 if self._per_call == 1 else fit_internals.steps_per_call(self._model)
-        return Call(first, last, batches, has_more, has_own_rows, self._spec, reads_on, steps)
+        return Call(
+            first, last, batches, has_more, has_own_rows, self._spec, reads_on, steps, read=self._read
+        )
 
     def skip(self, call: Call) -> list[Any]:
         """Read a call's batches, and return them. There are none at the end of the data."""
         with self.reading():
-            return take(call.batches, call.steps)
+            batches = take(call.batches, call.steps)
+            for batch in batches if call.read else ():
+                call.read.add(batch)  # type: ignore[union-attr]
+            return batches
         return []
 
-    def replay(self, epochs: int) -> tuple[Call, Any] | None:
-        """Read the finished epochs again, so that shuffles and streams go on. Return the first batch."""
-        job, sample, reading = jobs.current(), None, True
-        is_cut = fit_internals.goes_on_between_epochs(self._iterator)
-        deadline = time.monotonic() + (STREAM_REPLAY_SECONDS if is_cut else REPLAY_SECONDS)
-        numbers = itertools.count(1)
-        with job.world.long_phase("reading the finished epochs' data"):
-            for _ in range(epochs):
-                for call in self.calls():
-                    if reading or call.first == 0:
-                        if not (batches := self.skip(call)):
-                            break
-                        sample = sample or (call, gathered(batches[0]))
-                    elif self.length is None or not isinstance(call.batches, tf.data.Iterator):
-                        self._iterator.data_adapter.on_epoch_end()
-                        break
-                    if reading and next(numbers) % _CALLS_PER_SYNC == 0:
-                        stop = Request.STOP if time.monotonic() > deadline else Request.NONE
-                        reading = not job.synchronizer.sync("reading data again", request=stop).requests
-        if not reading and is_cut and job.world.is_chief:
-            log.warning("the data take too long to read again, so they go on from an earlier place")
-        return sample
+    def leave_epoch(self, call: Call) -> bool:
+        """Leave a call's batches unread. Return whether the epoch has ended with that."""
+        if self._read:
+            self._read.give_up()
+        if has_ended := self.length is None or not isinstance(call.batches, tf.data.Iterator):
+            self._iterator.data_adapter.on_epoch_end()
+        return has_ended
+
+    def end_epoch(self) -> None:
+        if self._read:
+            self._read.end_epoch()
 
     def _in_turns(self, batches: Iterator[Any]) -> Iterator[Turns]:
         while group := list(itertools.islice(batches, self._group)):
@@ -200,8 +193,25 @@ def _as_traced(spec: Any) -> Any:
 _shuffles: Callable[[], Iterator[int]] = jobs.per_job(itertools.count)
 
 
-def iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data: Any) -> Any:
-    """Keras's iterator. Without a seed, it still shuffles arrays alike on ranks that share their batches."""
+def iterator_for(
+    model: keras.Model, state: ModelState | None, kind: str, read: DataRead | None = None, **data: Any
+) -> Any:
+    """Keras's iterator, with what `Epochs` needs to know of the data. `read` is given the batches."""
+    iterator, given = _iterator_for(model, state, kind, **data), data["x"]
+    is_pipeline, decoder = isinstance(given, tf.data.Dataset), getattr(iterator, "source", Source()).decoder
+    iterator.runs_python = pipelines.runs_python(given) if is_pipeline else not are_arrays(given)
+    # Each of these leaves rank 0 without the same rows in every run.
+    is_whole = state and not (
+        state.options.is_sharded(kind) or decoder or overrides(model, f"make_{kind}_function")
+    )
+    if read and is_whole and data.get("workers", 1) <= 1 and can_be_followed(given):
+        read.follow(given, goes_on=kind == "train" and fit_internals.goes_on_between_epochs(iterator))
+        iterator.data_read = read
+    return iterator
+
+
+def _iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data: Any) -> Any:
+    """Without a seed, it still shuffles arrays alike on ranks that share their batches."""
     job = jobs.current()
     if state and job.workers:
         return _iterator_for_all_ranks(model, state, kind, data)

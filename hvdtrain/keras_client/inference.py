@@ -103,5 +103,6 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
             getattr(callbacks, f"on_{kind}_batch_end")(call.last, logs)
             if getattr(model, fit_internals.STOP_FLAGS[kind], False):
                 break
+    epochs.end_epoch()
     epochs.end()
     return results

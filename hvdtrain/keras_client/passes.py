@@ -103,6 +103,8 @@ class Pass:
         uploaded = self._next_batch.take(call.batches)
         items = [uploaded.whole] if uploaded else take(call.batches, call.steps)
         waited = time.perf_counter() - began
+        for item in items if call.read else ():
+            call.read.add(Held(uploaded) if uploaded and item is None else item)  # type: ignore[union-attr]
         if self._job.workers and not self._calls:  # Keras reads a PyDataset as a generator's data set.
             reuse_freed_memory()
         if function is None:

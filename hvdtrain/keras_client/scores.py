@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from hvdtrain.horovod_api.fit_callbacks import Logs
-from hvdtrain.keras_client.callback_state import as_json
+from hvdtrain.keras_client.resume.callback_state import as_json
 from hvdtrain.patches.keras_classes import classes
 
 

@@ -297,7 +297,10 @@ def _go_on_alone(job: Job) -> None:
     """The script has caught an error in a step, which has left the workers waiting in a collective."""
     assert job.script
     options = job.script.options
-    if options.run or options.scale_up:
+    if options.scale_up:
         raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
     if job.is_first_warning("lost workers"):
-        log.warning("the other ranks cannot go on after the error in a step, so rank 0 works alone")
+        unsaved = ", and saves nothing more in the run folder" if options.run else ""
+        log.warning(
+            "the other ranks cannot go on after the error in a step, so rank 0 works alone%s", unsaved
+        )

@@ -116,6 +116,13 @@ class StepFunction:
         tally().count(began, self._sharing, input_seconds=input_seconds, traced=self._has_traced)
         self._has_traced = False
 
+    @property
+    def draws(self) -> list[Any]:
+        return self._shared.draws
+
+    def resume_draws(self, draws: list[Any]) -> None:
+        self._shared.resume_draws(draws)
+
     def flush(self) -> None:
         self._shared.flush()
 

@@ -12,7 +12,7 @@ from hvdtrain.cluster.versions import loaded_versions
 from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.job import Job
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import DistributeOptions, summaries_by_folder
 from hvdtrain.masking import masked_command
 from hvdtrain.sharing.summary import Summary
@@ -39,7 +39,7 @@ class LoopFolder:
             return
         folder.lock()
         try:
-            if not (self._has_written or finished_fits()):
+            if not (self._has_written or any(each.has_begun for each in ledgers().values())):
                 self._claim(folder, mirror)
             stored = folder.read_config()
             is_of_a_fit = "parameters" in stored

@@ -71,7 +71,9 @@ def read_rows(path: Path, known: Iterable[str] = ()) -> Iterator[dict[str, str]]
 class Table:
     """A CSV file, cut back to `last_step`. Each row is flushed as it comes, and may bring new columns."""
 
-    def __init__(self, path: Path, columns: list[str], last_step: int) -> None:
+    def __init__(self, path: Path, columns: list[str], last_step: int, fit: int | None = None) -> None:
+        """With a `fit`, the rows of a script's other fits all stay."""
+        self._fit = str(fit or "")
         try:
             found = next(read_rows(path, columns), ())
         except InputError as error:
@@ -100,7 +102,11 @@ class Table:
         with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
-            writer.writerows(row for row in read_rows(path, self._columns) if int(row["step"]) <= last_step)
+            writer.writerows(
+                row
+                for row in read_rows(path, self._columns)
+                if int(row["step"]) <= last_step or row.get("fit", "") not in ("", self._fit)
+            )
         self._file = path.open("a+b", buffering=0)
 
     def _restore(self) -> None:
@@ -126,9 +132,9 @@ class MetricFiles(Listener):
     def started(self, run: Started) -> None:
         self._folder, self._fit = run.folder, run.config.get("fit_number")
         steps, epochs = SCRIPT_COLUMNS if self._fit else COMMAND_COLUMNS
-        self._steps = Table(run.folder.metrics, steps, run.step)
-        self._evaluations = Table(run.folder.epochs, epochs, run.evaluated_step)
-        self._times = Table(run.folder.times, [each.name for each in fields(TimeSpent)], run.step)
+        self._steps = Table(run.folder.metrics, steps, run.step, self._fit)
+        self._evaluations = Table(run.folder.epochs, epochs, run.evaluated_step, self._fit)
+        self._times = Table(run.folder.times, [each.name for each in fields(TimeSpent)], run.step, self._fit)
 
     def stepped(self, step: Step) -> None:
         self._steps.add(self._row(step))

@@ -23,6 +23,8 @@ class Kernel(Target):
         "Horovod's lines, as fit is shared without them, or run the file with `hvdtrain run NOTEBOOK.ipynb`"
     )
 
+    can_run_again = False
+
     @property
     def words(self) -> list[str]:
         return [self.FLAG, self.name, *self.arguments]

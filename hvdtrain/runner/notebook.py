@@ -21,6 +21,8 @@ class Cell(NamedTuple):
 class Notebook(Target):
     """The file is only read. Its cells run in this process, which is the rank."""
 
+    can_run_again = False
+
     def check(self) -> None:
         read_cells(self.name)
 

@@ -10,6 +10,7 @@ import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder, cloud
 from hvdtrain.cluster import failure, supervised
-from hvdtrain.errors import EXIT_INTERRUPTED, Diverged, HvdtrainError, InputError
+from hvdtrain.errors import EXIT_INTERRUPTED, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
 from hvdtrain.runner import ending, stand_ins
 from hvdtrain.runner.notebook import Notebook
@@ -53,7 +54,9 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
 
     # A script that calls hvd.init() knows of its ranks, and gets back all that was done for it here.
     _KEPT.extend([unaware := ExitStack(), lasting := ExitStack()])
-    job.script = jobs.Script(options, seed, lambda: _run_on_every_rank(job, target, unaware))
+    job.script = jobs.Script(
+        options, seed, lambda: _run_on_every_rank(job, target, unaware), is_seed_given, target.can_run_again
+    )
     stand_ins.put_on_path()
     if job.world.is_chief:
         if seed is not None:
@@ -66,11 +69,12 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
         if seed is not None and is_seed_given:
             lasting.enter_context(_one_seed(seed))
     try:
-        target.run()
+        _run_to_the_end(job, target, unaware)
     except BaseException as error:
-        status = _status_of(error)
+        if status := _status_of(error):
+            job.on_success.clear()
         # A refusal may be one host's fault, and a lost peer shows as an error of ours.
-        is_ours = isinstance(error, HvdtrainError) and not isinstance(error, Diverged)
+        is_ours = isinstance(error, HvdtrainError)
         if is_ours or status == EXIT_INTERRUPTED or _is_from_mpi(error):
             ending.leave_to_the_supervisor()
         elif status and not job.script:
@@ -84,7 +88,30 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     return 0
 
 
+def _run_to_the_end(job: "Job", target: Target, unaware: ExitStack) -> None:
+    """A rerun may find that it has taken the script down a wrong path. `ledger.py` says when."""
+    import keras
+
+    from hvdtrain.keras_client.resume.ledger import StartAgain
+    from hvdtrain.workers.script_code import script_modules
+
+    folder = os.getcwd()
+    while True:
+        try:
+            target.run()
+            return
+        except StartAgain as again:
+            assert job.script
+            job.script = replace(job.script, seed=again.seed)
+        os.chdir(folder)
+        for name in script_modules():
+            sys.modules.pop(name, None)
+        keras.utils.clear_session()
+        unaware.enter_context(_one_seed(job.script.seed))  # type: ignore[arg-type]
+
+
 def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
+    from hvdtrain.job.tally import tally
     from hvdtrain.loop_client import share_own_loops
     from hvdtrain.patches import compat, patching
     from hvdtrain.runner import gpus, libraries
@@ -99,6 +126,7 @@ def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
         watch_writes(unaware, job.workers)
         unaware.enter_context(patching.patched([compat.LOAD_OP_LIBRARY], settings.note_op_library))
     share_own_loops(unaware, job)
+    tally()  # A script that shares nothing is told so too.
     ending.note_that_the_script_runs()
 
 
@@ -136,9 +164,8 @@ def _is_from_mpi(error: BaseException) -> bool:
 def _report(error: BaseException, target: Target) -> None:
     if isinstance(error, HvdtrainError):
         failure.report(failure.explain(error, "")[0])
-    elif isinstance(
-        target, Notebook
-    ):  # Before Python 3.13, its own hook shows only lines that are in a file.
+    elif isinstance(target, Notebook):
+        # Before Python 3.13, its own hook shows only lines that are in a file.
         traceback.print_exception(failure.in_the_script(error))
     else:
         sys.excepthook(type(error), failure.in_the_script(error), error.__traceback__)

@@ -25,6 +25,8 @@ class Target:
     is_module: bool = False
     #: Why `hvd.init()` cannot have the workers start it too, if it cannot.
     why_not_on_every_rank: ClassVar[str] = ""
+    #: Whether `run` may be called a second time in one process.
+    can_run_again: ClassVar[bool] = True
 
     @property
     def words(self) -> list[str]:

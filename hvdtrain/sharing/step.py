@@ -80,6 +80,8 @@ class SharedStep:
         self.cut = Cutter(job.world, options.shares)
         self._deliver = Deliverer(job).deliver
         self._streams: dict[Any, Streams] = {}
+        #: The positions for the traces that are yet to be made, and the seeding that they belong to.
+        self._resumed_draws: tuple[list[Any], object] = [], None
         self._programs: dict[tuple, Program] = {}
         self._by_shapes: dict[tuple, tuple[Any, Program]] = {}
         self._unsummed: Sequence[tf.Variable] = ()
@@ -92,6 +94,21 @@ class SharedStep:
     def summaries(self) -> list[Summary]:
         """One for each trace that has run."""
         return list(self._summaries.values())
+
+    @property
+    def draws(self) -> list[Any]:
+        """For a checkpoint: how far the stateful random ops of each trace have come."""
+        return [each.positions() for each in self._streams.values()] + self._later_draws()
+
+    def resume_draws(self, draws: list[Any]) -> None:
+        """Have the traces go on from these positions, in the order in which they are made. Collective."""
+        self._resumed_draws = draws, compat.latest_seeding()
+        for streams, positions in zip(self._streams.values(), draws, strict=False):
+            self._job.everywhere(streams.resume, positions)
+
+    def _later_draws(self) -> list[Any]:
+        draws, seeding = self._resumed_draws
+        return draws[len(self._streams) :] if seeding is compat.latest_seeding() else []
 
     def __call__(self, batch: Any, results: Results = Results.WHOLE, spec: Any = None) -> Any:
         """`batch` is a whole batch of eager tensors, or a `Shard`. With a `spec`, it is traced for that."""
@@ -184,7 +201,10 @@ class SharedStep:
         key = trace, variant, tuple(each if options.compiles else each.multiple for each in inputs)
         if key not in self._programs:
             if trace not in self._streams:
+                later = self._later_draws()
                 self._streams[trace] = job.everywhere(Streams, keeps=True)
+                for positions in later[:1]:
+                    job.everywhere(self._streams[trace].resume, positions)
             is_trial = results is Results.GRADIENTS
             streams = job.everywhere(Streams, keeps=True) if is_trial else self._streams[trace]
             try:

@@ -29,6 +29,8 @@ class Streams:
         #: Each op's variable, and its first state if it has a seed.
         self._streams: dict[_Key, tuple[tf.Variable, list[int] | None]] = {}
         self._seeding = compat.latest_seeding()
+        #: Where a checkpoint has left the ops, in the order in which they get their variables.
+        self._resumed: list[list[int]] = []
         #: For each of those ops, a function that holds its kernel.
         self._kernels: dict[_Key, Any] | None = {} if keeps_kernels else None
 
@@ -42,7 +44,8 @@ class Streams:
         for (node, key), (first, second, spare) in zip(_with_keys(draws), seeds, strict=True):
             if key not in self._streams:
                 start = [first, 0, second] if first or second else None
-                variable = tf.Variable(start or [spare, 0, 0], dtype=tf.int64, trainable=False)
+                position = next(iter(self._resumed[len(self._streams) :]), start or [spare, 0, 0])
+                variable = tf.Variable(position, dtype=tf.int64, trainable=False)
                 self._streams[key] = variable, start
             variables[node] = self._streams[key][0]
         return variables
@@ -58,6 +61,14 @@ class Streams:
             return {}
         draws = [node for node in block.all_nodes() if node.type in _OTHER_DRAWS and _is_seeded(node)]
         return {node: partial(self._call_kernel, key) for node, key in _with_keys(draws)}
+
+    def positions(self) -> list[list[int]]:
+        return [variable.numpy().tolist() for variable, _ in self._streams.values()]
+
+    def resume(self, positions: list[list[int]]) -> None:
+        self._resumed, self._seeding = positions, compat.latest_seeding()
+        for (variable, _), position in zip(self._streams.values(), positions, strict=False):
+            variable.assign(position)
 
     @property
     def were_reseeded(self) -> bool:

@@ -1,5 +1,6 @@
 """The training loop: step, save, evaluate, stop."""
 
+import logging
 from contextlib import closing
 from typing import Any
 
@@ -8,6 +9,8 @@ from hvdtrain.trainer.client import Client
 from hvdtrain.trainer.records import Evaluation, Listener, Step
 from hvdtrain.trainer.run import Run
 from hvdtrain.trainer.timing import StepTimer
+
+log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -18,6 +21,8 @@ class Loop:
         self._listener = run.listener if run else Listener()
         #: A signal ends the loop only where the run can be resumed.
         self.interrupted = self.evaluation_pending = False
+        #: A script goes on with weights that are not finite, as under `python`. They are never saved.
+        self.has_diverged = False
 
     def train(self) -> None:
         """Go on until the client has a reason to stop, or a signal arrives."""
@@ -85,18 +90,33 @@ class Loop:
             self.save()
 
     def save_if_due(self) -> None:
-        if self._run and self._run.is_due(self._client.position):
+        if self._run and not self.has_diverged and self._run.is_due(self._client.position):
             self.save()
 
     def save(self) -> None:
         self._record(self._timer.finish())
         replica = self._client.replica
         with replica.guard("saving a checkpoint"), replica.world.long_phase("saving"):
-            if self._run:
-                self._client.check_finite()
+            if self._run and not self._is_finite(self._run):
+                return
             self._client.check_replicas()
             if self._run:
                 self._run.save(self._client)
+
+    def _is_finite(self, run: Run) -> bool:
+        try:
+            self._client.check_finite()
+        except Diverged as error:
+            if not run.options.is_script:
+                raise
+            if not self.has_diverged:
+                run.note_divergence(self._client.position.step or 1)
+                if run.world.is_chief:
+                    log.warning("%s", error)
+            self.has_diverged = True
+        else:
+            self.has_diverged = False
+        return not self.has_diverged
 
     def _record(self, steps: list[Step]) -> None:
         for step in steps:

@@ -67,10 +67,14 @@ class Run:
         options: RunOptions,
         listener: Listener,
         open_checkpoints: Callable[..., Checkpoints] = Checkpoints,
+        choose_fit: Callable[["Run"], RunOptions] | None = None,
     ) -> None:
-        """`world` has the ranks that call these methods. Workers take part only through the checkpoints."""
+        """`world` has the ranks that call these methods. Workers take part only through the checkpoints.
+
+        `choose_fit` is called once the folder is locked, and returns options that name a script's fit.
+        """
         self.world, self.options, self.listener = world, options, listener
-        self._open_checkpoints = open_checkpoints
+        self._open_checkpoints, self._choose_fit = open_checkpoints, choose_fit
         self._mirror: cloud.Mirror | None = None
         self.folder = RunFolder(world.on_chief(self._locate), options.format_option("output_dir"))
         self._patience = DEFAULT_SECONDS
@@ -92,6 +96,8 @@ class Run:
             if self.options.restart and world.on_chief(self._restarted_already):
                 self.options = replace(self.options, restart=False)
             world.on_chief(self._lock)
+            if self._choose_fit:
+                self.options = self._choose_fit(self)
             store = folder.checkpoints_of(self.options.fit)
             upload = self._upload if cloud.is_remote(self.options.folder) else None
             self.checkpoints = self._open_checkpoints(
@@ -213,7 +219,7 @@ class Run:
         self._saved = replace(position)
         self.checkpoints.amend(self._number, {"position": asdict(position)}, score=position.score)
 
-    def finish(self, client: Client, *, interrupted: bool = False) -> None:
+    def finish(self, client: Client, *, interrupted: bool = False, diverged: bool = False) -> None:
         """Write the model, if the run has ended, and the summary."""
         self.checkpoints.wait()
         if not self.options.writes_files:
@@ -222,9 +228,12 @@ class Run:
         with self.world.long_phase("saving the model"):
             model = client.final_model()
         position, described = client.position, client.describe()
-        reason = None if interrupted else client.stop_reason()
+        reason = None if interrupted else "diverged" if diverged else client.stop_reason()
+        speed = "examples_per_second" if self.options.is_script else "images_per_second"
         summary = {
-            "status": {"epochs": "complete", None: "interrupted"}.get(reason, "stopped"),
+            "status": {"epochs": "complete", "diverged": "failed", None: "interrupted"}.get(
+                reason, "stopped"
+            ),
             "stop_reason": reason or "signal",
             **{key: described[key] for key in ("recipe", "world_size", "engine", "compression")},
             **{key: described["settings"][key] for key in ("strategy", "optimizer")},
@@ -232,13 +241,13 @@ class Run:
             "steps": position.step,
             "epochs": position.epoch,
             "seconds": position.seconds,
-            "images_per_second": position.examples / position.seconds if position.seconds else None,
+            speed: position.examples / position.seconds if position.seconds else None,
             "bytes_sent": position.bytes_sent,
             **client.summarize(),
         }
 
         def write() -> None:
-            if reason:
+            if reason and not diverged:
                 summary.update(self._export(model))
             summary["weights_sha256"] = _checksum(model.weights)
             self.listener.ended(summary)

@@ -49,11 +49,16 @@ def pickled_by_value() -> Iterator[None]:
     """
     with _pickling, ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
-        for name in _script_modules(len(sys.modules), os.getcwd()):
+        for name in script_modules():
             if name not in registered and (module := sys.modules.get(name)):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
+
+
+def script_modules() -> list[str]:
+    """The names of the imported modules that are the script's own."""
+    return _script_modules(len(sys.modules), os.getcwd())
 
 
 @functools.lru_cache(1)

@@ -56,7 +56,7 @@ def test_the_report_reads_it(tmp_path, capsys):
 def test_a_scripts_folder_resumes_mid_epoch_with_each_ranks_own_state(world):
     import keras
 
-    from hvdtrain.keras_client import fit_state
+    from hvdtrain.keras_client.resume import variables
     from tests.checkpoint.format_1_script import fit
 
     sample, restored = Run(STORED.folder.with_name("script")), {}
@@ -65,7 +65,7 @@ def test_a_scripts_folder_resumes_mid_epoch_with_each_ranks_own_state(world):
     class Capture(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
             if batch == 2 and not restored:
-                state = fit_state.capture(self.model, with_metrics=True)
+                state = variables.capture(self.model, with_metrics=True)
                 restored.update(state.replicated | state.per_rank | state.private)
 
     (resumed, history), (unbroken, _) = fit("stored", Capture()), fit("new")

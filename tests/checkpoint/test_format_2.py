@@ -19,7 +19,7 @@ OF_A_COMMAND = Run(Path(__file__).with_name("format-1") / "run")
 @pytest.mark.extra
 @on(Ranks(2, "mpi"))
 def test_a_script_passes_through_its_first_fit_and_resumes_its_second(world):
-    from hvdtrain.keras_client import fit_state
+    from hvdtrain.keras_client.resume import variables
     from tests.checkpoint.format_2_script import fit
 
     world.on_chief(lambda: shutil.copytree(SCRIPT.folder, "stored"))
@@ -30,7 +30,7 @@ def test_a_script_passes_through_its_first_fit_and_resumes_its_second(world):
     def capture(model, *place):
         assert place[0] == 1
         if place == (1, 2, 2):
-            state = fit_state.capture(model, with_metrics=True)
+            state = variables.capture(model, with_metrics=True)
             restored.update(state.replicated | state.per_rank | state.private)
 
     _, histories = fit("stored", capture)

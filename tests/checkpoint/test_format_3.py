@@ -17,7 +17,7 @@ SCRIPT = Path(__file__).with_name("format-3") / "script"
 @pytest.mark.extra
 @on(Ranks(2, "mpi"))
 def test_a_loop_of_fits_with_frozen_weights_resumes_in_its_last(world):
-    from hvdtrain.keras_client import fit_state
+    from hvdtrain.keras_client.resume import variables
     from tests.checkpoint.format_3_script import fit
 
     world.on_chief(lambda: shutil.copytree(SCRIPT, "stored"))
@@ -28,7 +28,7 @@ def test_a_loop_of_fits_with_frozen_weights_resumes_in_its_last(world):
 
     def capture(model, steps):
         if not taken:
-            state = fit_state.capture(model, with_metrics=True)
+            state = variables.capture(model, with_metrics=True)
             restored.update(state.replicated | state.per_rank | state.private)
         taken.append(steps)
 

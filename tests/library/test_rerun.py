@@ -15,7 +15,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import Store
 from hvdtrain.cluster import signals
 from hvdtrain.errors import InputError
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.parallel import balance
 from hvdtrain.reporting.tables import read_rows
@@ -30,7 +30,7 @@ Adam, callbacks = keras.optimizers.Adam, keras.callbacks
 
 def script(name, way, *stoppers, **options):
     """Two stages. The validation labels are such that the loss soon rises, which stops each stage early."""
-    finished_fits().clear()  # as in a new process
+    ledgers().clear()  # as in a new process
     signals._received = False
     Path(name).mkdir(exist_ok=True)
     keras.utils.set_random_seed(0)  # Dropout draws its seed as it is made.
@@ -128,7 +128,7 @@ def test_saves_follow_rank_0s_clock(world, way):
 @pytest.mark.extra
 def test_balance_keeps_one_machines_result_and_its_slices(world):
     def run(epochs, **options):
-        finished_fits().clear()
+        ledgers().clear()
         model = dense_model(0, slow_on_rank_1())
         hvd.distribute(model, **options).compile("sgd", "mse")
         losses = model.fit(X, Y, 20, epochs, 0, shuffle=False).history["loss"]
@@ -143,7 +143,7 @@ def test_balance_keeps_one_machines_result_and_its_slices(world):
 
 def test_each_fit_trains_for_its_own_epochs_and_the_last_can_be_extended(world):
     def run(*epochs):
-        finished_fits().clear()
+        ledgers().clear()
         model = dense_model()
         model.compile(hvd.DistributedOptimizer(Adam()), "mse", run_eagerly=True)
         for count in epochs:
@@ -157,7 +157,7 @@ def test_each_fit_trains_for_its_own_epochs_and_the_last_can_be_extended(world):
 
 @pytest.mark.extra
 def test_the_run_folder_and_its_report(world):
-    finished_fits().clear()
+    ledgers().clear()
     model = hvd.distribute(dense_model(), output_dir="run")
     for metrics, validation in [([], None), ([keras.metrics.MeanAbsoluteError(name="=step")], (X, Y))]:
         model.compile("sgd", "mse", metrics=metrics)

@@ -11,7 +11,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.cluster import signals
 from hvdtrain.errors import InputError
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from tests.library.models import X, Y, dense_model
 from tests.ranks import Ranks, on, slow
 
@@ -54,7 +54,7 @@ def unbuilt_model():
 
 def fit(directory, *others, build=noisy_model, passes=1, together=1, optimizer=None, **options):
     """Only rank 0 is given a real directory. Each epoch has 6 steps."""
-    finished_fits().clear()  # as in a new process
+    ledgers().clear()  # as in a new process
     model = build()
     optimizer = optimizer or keras.optimizers.SGD(0.05, momentum=0.9)
     hvd.DistributedOptimizer(
@@ -122,7 +122,7 @@ def test_a_signal_to_one_rank_saves_on_all(world):
 
 def test_a_loop_of_the_scripts_own_saves_and_restores(world):
     def loop(steps):
-        finished_fits().clear()
+        ledgers().clear()
         model = dense_model()
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05, 0.9)), "mse", run_eagerly=True)
         saver = hvd.callbacks.CheckpointCallback("run")

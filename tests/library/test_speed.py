@@ -17,8 +17,8 @@ from hvdtrain import job as jobs
 from hvdtrain.errors import InputError
 from hvdtrain.keras_client import tuning
 from hvdtrain.keras_client.epochs import take
-from hvdtrain.keras_client.fit import finished_fits
 from hvdtrain.keras_client.own_rows import ShardedDecoder
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.patches import compat
 from hvdtrain.sharing.batches import edges_of
@@ -341,7 +341,7 @@ def test_scale_up_is_one_machine_with_a_larger_batch_and_a_warmed_up_rate(world,
 
 def test_scale_up_resumes_and_callbacks_see_the_script_s_own_rate(world):
     def script(folder, *callbacks):
-        finished_fits().clear()
+        ledgers().clear()
         model = hvd.distribute(dense_model(), scale_up=True, output_dir=folder, checkpoint_every=1)
         model.compile(keras.optimizers.Adam(0.01), "mse")
         halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)

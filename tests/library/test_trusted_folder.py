@@ -15,7 +15,7 @@ import tensorflow as tf
 import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import Store
 from hvdtrain.errors import Diverged, InputError
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.reporting.tables import read_rows
 from hvdtrain.trainer import run
@@ -30,7 +30,7 @@ layers = keras.layers
 def script(*callbacks, folder="run", options=None, again=True, **edits):
     """Four steps an epoch. `edits` replace parts of the script."""
     if again:
-        finished_fits().clear()  # as in a new process
+        ledgers().clear()  # as in a new process
     keras.utils.set_random_seed(0)
     given = {"activation": "tanh", "rate": 0.01, "loss": "mse", "x": X, "batch_size": 12, "epochs": 2} | edits
     first = layers.Dense(given.get("width", 8), given["activation"], dtype=given.get("dtype"), name="first")
@@ -149,7 +149,7 @@ def test_the_user_s_best_model_stays_and_an_early_stop_can_be_lifted(world):
 
 def test_frozen_weights_are_stored_once_and_a_loop_of_fits_is_bounded(world):
     def loop():
-        finished_fits().clear()
+        ledgers().clear()
         keras.utils.set_random_seed(0)
         stack = [layers.Dense(2000, trainable=False), layers.Dense(40), layers.Dense(2)]
         model = hvd.distribute(
@@ -187,7 +187,7 @@ def test_the_folder_is_as_full_as_a_command_s_and_holds_no_secret(world):
 
 def test_a_stream_goes_on_from_its_place_however_slowly_it_reads(world):
     def fit(folder, *callbacks):
-        finished_fits().clear()
+        ledgers().clear()
         keras.utils.set_random_seed(0)
         model = hvd.distribute(keras.Sequential([keras.Input((1,)), layers.Dense(1)]), output_dir=folder)
         model.compile("sgd", "mse")
@@ -232,7 +232,7 @@ def test_no_file_holds_a_script_s_secret_and_an_unsaveable_model_leaves_its_weig
     def build():
         return Unsaveable([keras.Input((40,)), Remote(2)])
 
-    finished_fits().clear()
+    ledgers().clear()
     (model := hvd.distribute(build(), output_dir="run")).compile("sgd", "mse")
     with mock.patch.object(sys, "argv", ["train.py", "--login", "S3CRET", "--rate", "0.1"]):
         model.fit(X, Y, verbose=0)

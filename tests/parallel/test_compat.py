@@ -14,7 +14,6 @@ from hvdtrain.patches import probes
 from tests.launch import ROOT
 
 PROBES = probes.STEP_PROBES | probes.SCRIPT_PROBES
-_MAY_USE_THEM = ("compat.py", "fit_internals.py", "optimizer_internals.py", "pipelines.py")
 
 
 @pytest.fixture(autouse=True)
@@ -94,5 +93,5 @@ def test_no_other_module_reaches_for_a_private_name():
                 ours = ast.unparse(node.value) == "self" or (
                     node.attr.endswith("__") and node.attr != "__internal__"
                 )
-                found += [] if ours else [f"{path.name}: {ast.unparse(node)}"]
-    assert found and [each for each in found if not each.startswith(_MAY_USE_THEM)] == []
+                found += [] if ours else [f"{path.relative_to(ROOT)}: {ast.unparse(node)}"]
+    assert found and [each for each in found if not each.startswith("hvdtrain/patches/")] == []

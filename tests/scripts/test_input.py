@@ -16,7 +16,7 @@ from keras import layers
 from hvdtrain import job as jobs
 from hvdtrain.keras_client import input_watch
 from hvdtrain.keras_client.feeding import arrays, files, py_datasets
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from tests.library.steps import compiled
 from tests.library.test_speed import decode, pipeline, write_images
 from tests.ranks import on, slow
@@ -96,7 +96,7 @@ def test_a_fit_on_files_resumes_within_an_epoch(world):
     write_images(world)
     calls, stored = [], {"output_dir": "run", "checkpoint_every": 5}
     as_a_script(broken_off, **stored)
-    finished_fits().clear()
+    ledgers().clear()
     assert_like_plain_keras(lambda: on_images(pipeline("folders")), **stored)
 
 

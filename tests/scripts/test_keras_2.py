@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from hvdtrain import job as jobs
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from tests.library.test_distribute import flat
 from tests.ranks import extra, on, slow
@@ -201,7 +201,7 @@ def test_a_resumed_fit_ends_as_an_unbroken_one(world, optimizer):
             keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=10),
             keras.callbacks.LambdaCallback(on_batch_end=kill),
         ]
-        finished_fits().clear()
+        ledgers().clear()
         try:
             fit = model.fit(IMAGES, LABELS, 12, 4, 0, callbacks, validation_data=(IMAGES, LABELS))
         except Killed:

@@ -1,25 +1,20 @@
 """A script's own tf.function is shared, and gives the numbers of plain `python`."""
 
-import json
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from hvdtrain import job as jobs
-from hvdtrain.errors import InputError
 from hvdtrain.job.tally import Tally
-from hvdtrain.keras_client.state import summaries_by_folder
 from hvdtrain.loop_client import share_own_loops
 from hvdtrain.runner.libraries import stand_in_for_strategies
 from hvdtrain.sharing import divisions
 from tests.library.test_distribute import flat
 from tests.ranks import extra, on, slow
-from tests.scripts.own_loops import LOOPS, X, Y, batches, network, trainer
+from tests.scripts.own_loops import LOOPS
 from tests.scripts.serving import as_a_script, ranks, warnings
 
 TWO, THREE = ranks(2), ranks(3)

@@ -12,7 +12,7 @@ from keras import layers
 
 import hvdtrain.keras as hvd
 from hvdtrain import job as jobs
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.workers import copies
 from tests.library.models import X as WIDE
@@ -181,7 +181,7 @@ def test_formats_and_strategies_give_what_distribute_does_and_resume_exactly(wor
     stored = OPTIONS[name] | {"output_dir": "run", "checkpoint_every": 2}
     unbroken = as_a_script(train, **OPTIONS[name])
     as_a_script(broken_off, **stored)
-    finished_fits().clear()
+    ledgers().clear()
     resumed = as_a_script(train, **stored)
     if world.is_chief:
         np.testing.assert_allclose(unbroken, expected, atol=1e-5)

@@ -40,7 +40,7 @@ class History:
 
     def fits(self) -> list["History"]:
         """A script's fits, each with steps and seconds that count from its own start. A command has one."""
-        numbers = np.unique(np.nan_to_num(self.steps["fit"], nan=1)) if self.is_script else []
+        numbers = np.unique(np.nan_to_num(self.steps["fit"], nan=1)).tolist() if self.is_script else []
         if not 1 < len(numbers) <= _MOST_FITS:
             return [self]
         fits, before = [], {"step": 0.0, "seconds": 0.0}

@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from hvdtrain import job as jobs
-from hvdtrain.keras_client import step_digest
 from hvdtrain.keras_client.batches import as_tensors, first_batch, gathered
 from hvdtrain.keras_client.epochs import Call, Source
 from hvdtrain.keras_client.passes import Pass
+from hvdtrain.keras_client.resume import step_digest
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import Prepared, StepFunction, step_function
 from hvdtrain.sharing.batches import rows_in

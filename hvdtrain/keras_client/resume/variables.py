@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain import job as jobs
 from hvdtrain.checkpoint import Checkpoint, Checkpoints, State
 from hvdtrain.keras_client.replicas import bare_variables
-from hvdtrain.parallel.replica import Arrays, Replica, Variables, frozen_weights, refresh_copies
+from hvdtrain.parallel.replica import Replica, Variables, frozen_weights, refresh_copies
 from hvdtrain.patches import compat, fit_internals
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.patches.optimizer_internals import updated_ids, variables_of
@@ -102,8 +102,8 @@ class Restored:
         """Collective."""
         self.arrays = checkpoints.restore(found, layout)
 
-    def change(self, dropped: Collection[str], added: Arrays) -> None:
-        self.arrays = {name: each for name, each in self.arrays.items() if name not in dropped} | dict(added)
+    def drop(self, names: Collection[str]) -> None:
+        self.arrays = {name: each for name, each in self.arrays.items() if name not in names}
 
     def keep_values_of(self, variables: Variables) -> None:
         self.arrays |= {name: np.asarray(each) for name, each in variables.items()}

@@ -1,17 +1,20 @@
-"""What callbacks remember between epochs: Keras's own, and any with `get_state` and `set_state`."""
+"""What Keras's own callbacks remember, and any that have `get_state` and `set_state`.
+
+`memory.py` finds the state of all the others.
+"""
 
 import numbers
 import os
 from collections import Counter
 from contextlib import ExitStack
-from inspect import signature
 from typing import Any
 
 import keras
 import numpy as np
 
+from hvdtrain.keras_client.resume.packing import packed, unpacked
 from hvdtrain.parallel.replica import Arrays
-from hvdtrain.patches.keras_classes import classes, is_stock
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.patching import replaced
 
 _KINDS = tuple(
@@ -48,6 +51,16 @@ class CallbackState:
             if cut and (size := saved.get(name, {}).get("size")) is not None and _size(logger) > size:
                 os.truncate(logger.filename, size)
 
+    @property
+    def log_files(self) -> list[Any]:
+        """Those of the CSVLoggers."""
+        return [each.filename for each in self._loggers.values()]
+
+    @property
+    def others(self) -> list[Any]:
+        """The callbacks that have no methods for their state."""
+        return [each for each in self._given if not _keeps_state(each)]
+
     def early_stoppers(self) -> list[Any]:
         """Those that have ended the fit. Of a script's own callbacks, that cannot be told."""
         stoppers = (
@@ -64,7 +77,7 @@ class CallbackState:
         arrays: dict[str, np.ndarray] = {}
         for name, callback in self._named.items():
             if _keeps_state(callback):
-                saved[name] = {"state": _packed(callback.get_state(), f"callbacks/{name}", arrays)}
+                saved[name] = {"state": _state_of(callback, name, arrays)}
                 continue
             first = self._at_first[name]
             saved[name] = {k: v for k, v in _numbers(callback).items() if first.get(k) != v}
@@ -76,54 +89,23 @@ class CallbackState:
         for name in self._named.keys() - self._loggers.keys():
             if _keeps_state(self._named[name]):
                 if "state" in saved.get(name, {}):
-                    self._named[name].set_state(_unpacked(saved[name]["state"], arrays))
+                    self._named[name].set_state(unpacked(saved[name]["state"], arrays))
                 continue
             vars(self._named[name]).update(saved.get(name, {}))
             if count := sum(key.startswith(f"callbacks/{name}/") for key in arrays):
                 self._named[name].best_weights = [arrays[f"callbacks/{name}/{i}"] for i in range(count)]
 
 
-def stopping_rules(callbacks: list[Any]) -> list[str]:
-    """The callbacks that may end a fit, each with the settings that its constructor took."""
-
-    def rule(callback: Any) -> str:
-        given: dict[str, Any] = {k: getattr(callback, k, None) for k in signature(type(callback)).parameters}
-        given |= {_NOT_STATE: abs(given[_NOT_STATE])} if given.get(_NOT_STATE) else {}
-        return f"{type(callback).__name__}{[v for v in given.values() if isinstance(v, numbers.Real)]}"
-
-    def may_stop(callback: Any) -> bool:
-        is_own = not (is_stock(type(callback)) or type(callback).__module__.startswith("hvdtrain."))
-        return is_own or isinstance(callback, classes("callbacks.EarlyStopping"))
-
-    return list(map(rule, filter(may_stop, callbacks)))
+def _state_of(callback: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    state = callback.get_state()
+    try:
+        return packed(state, f"callbacks/{name}", arrays)
+    except TypeError as error:
+        raise TypeError(f"get_state of {name}: {error}. Use numbers, text, arrays, lists and dicts") from None
 
 
 def _keeps_state(callback: Any) -> bool:
     return hasattr(callback, "get_state") and hasattr(callback, "set_state")
-
-
-def _packed(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """As JSON, with a reference in place of each array, which is added to `arrays`."""
-    if isinstance(value, dict):
-        return {"items": [_packed(list(each), name, arrays) for each in value.items()]}
-    if isinstance(value, list | tuple):
-        return [_packed(each, name, arrays) for each in value]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if (array := np.array(value)).dtype.kind in "OSU":
-        raise TypeError(
-            f"get_state of {name} holds a {type(value).__name__}: use numbers, text, arrays, lists and dicts"
-        )
-    arrays[key := f"{name}/{len(arrays)}"] = array
-    return {"array": key}
-
-
-def _unpacked(value: Any, arrays: Arrays) -> Any:
-    if isinstance(value, list):
-        return [_unpacked(each, arrays) for each in value]
-    if isinstance(value, dict):
-        return arrays[value["array"]] if "array" in value else dict(_unpacked(value["items"], arrays))
-    return value
 
 
 def as_json(logs: dict[str, Any] | None) -> dict[str, Any]:

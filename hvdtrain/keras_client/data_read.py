@@ -1,0 +1,84 @@
+"""A summary of the batches that a fit has read from a stream, for a rerun to compare."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvdtrain.keras_client import summaries
+from hvdtrain.keras_client.batches import Held, tensors_in
+from hvdtrain.keras_client.summaries import Summary
+from hvdtrain.patches import pipelines
+from hvdtrain.patches.keras_classes import classes
+
+#: So many values of each tensor are looked at, which covers a batch's labels and costs a step little.
+_SAMPLED = 1 << 11
+
+
+class DataRead:
+    """It covers the first epoch. Later ones repeat its examples, or may draw in an order that threads decide.
+
+    A pipeline with no state whose epochs read on from each other is followed to the end.
+    """
+
+    def __init__(self) -> None:
+        self._is_endless = False
+        self._batches, self._total, self._has_ended = 0, Summary(0, 0.0, 0.0, 0.0), False
+        #: The summary of the first batch, which shows whether the data repeat from run to run at all.
+        self._first: list[Summary] = []
+        self._earlier: dict[str, Any] | None = None
+        self.differs = False
+
+    def follow(self, given: Any, *, goes_on: bool) -> None:
+        self._is_endless = (
+            goes_on and isinstance(given, tf.data.Dataset) and not pipelines.may_be_random(given)
+        )
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """What goes into a checkpoint."""
+        own = {"batches": self._batches, "total": self._total, "first": self._first, "ended": self._has_ended}
+        return self._earlier or own
+
+    def expect(self, earlier: dict[str, Any] | None) -> None:
+        self._earlier = earlier if earlier and earlier["batches"] else None
+
+    def add(self, item: Any) -> None:
+        if self._has_ended:
+            return
+        parts = summaries.of_arrays(tensors_in(item.shard.own if isinstance(item, Held) else item), _SAMPLED)
+        for part in parts:
+            self._total = summaries.joined(self._total, part)
+        self._batches, self._first = self._batches + 1, self._first or parts
+        if not (earlier := self._earlier):
+            return
+        if self._batches == 1 and not summaries.are_alike(earlier["first"], parts, exactly=True):
+            self._earlier = None
+        elif self._batches == earlier["batches"]:
+            self.differs = not summaries.are_alike([earlier["total"]], [self._total], exactly=True)
+            self._earlier = earlier if earlier["ended"] else None
+        elif self._batches > earlier["batches"]:
+            self.differs = True
+
+    def end_epoch(self) -> None:
+        if not (self._is_endless or self._has_ended):
+            self.differs |= bool(self._earlier and self._batches < self._earlier["batches"])
+            self._has_ended = True
+
+    def give_up(self) -> None:
+        """The rest is not read again, so it cannot be compared."""
+        self._has_ended = True
+
+
+def can_be_followed(given: Any) -> bool:
+    """Arrays are compared as a whole. Threads that draw random numbers give other batches in each run."""
+    if isinstance(given, tf.data.Dataset):
+        is_parallel = any(map(pipelines.parallel_calls, pipelines.nodes(given)))
+        return not (pipelines.is_unordered(given) or (is_parallel and pipelines.may_be_random(given)))
+    if isinstance(given, classes("utils.Sequence")):
+        return getattr(given, "workers", 1) <= 1
+    return not are_arrays(given)
+
+
+def are_arrays(data: Any) -> bool:
+    return data is not None and all(hasattr(each, "__array__") for each in keras.tree.flatten(data))
