@@ -33,6 +33,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         #: The earlier versions of files that a rerun of a script has changed.
         self.kept = self.path / "kept"
+        self.log_sizes = self.checkpoints / "log-sizes.json"
         self.logs = self.path / "logs"
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path.absolute() / ".lock"

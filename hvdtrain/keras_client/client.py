@@ -69,6 +69,7 @@ class FitClient:
         self.data_read = {"batches": DataRead(), "validation batches": DataRead()}
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
+        self._has_diverged = False
         self._scores = StepScores(model)
         self._records = False
         self._choice = Choice(1, Position())
@@ -306,6 +307,9 @@ class FitClient:
 
     def end(self, *, has_diverged: bool = False) -> None:
         model, state = self.model, self.state
+        self._has_diverged = has_diverged
+        if self.progress.files:
+            self.progress.files.end_training()
         if not self.progress.stopped or self._data.has_run_out:
             self._data.end()
         if isinstance(model.optimizer, classes("optimizers.Optimizer")) and self.planned.stop > 0:
@@ -366,7 +370,7 @@ class FitClient:
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
         snapshot.info["scale_up"] = turns_of(optimizers_of(self.model))
-        snapshot.info["fit"] |= {"start": asdict(self._choice.start), "outcome": self.outcome()}
+        snapshot.info["fit"] |= {"start": asdict(self._choice.start), "outcome": self.outcome("killed")}
         snapshot.info["fit"]["read"] = {name: each.stored for name, each in self.data_read.items()}
         snapshot.info["identity"] = self.identity and self.identity.stored
         return snapshot
@@ -385,14 +389,14 @@ class FitClient:
             "fits": sorted([*self._choice.outcomes, self.outcome()], key=itemgetter("fit"))
         }
 
-    def outcome(self) -> dict[str, Any]:
+    def outcome(self, unless_ended: str = "signal") -> dict[str, Any]:
         """This fit's entry in the summary."""
         position, first = self.position, self._choice.start
         seconds, examples = position.seconds - first.seconds, position.examples - first.examples
         return {
             "fit": self._choice.number,
             "model": self.model.name,
-            "stop_reason": self.stop_reason() or "signal",
+            "stop_reason": "diverged" if self._has_diverged else self.stop_reason() or unless_ended,
             "steps": self.steps_taken,
             "epochs": len(self.progress.history),
             "seconds": seconds,

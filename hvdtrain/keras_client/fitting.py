@@ -73,7 +73,9 @@ def _open(
 
     def note_the_end(kind: type[BaseException] | None, *error: object) -> None:
         if ledger and kind is not StartAgain:
-            ledger.end_fit(client.position, client.outcome(), None if kind else _weights_of(client.model))
+            ledger.end_fit(
+                client.position, client.outcome("error"), None if kind else _weights_of(client.model)
+            )
 
     listener = script_listener(job.world) if options.writes_files else Listener()
     with ExitStack() as held:

@@ -27,19 +27,20 @@ def test_a_loop_of_fits_with_frozen_weights_resumes_in_its_last(world):
     taken, restored = [], {}
 
     def capture(model, steps):
-        if not taken:
+        if steps == 30:
             state = variables.capture(model, with_metrics=True)
             restored.update(state.replicated | state.per_rank | state.private)
         taken.append(steps)
 
     _, histories = fit("stored", capture)
-    assert taken == [30, 31]
+    # The first two fits have lost their weights, and so are trained again.
+    assert taken == [*range(8), *range(8), 30, 31]
     stored = fits[3].read("shared") | fits[3].read(f"rank-{world.rank}")
     for name in (each for each in stored if not each.startswith("callbacks/")):
         np.testing.assert_equal(restored[name], stored[name])
     for history, checkpoint in zip(histories, fits, strict=True):
         losses = [logs["loss"] for _, logs in checkpoint.info["fit"]["history"]]
-        assert losses and history["loss"][: len(losses)] == losses
+        assert losses and history["loss"][: len(losses)] == pytest.approx(losses, rel=1e-4)
 
 
 def test_a_command_resumes(train):

@@ -18,9 +18,11 @@ from hvdtrain.errors import InputError
 from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.parallel import balance
+from hvdtrain.reporting.report import comparison, page
+from hvdtrain.reporting.report.history import read_history
 from hvdtrain.reporting.tables import read_rows
 from tests.library.models import X, Y, dense_model
-from tests.library.test_resuming import At, Crash, crash
+from tests.library.test_resuming import At, Crash, crash, edited
 from tests.ranks import Ranks, extra, on, slow
 from tests.training.tiny import slow_on_rank_1
 
@@ -146,12 +148,12 @@ def test_each_fit_trains_for_its_own_epochs_and_the_last_can_be_extended(world):
         ledgers().clear()
         model = dense_model()
         model.compile(hvd.DistributedOptimizer(Adam()), "mse", run_eagerly=True)
-        for count in epochs:
-            model.fit(X, Y, 48, count, 0, [hvd.callbacks.CheckpointCallback("run")])
+        for number in range(len(epochs)):
+            model.fit(X, Y, 48, epochs[number], 0, [hvd.callbacks.CheckpointCallback("run")])
         return int(model.optimizer.iterations)
 
     assert run(3, 2) == run(3, 2) == 5 and run(3, 3) == 6
-    with pytest.raises(InputError, match=r"(?s)fit 1 would now train on.*another directory"):
+    with edited(), pytest.raises(InputError, match=r"(?s)fit 1 would now train on.*another directory"):
         run(4, 3)
 
 
@@ -165,14 +167,31 @@ def test_the_run_folder_and_its_report(world):
     if not world.is_chief:
         return
     summary = json.loads(Path("run/summary.json").read_text())
-    assert (summary["status"], summary["steps"], summary["epochs"]) == ("complete", 12, 4)
+    assert (summary["status"], summary["steps"], summary["epochs"]) == ("complete", 12, 2)
+    assert [(each["fit"], each["steps"], each["epochs"]) for each in summary["fits"]] == [
+        (1, 6, 2),
+        (2, 6, 2),
+    ]
+    assert "val_loss" not in summary["fits"][0] and summary["fits"][1]["val_loss"] == history["val_loss"][-1]
     assert summary["val_=step"] == history["val_=step"][-1] and summary["global_batch_size"] == 20
     # A few values for the loss and the metric travel with each gradient.
     values_in_a_step = summary["bytes_sent"] / (12 * 8 * (1 - 1 / world.size))
     assert 0 <= values_in_a_step - model.count_params() <= 2
-    assert summary["images_per_second"] * summary["seconds"] == pytest.approx(4 * 48)
+    assert summary["examples_per_second"] * summary["seconds"] == pytest.approx(4 * 48)
     rows = list(read_rows(Path("run/metrics.csv")))
     assert [row["step"] for row in rows] == list(map(str, range(1, 13))) and rows[0]["'=step"] == ""
+    assert [(row["fit"], row["epoch"]) for row in rows[::3]] == [
+        ("1", "1"),
+        ("1", "2"),
+        ("2", "1"),
+        ("2", "2"),
+    ]
+    header, *outcomes = comparison.outcomes([read_history("run")])
+    assert [(each[0], each[header.index("steps")]) for each in outcomes] == [
+        ("run, fit 1", "6"),
+        ("run, fit 2", "6"),
+    ]
+    assert "examples/s" in header and "fit 2" in page.render([read_history("run")])
     assert len(list(read_rows(Path("run/times.csv")))) == 4 * world.size
     np.testing.assert_equal(keras.saving.load_model("run/model.keras").get_weights(), model.get_weights())
 

@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import pytest
@@ -39,6 +41,11 @@ class At(keras.callbacks.Callback):
 
 def crash():
     raise Crash
+
+
+def edited():
+    """Within the block, the script has other arguments than before."""
+    return mock.patch.object(sys, "argv", [*sys.argv, "--edited"])
 
 
 def noisy_model():
@@ -90,9 +97,9 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
     if world.is_chief:
         shutil.rmtree("unbroken/checkpoints/step-00000018")
         Path("file").touch()
-    with pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
+    with edited(), pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
         fit("unbroken", optimizer=keras.optimizers.Adam())
-    with pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
+    with edited(), pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
         fit("unbroken", build=dense_model)
     with pytest.raises(InputError, match="cannot write to directory file: it is a file"):
         fit("file")

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import Store
-from hvdtrain.errors import Diverged, InputError
+from hvdtrain.errors import InputError
 from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from hvdtrain.reporting.tables import read_rows
@@ -22,13 +22,14 @@ from hvdtrain.trainer import run
 from tests.library.models import X, Y
 from tests.library.test_resuming import At, Crash, crash
 from tests.ranks import Ranks, on
+from tests.scripts.serving import warnings
 
 pytestmark = [pytest.mark.extra, on(Ranks(2, "mpi"))]
 layers = keras.layers
 
 
 def script(*callbacks, folder="run", options=None, again=True, **edits):
-    """Four steps an epoch. `edits` replace parts of the script."""
+    """Four steps an epoch. `edits` replace parts of the script, and stand for its arguments too."""
     if again:
         ledgers().clear()  # as in a new process
     keras.utils.set_random_seed(0)
@@ -39,7 +40,8 @@ def script(*callbacks, folder="run", options=None, again=True, **edits):
     model.compile(keras.optimizers.SGD(given["rate"], 0.5), given["loss"])
     hvd.distribute(model, output_dir=folder, **options or {})
     arguments = {"validation_data": (X, given.get("val_y", Y)), "callbacks": list(callbacks), "verbose": 0}
-    history = model.fit(given["x"], Y, given["batch_size"], given["epochs"], **arguments)
+    with mock.patch.object(sys, "argv", [*sys.argv, repr(edits)]):
+        history = model.fit(given["x"], Y, given["batch_size"], given["epochs"], **arguments)
     return history.history, model.get_weights()
 
 
@@ -60,7 +62,7 @@ def own_loss(power):
 
 def test_an_edited_script_is_refused_and_an_unchanged_one_is_not(world):
     first, stored = script(), files()
-    for edit, named in [
+    for case in [
         ({"rate": 0.1}, "learning_rate was 0.01"),
         ({"loss": "mae"}, "the loss"),
         ({"activation": "relu"}, "activation"),
@@ -69,8 +71,8 @@ def test_an_edited_script_is_refused_and_an_unchanged_one_is_not(world):
         ({"x": X[::-1]}, "the data have changed"),
         ({"epochs": 1}, "epochs is now 1"),
     ]:
-        with pytest.raises(InputError, match=f"(?s){named}.*another output_dir, or restart=True"):
-            script(**edit)
+        with pytest.raises(InputError, match=f"(?s){case[1]}.*another output_dir, or restart=True"):
+            script(**case[0])
     assert files() == stored
     np.testing.assert_equal(script(), first)
     longer, fresh = script(epochs=3, options={"compression": "fp16"}), script(epochs=3, folder="fresh")
@@ -84,14 +86,15 @@ def test_an_edit_that_no_config_shows_is_refused(world):
     np.testing.assert_equal(script(loss=own_loss(2)), first)
 
 
-def test_a_sweep_that_gains_a_value_in_front_is_refused_and_restart_acts_once(world):
+def test_a_sweep_that_gains_a_value_in_front_trains_only_that_and_restart_acts_once(world):
     def sweep(*rates, **options):
         return [script(rate=rate, again=rate == rates[0], options=options, epochs=1) for rate in rates]
 
     first = sweep(0.01, 0.02)
-    with pytest.raises(InputError, match="learning_rate"):
-        sweep(0.005, 0.01, 0.02)
-    np.testing.assert_equal(sweep(0.005, 0.01, 0.02, restart=True)[1:], first)
+    longer = sweep(0.005, 0.01, 0.02)
+    np.testing.assert_equal(longer[1:], first)
+    assert len(list(read_rows(Path("run/epochs.csv")))) == 3
+    np.testing.assert_equal(sweep(0.005, 0.01, 0.02, restart=True), longer)
     assert [each.name for each in Path().glob("run.old-*")] == ["run.old-1"]
 
 
@@ -102,8 +105,12 @@ def test_a_nan_is_never_saved_and_mended_data_go_on(world):
                 self.model.weights[0].assign(self.model.weights[0] * np.nan)
 
     options = {"checkpoint_every": 1, "keep_checkpoints": 2}
-    with pytest.raises(Diverged, match="at step 9, in epoch 3"):
-        script(Poison(), keras.callbacks.TerminateOnNaN(), epochs=4, options=options)
+    with warnings() as said:
+        history, _ = script(Poison(), epochs=4, options=options)
+    assert (
+        len(history["loss"]) == 4 and np.isnan(history["loss"][-1]) and not Path("run/model.keras").exists()
+    )
+    assert ["at step 9, in epoch 3" in each for each in said] == [True] * world.is_chief
     assert json.loads(Path("run/summary.json").read_text())["status"] == "failed"
     assert all(
         np.isfinite(each).all() for each in Store(Path("run/checkpoints")).last().read("shared").values()
@@ -196,7 +203,7 @@ def test_a_stream_goes_on_from_its_place_however_slowly_it_reads(world):
 
     with pytest.raises(Crash):
         fit("run", At(1, 3, crash))
-    with mock.patch("hvdtrain.keras_client.epochs.REPLAY_SECONDS", 0):
+    with mock.patch("hvdtrain.keras_client.resume.replay.REPLAY_SECONDS", 0):
         assert fit("run") == fit("unbroken")
 
 

@@ -68,7 +68,9 @@ class Ledger:
         folder = RunFolder(cloud.readable(name))
         kept = Path("hvdtrain-kept").absolute() if cloud.is_remote(name) else folder.kept
         ours = [folder.path] if cloud.is_remote(name) else folder.open_files()
-        self.files = ScriptFiles(ours, kept, is_rerun=folder.is_ours() or folder.checkpoints.exists())
+        self.files = ScriptFiles(
+            ours, kept, folder.log_sizes, is_rerun=folder.is_ours() or folder.checkpoints.exists()
+        )
         weakref.finalize(self, self.files.close)
         self.has_begun = False
         #: The newest checkpoint's `info` for each stored fit that this process has not made yet.
@@ -105,9 +107,7 @@ class Ledger:
         self._highest, self.has_begun = max(self._highest, number), True
         is_dropped = bool(info and "superseded_by" in info)
         self._has_retrained |= is_dropped
-        self.files.begin_fit(is_stored=info is not None)
-        if info is None:
-            self.files.forget_pending_logs()
+        self.files.begin_fit(number, is_stored=info is not None)
         start = Position(**info["fit"]["start"]) if info and "start" in info["fit"] else self._start_for(info)
         return Choice(
             number,
@@ -122,6 +122,7 @@ class Ledger:
 
     def end_fit(self, position: Position, outcome: dict[str, Any], weights: frozenset[str] | None) -> None:
         """`weights` is None for a fit that has failed."""
+        self.files.end_training()
         self._outcomes[outcome["fit"]] = outcome
         self._total = max(self._total, replace(position), key=lambda each: each.step)
         self._latest = replace(position)
@@ -259,6 +260,7 @@ class Ledger:
                 seeds.reseed()
 
     def _start_again(self, seed: int) -> StartAgain:
+        self.files.end_training()
         self._taken, self._finished, self._has_our_seed = [], [], True
         _followers().clear()
         self._has_departed = self._has_retrained = False

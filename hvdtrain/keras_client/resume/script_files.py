@@ -24,6 +24,7 @@ import numpy as np
 import platformdirs
 
 from hvdtrain.keras_client.resume.kept_files import KeptFiles
+from hvdtrain.keras_client.resume.log_sizes import LogSizes
 from hvdtrain.keras_client.resume.open_files import OpenFiles, rewrite
 from hvdtrain.workers.script_code import LIBRARIES
 
@@ -49,9 +50,10 @@ class _Appended:
 
 
 class ScriptFiles:
-    def __init__(self, ours: Iterable[Path], kept: Path, *, is_rerun: bool) -> None:
+    def __init__(self, ours: Iterable[Path], kept: Path, sizes: Path, *, is_rerun: bool) -> None:
         """`ours` are the files and folders that hvdtrain writes, and `kept` takes the earlier versions."""
         self._ignored = tuple(map(os.path.realpath, (*ours, kept)))
+        self._sizes, self._fit, self._is_training = LogSizes(sizes), 0, False
         self._kept, self._open = KeptFiles(kept), OpenFiles(self._is_the_scripts)
         #: Whether a change to a file may lose something, and whether all so far repeats the earlier run.
         self._keeps = self._is_repeating = is_rerun
@@ -72,28 +74,44 @@ class ScriptFiles:
         if (real := os.path.realpath(path)) not in self._ignored:
             self._ignored += (real,)
 
-    def begin_fit(self, *, is_stored: bool) -> None:
+    def begin_fit(self, number: int, *, is_stored: bool) -> None:
         with self._unseen():
             self._has_reused_a_fit |= is_stored
             self._drop_repeated_lines()
-            self._in_this_fit = {}
+            self._fit, self._in_this_fit = number, {}
+            if not is_stored:
+                self._pending.clear()
 
     def begin_training(self) -> None:
         """From here on the run goes beyond the earlier one, and its files rightly change."""
-        self._is_repeating, self._keeps = False, self._keeps and self._may_lose
+        if self._is_training:
+            return
+        with self._unseen():
+            opened = self._open.flushed()
+            for path, size in self._sizes.of(self._fit).items():
+                if (
+                    not self._in_this_fit.get(path)
+                    and path.is_file()
+                    and size <= path.stat().st_size <= _LONGEST_LOG
+                ):
+                    self._put_back_log(path, path.read_bytes()[:size], opened)
+            for path in (path for path, texts in opened.items() if texts):
+                self._sizes.note(self._fit, path)
+        self._is_training, self._is_repeating, self._keeps = True, False, self._keeps and self._may_lose
+
+    def end_training(self) -> None:
+        self._is_training = False
 
     def expect_other_results(self) -> None:
         """The script has left the earlier run's path, or lacks something that a callback remembered."""
         self._may_lose = self._keeps = True
-
-    def forget_pending_logs(self) -> None:
-        self._pending.clear()
 
     def start_afresh(self) -> None:
         """The earlier run has been given up, and its files with it."""
         with self._unseen():
             self._keeps = self._is_repeating = False
             self._kept.close(keeps=False)
+            self._sizes.clear()
 
     def capture(self, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         """Return JSON for a checkpoint, and add the logs' contents to `arrays`."""
@@ -121,9 +139,7 @@ class ScriptFiles:
                 if path in self._touched and path not in opened:
                     self._kept.put_back(path)
             for name, key in saved.get("logs", {}).items():
-                self._pending[path := Path(name)], self._in_this_fit[path] = arrays[key].tobytes(), True
-                if path in self._touched or path in opened:
-                    self._restore_log(path, opened.get(path, []))
+                self._put_back_log(Path(name), arrays[key].tobytes(), opened)
 
     def close(self) -> None:
         """The script has ended."""
@@ -163,8 +179,15 @@ class ScriptFiles:
             was_appended_to = self._appended.pop(path, None) is not None
             if self._keeps and (path not in self._touched or was_appended_to):
                 self._kept.add(path, is_unlinked=is_unlinked)
+        if goes_on and self._is_training:
+            self._sizes.note(self._fit, path)
         self._touched.add(path)
         self._in_this_fit[path] = goes_on or self._in_this_fit.get(path, False)
+
+    def _put_back_log(self, path: Path, content: bytes, opened: Mapping[Path, list[Any]]) -> None:
+        self._pending[path], self._in_this_fit[path] = content, True
+        if path in self._touched or path in opened:
+            self._restore_log(path, opened.get(path, []))
 
     def _restore_log(self, path: Path, files: list[Any]) -> None:
         content, appended = self._pending.pop(path), self._appended.pop(path, None)
