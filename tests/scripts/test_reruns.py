@@ -41,7 +41,8 @@ def run(script, folder="run", **flags):
     ledgers().clear()
     with warnings() as said:
         result = as_a_script(caught, output_dir=folder, **flags)
-        ledgers().clear()
+        for ledger in ledgers().values():
+            ledger.files.close()
     return result, said
 
 

@@ -67,7 +67,7 @@ class ScriptFiles:
         #: elsewhere cannot write to any file that it likes.
         self._pending: dict[Path, bytes] = {}
         self._lock, self._is_busy, self._pid = threading.RLock(), False, os.getpid()
-        _watch(self)
+        _watch(kept, self)
 
     def ignore(self, path: str | os.PathLike[str]) -> None:
         """Leave a file to other code."""
@@ -144,10 +144,10 @@ class ScriptFiles:
     def close(self) -> None:
         """The script has ended."""
         if os.getpid() == self._pid:
-            _watching.discard(self)
             self._drop_repeated_lines()
             self._open.flushed()
             self._kept.close()
+            self._keeps = self._is_repeating = False
 
     def hear(self, event: str, arguments: tuple) -> None:
         """Called before a file is opened to write, replaced or deleted."""
@@ -229,14 +229,15 @@ class ScriptFiles:
                 self._is_busy = was_busy
 
 
-_watching: weakref.WeakSet[ScriptFiles] = weakref.WeakSet()
+#: One for each run folder.
+_watching: weakref.WeakValueDictionary[Path, ScriptFiles] = weakref.WeakValueDictionary()
 _is_auditing = False
 
 
-def _watch(files: ScriptFiles) -> None:
+def _watch(key: Path, files: ScriptFiles) -> None:
     """An audit hook cannot be removed, so there is one for the process."""
     global _is_auditing
-    _watching.add(files)
+    _watching[key] = files
     if not _is_auditing:
         _is_auditing = True
         sys.addaudithook(_audit)
@@ -244,7 +245,7 @@ def _watch(files: ScriptFiles) -> None:
 
 def _audit(event: str, arguments: tuple) -> None:
     if event in _EVENTS and (event != "open" or arguments[2] & _WRITES) and not _is_our_call():
-        for files in list(_watching):
+        for files in list(_watching.values()):
             files.hear(event, arguments)
 
 
