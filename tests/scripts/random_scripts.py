@@ -45,7 +45,7 @@ class Best(keras.callbacks.Callback):
             np.save(self.name, self.model.get_weights()[0])
 
 TICKS, Lambda = int(os.environ["TICKS"]), keras.callbacks.LambdaCallback
-ticking = Lambda(on_train_batch_end=lambda *_: tick(), on_epoch_end=lambda *_: tick())
+ticking = Lambda(on_train_batch_end=lambda batch, logs: tick(), on_epoch_end=lambda *_: tick())
 x = np.random.default_rng(0).normal(size=(12, 3)).astype("float32")
 model, losses, log = new_model(0), [], open("log.txt", "w")
 print("header", file=log)

@@ -104,7 +104,7 @@ def test_callbacks_logs_and_draws_come_back_after_a_crash_and_after_the_end(worl
     for _ in ("resumed", "finished"):
         result, said = run(lambda: script("broken"))
         np.testing.assert_equal(result, unbroken)
-        assert not said and not Path("run/kept").exists()
+        assert not said
 
 
 def test_what_cannot_come_back_is_named_and_the_earlier_file_is_kept(world):

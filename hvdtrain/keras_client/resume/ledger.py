@@ -107,7 +107,7 @@ class Ledger:
         self._highest, self.has_begun = max(self._highest, number), True
         is_dropped = bool(info and "superseded_by" in info)
         self._has_retrained |= is_dropped
-        self.files.begin_fit(number, is_stored=info is not None)
+        self.files.begin_fit(number, is_stored=info is not None, is_in_line=number == in_line)
         start = Position(**info["fit"]["start"]) if info and "start" in info["fit"] else self._start_for(info)
         return Choice(
             number,

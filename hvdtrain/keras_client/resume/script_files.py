@@ -74,12 +74,13 @@ class ScriptFiles:
         if (real := os.path.realpath(path)) not in self._ignored:
             self._ignored += (real,)
 
-    def begin_fit(self, number: int, *, is_stored: bool) -> None:
+    def begin_fit(self, number: int, *, is_stored: bool, is_in_line: bool) -> None:
+        """A fit that is not the next stored one follows others, which may have added to the logs."""
         with self._unseen():
             self._has_reused_a_fit |= is_stored
             self._drop_repeated_lines()
             self._fit, self._in_this_fit = number, {}
-            if not is_stored:
+            if not (is_stored and is_in_line):
                 self._pending.clear()
 
     def begin_training(self) -> None:
