@@ -45,8 +45,9 @@ def test_the_script_s_traceback_comes_last_with_none_of_our_frames(tmp_path):
     model.fit(x, y, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=fail)])
     """
     done = ended(tmp_path, code, with_model=True)
-    assert done.returncode == 1 and "hvdtrain" not in done.stderr.replace(sys.prefix, ""), done.stderr
-    first, second, *_, last = done.stderr.splitlines()
+    announced, first, second, *rest, last = done.stderr.replace(sys.prefix, "").splitlines()
+    assert done.returncode == 1 and "hvdtrain" not in "".join([second, *rest]), done.stderr
+    assert announced.startswith("hvdtrain: 2 ranks on 1 host") and "gradients travel as fp32" in announced
     assert first == "Traceback (most recent call last):" and "script.py" in second
     assert last == "KeyError: 'absent'"
 
@@ -88,7 +89,9 @@ def test_ctrl_c_reaches_the_script_which_still_has_its_workers(tmp_path):
         job.wait_until(lambda: "ready" in job.output())
         job.process.send_signal(signal.SIGINT)
         done = job.wait()
-    assert (done.returncode, done.stderr) == (0, "") and (tmp_path / "interrupted.keras").exists()
+    assert done.returncode == 0 and (tmp_path / "interrupted.keras").exists()
+    _, verdict = done.stderr.splitlines()
+    assert "% tracing" in verdict and "The run gained nothing from its 2 ranks" in verdict
 
 
 def test_a_script_that_calls_init_runs_on_every_rank_and_its_spawned_children_are_no_ranks(tmp_path):
