@@ -126,8 +126,7 @@ class FitClient:
         progress.restore_callbacks()
         if finished:
             progress.complete_restore(first, trains=False)
-            if not choice.has_departed:
-                progress.restore_generators()
+            progress.restore_generators()
         elif first:  # The epoch's callbacks may yet change what the step does.
             model.train_function = None
             model.make_train_function()

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
     """Begin the fit, or resume it, and end it once the block has driven the loop."""
-    job, run, choice, is_writing = jobs.current(), None, None, False
+    job, run, choice, ledger, is_writing = jobs.current(), None, None, None, False
     job.everywhere(_log_to_the_console)
     with ExitStack() as stack:
         stack.callback(client.close)
@@ -40,6 +40,8 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
             run, choice = _open(stack, client, options, ledger)
         if run and choice:
             is_writing = _begin(client, run, choice)
+            if ledger:
+                ledger.has_begun = True
         else:
             client.begin(None, choice)
         yield (loop := Loop(client, run))

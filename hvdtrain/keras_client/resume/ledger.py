@@ -52,8 +52,6 @@ class Choice:
     superseded: tuple[tuple[int, int], ...] = ()
     #: The summary's entries for the other fits.
     outcomes: list[dict[str, Any]] = field(default_factory=list)
-    #: Whether the script has left the path of the earlier run.
-    has_departed: bool = False
 
 
 class _Finished(NamedTuple):
@@ -72,6 +70,7 @@ class Ledger:
             ours, kept, folder.log_sizes, is_rerun=folder.is_ours() or folder.checkpoints.exists()
         )
         weakref.finalize(self, self.files.close)
+        #: Whether a fit has been begun in the folder. Only the first one obeys a restart.
         self.has_begun = False
         #: The newest checkpoint's `info` for each stored fit that this process has not made yet.
         self._unused: dict[int, Info] = {}
@@ -94,17 +93,17 @@ class Ledger:
         """Call this while `run` holds the folder's lock."""
         if not self._taken:
             self._read(run)
-        # Once the script has set a seed of its own, it never returns to ours.
-        self._has_our_seed = self._has_our_seed and bool(self._unused) and _has_our_seed()
+        if not self._has_departed:  # Once the script has set a seed of its own, it never returns to ours.
+            self._has_our_seed = self._has_our_seed and bool(self._unused) and _has_our_seed()
         in_line = self._taken[-1] + 1 if self._taken else 1
         number, accepted = self._find(identity, in_line, planned)
         if number is None:
             number = self._new_number(run, identity, in_line, planned)
-        elif number != in_line:
-            self._depart()
+        if number != in_line:
+            self._depart(number)
         info = self._unused.pop(number, None)
         self._taken.append(number)
-        self._highest, self.has_begun = max(self._highest, number), True
+        self._highest = max(self._highest, number)
         is_dropped = bool(info and "superseded_by" in info)
         self._has_retrained |= is_dropped
         self.files.begin_fit(number, is_stored=info is not None, is_in_line=number == in_line)
@@ -117,7 +116,6 @@ class Ledger:
             is_dropped=is_dropped,
             superseded=self._superseded(number, weights, max(run.options.keep, 2)),
             outcomes=[each for other, each in self._outcomes.items() if other != number],
-            has_departed=self._has_departed,
         )
 
     def end_fit(self, position: Position, outcome: dict[str, Any], weights: frozenset[str] | None) -> None:
@@ -129,7 +127,7 @@ class Ledger:
         if weights is not None:
             self._finished.append(_Finished(outcome["fit"], weights, outcome["seconds"]))
         if self._reseeds_after == len(self._taken):
-            self._depart()
+            self._depart(seeds.fresh_seed())
 
     def reject(self, run: Run, identity: FitIdentity, differences: list[str]) -> BaseException:
         """Return what to raise when a fit proves to be another than the stored one, after it was restored."""
@@ -220,7 +218,6 @@ class Ledger:
                 *(in_line, run.options.folder, masked((differences or ["it is called elsewhere"])[0])),
                 self._highest + 1,
             )
-        self._depart()
         return self._highest + 1
 
     def _avoid_a_twin(self, identity: FitIdentity) -> None:
@@ -228,7 +225,7 @@ class Ledger:
         script = jobs.current().script
         if not (script and script.can_start_again and self._has_our_seed and self._reseeds_after is None):
             return
-        if any(map(identity.starts_like, self._unused.values())):
+        if not self._has_departed and any(map(identity.starts_like, self._unused.values())):
             assert script.seed is not None
             log.warning(
                 "the script has skipped a fit that this run holds, so the run's seed would give the next one "
@@ -252,12 +249,16 @@ class Ledger:
             and self._is_in_its_place(identity, in_line)
         )
 
-    def _depart(self) -> None:
+    def _depart(self, key: int) -> None:
+        """The script has left the earlier run's path, and must not go on to draw that run's numbers.
+
+        The new ones follow from `key`, so that a later rerun which leaves the path here draws them too.
+        """
         if not self._has_departed:
             self._has_departed = True
             self.files.expect_other_results()
             if self._has_our_seed:
-                seeds.reseed()
+                seeds.reseed(f"{jobs.current().script.seed} {key}")  # type: ignore[union-attr]
 
     def _start_again(self, seed: int) -> StartAgain:
         self.files.end_training()
@@ -271,8 +272,10 @@ class Ledger:
         return replace(self._latest if info else self._total, score=None, best_score=None, consumed=0)
 
     def _superseded(self, number: int, weights: frozenset[str], keep: int) -> tuple[tuple[int, int], ...]:
-        """Of a loop of fits on one model, the early ones lose their weights. A rerun must then train those
-        again, so that ends once they have taken as long as may lie between two checkpoints.
+        """In a loop of fits on one model, the early ones lose their weights.
+
+        A rerun must train those again. So no more are dropped once they have taken as long as may lie between
+        two checkpoints.
         """
         same = [*(each for each in self._finished if each.weights == weights), _Finished(number, weights, 0)]
         if len(same) <= keep or sum(each.seconds for each in same[:-keep]) > DEFAULT_SECONDS:

@@ -30,11 +30,11 @@ def fresh_seed() -> int:
     return secrets.randbelow(2**31)
 
 
-def reseed() -> None:
-    """From here on, the script draws other numbers than the earlier run did."""
+def reseed(key: str) -> None:
+    source = random.Random(key)
     for generator in _python_generators():
-        generator.seed(fresh_seed())
-    np.random.seed(fresh_seed())
+        generator.seed(source.getrandbits(31))
+    np.random.seed(source.getrandbits(31))
 
 
 def capture(arrays: dict[str, np.ndarray]) -> Any:
