@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from ipykernel.zmqshell import KernelMagics
@@ -81,13 +81,25 @@ def _open_shell(path: str) -> Any:
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     warnings.filterwarnings("ignore", "To exit: use", module="IPython")
     config = Config(HistoryManager={"enabled": False})
-    shell = _Shell.instance(config=config, compiler_class=_Compiler, colors="nocolor")
+    shell = _Shell.instance(
+        config=config, compiler_class=_Compiler, colors="nocolor", user_module=_main_module(path)
+    )
     shell.register_magics(KernelMagics)
     shell.displayhook.write_output_prompt = lambda: None
-    # A rerun tells by `__file__` whether the code was edited. Without that `__spec__`, a process that
-    # multiprocessing spawns would run the file as Python.
-    shell.user_ns.update(__file__=path, __spec__=ModuleSpec("__main__", None), exit=sys.exit, quit=sys.exit)
+    shell.user_ns.update(exit=sys.exit, quit=sys.exit)
     return shell
+
+
+def _main_module(path: str) -> ModuleType:
+    """Its two attributes are kept apart from the cells' variables, which `%run` overwrites."""
+
+    class Main(ModuleType):
+        # By this file, a rerun tells whether the code was edited.
+        __file__: Any = property(lambda self: path)
+        # Without this, a process that multiprocessing spawns would run that file as Python.
+        __spec__: Any = property(lambda self: ModuleSpec("__main__", None))
+
+    return Main("__main__")
 
 
 def _from_the_users_code(error: BaseException) -> TracebackType | None:

@@ -15,6 +15,14 @@ from tests.scripts.notebooks import DATASET, MODEL, builders, write_notebook
 
 WAIT = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"
 OWN_LOOP = "pass\nmodel.optimizer.apply([0 * each for each in model.weights], model.weights)"
+SPAWN = """
+!echo pass > empty.py
+%run empty.py
+import multiprocessing
+(child := multiprocessing.get_context("spawn").Process(target=abs, args=[1])).start()
+child.join()
+exit(child.exitcode)
+"""
 
 
 def descended(count):
@@ -91,6 +99,7 @@ def test_a_notebook_that_calls_init_runs_on_every_rank_and_an_error_on_one_ends_
     ("cell", "status", "last_words"),
     [
         pytest.param("exit(3)", 3, "", marks=pytest.mark.slow),
+        pytest.param(SPAWN, 0, "", marks=pytest.mark.extra, id="spawn"),
         pytest.param("if (", 1, "SyntaxError", marks=pytest.mark.slow),
         pytest.param("%absent", 1, "%absent` not found", marks=pytest.mark.slow),
         pytest.param("%%capture\n1 / 0", 1, "ZeroDivisionError", marks=pytest.mark.extra),
@@ -100,7 +109,7 @@ def test_a_notebook_that_calls_init_runs_on_every_rank_and_an_error_on_one_ends_
 def test_a_cell_that_ends_the_notebook(tmp_path, cell, status, last_words):
     path = write_notebook(tmp_path / "a.ipynb", cell, "print('too far')")
     code = f"from hvdtrain.runner.notebook import Notebook; Notebook({str(path)!r}, []).run()"
-    done = run_ranks(1, sys.executable, "-c", code, launcher=None)
+    done = run_ranks(1, sys.executable, "-c", code, launcher=None, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (status, "")
     assert last_words in done.stderr.strip().rpartition("\n")[2] and bool(done.stderr) == bool(last_words)
 
