@@ -66,7 +66,8 @@ class Tally:
             times.shared += divided
             times.unshared += (1 - step.work) * computing
             times.calling += step.work * computing - divided
-        if not self._has_announced or (step.wire and not self._has_announced_training):
+        is_new = not self._has_announced or (step.wire and not self._has_announced_training)
+        if is_new and self._job.world.size > 1:
             self._has_announced, self._has_announced_training = True, bool(step.wire)
             self._say(first_line(self._ranks(), *step))
 

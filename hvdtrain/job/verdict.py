@@ -37,13 +37,13 @@ class Times:
 
 def first_line(ranks: Ranks, step: str, work: float, wire: WireFormat | None) -> str:
     hardware = f"{_counted(ranks.size, 'rank')} on {_counted(ranks.hosts, 'host')} ({ranks.devices.label})"
-    if ranks.size == 1:
-        return f"{hardware}, so nothing is shared."
     gradients = f", and gradients travel as {wire.label}" if wire and work else ""
     return f"{hardware}. {100 * work // 1:.0f}% of the work of {step} is shared{gradients}."
 
 
 def last_line(ranks: Ranks, times: Times, seconds: float, wire: WireFormat | None) -> str:
+    if ranks.size == 1:
+        return f"{seconds:.1f} s on one rank, which had nobody to share with. -np or -H starts more."
     outside = max(seconds - sum(astuple(times)), 0)
     parts = {
         "in shared work": times.shared,
@@ -59,7 +59,7 @@ def last_line(ranks: Ranks, times: Times, seconds: float, wire: WireFormat | Non
     # One rank would have done all ranks' shared work, and perhaps made all their input too.
     divided = times.shared + times.waiting_for_input * bool(times.shared)
     alone = seconds - times.waiting_for_ranks + (ranks.size - 1) * divided
-    has_gained = ranks.size == 1 or alone > _LEAST_GAIN * seconds
+    has_gained = alone > _LEAST_GAIN * seconds
     verdict = "" if has_gained else f" The run gained nothing from its {ranks.size} ranks."
     return f"{seconds:.1f} s: {spent}.{verdict} {_best_change(ranks, times, seconds, outside, wire)}"
 
@@ -68,8 +68,6 @@ def _best_change(ranks: Ranks, times: Times, seconds: float, outside: float, wir
     def option(flag: str, argument: str) -> str:
         return flag if ranks.has_flags else argument
 
-    if ranks.size == 1:
-        return "To share the work, start more ranks" + option(" with -np or -H.", ".")
     if not any(astuple(times)):
         return "Only fit, evaluate, predict and a tf.function of a batch can be shared, and it called none."
     if ranks.hosts == 1 or not wire:

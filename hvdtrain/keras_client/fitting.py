@@ -50,6 +50,8 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
         if run and is_writing:
             run.finish(client, interrupted=loop.interrupted, diverged=loop.has_diverged)
         if run and loop.interrupted:
+            if ledger:
+                ledger.take_back(run)
             saved = "Nothing more was saved" if loop.has_diverged else f"Saved step {client.steps_taken}"
             log.info("Interrupted. %s in %s; run again to resume.", saved, run.folder.path)
             raise SystemExit(EXIT_INTERRUPTED)

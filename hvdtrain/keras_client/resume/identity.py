@@ -24,6 +24,8 @@ from hvdtrain.updates.optimizer import optimizers_of
 WEIGHTS_DIFFER = "the model starts from other weights"
 
 _SCHEDULED_EPOCHS = 64
+#: A seed below this was typed or counted, and does not come from the clock.
+_SMALL_SEED = 100_000
 #: Another processor, or a GPU, draws first weights that differ by less than this relative error.
 _WEIGHT_ROUNDING = 1e-4
 #: Labels that hold these words follow the number of ranks in many scripts, or the number of epochs.
@@ -99,12 +101,16 @@ class FitIdentity:
             return False
         return summaries.are_alike(earlier["weights"], self.stored["weights"], exactly=True)
 
+    def take_the_start_of(self, info: Info) -> None:
+        """This fit goes on with the stored one, although its model now has other weights."""
+        self.stored |= {key: info["identity"][key] for key in ("weights", "initializers")}
+
     def differences(self, info: Info, *, is_first_fit: bool) -> list[str]:
         """Call this on rank 0. Until the first batch has been seen, it leaves out what only that shows."""
         earlier, now = info["identity"], self.stored
         resized, edited = info["world_size"] != self._job.world.size, self.is_edited(info)
         found = self._other_settings(info, resized=resized, edited=edited)
-        if edited and earlier["seed"] != now["seed"] and not self._job_has_chosen_the_seed():
+        if earlier["seed"] != now["seed"] and self._is_another_seed_meant(earlier["seed"], edited=edited):
             found.append(f"the seed was {earlier['seed']}, and is now {now['seed']}")
         if self._shared or not resized:
             found += self._other_data(info, resized=resized, edited=edited, is_first_fit=is_first_fit)
@@ -117,8 +123,12 @@ class FitIdentity:
             found.append("the code has changed: the model, the loss or the step computes something else")
         return found
 
+    def _is_another_seed_meant(self, earlier: int | None, *, edited: bool) -> bool:
+        """An unchanged script may take its seed from the clock, or under `distribute` from anywhere."""
+        are_small = all(each is not None and each < _SMALL_SEED for each in (earlier, self.stored["seed"]))
+        return (edited or (are_small and bool(self._job.script))) and not self._job_has_chosen_the_seed()
+
     def _job_has_chosen_the_seed(self) -> bool:
-        """An unchanged script may also take its seed from the clock."""
         return bool(self._job.script) and self._job.script.seed == self.stored["seed"]  # type: ignore[union-attr]
 
     def _other_settings(self, info: Info, *, resized: bool, edited: bool) -> list[str]:

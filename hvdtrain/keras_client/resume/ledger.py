@@ -80,7 +80,9 @@ class Ledger:
         #: The furthest position of any fit, and that of this process's latest.
         self._total, self._latest, self._highest = Position(), Position(), 0
         self._places: list[Any] = []
-        self._has_departed = self._has_retrained = False
+        self._has_departed = False
+        #: Whether this process has itself given a model other weights than the next stored fit began with.
+        self._may_start_elsewhere = False
         self._has_our_seed = True
         #: What lasts when the script starts again: the stored fits that proved to be others than they seemed,
         #: and after how many fits it is to get a fresh seed.
@@ -102,10 +104,12 @@ class Ledger:
         if number != in_line:
             self._depart(number)
         info = self._unused.pop(number, None)
+        if identity and info and WEIGHTS_DIFFER in accepted:
+            identity.take_the_start_of(info)
         self._taken.append(number)
         self._highest = max(self._highest, number)
         is_dropped = bool(info and "superseded_by" in info)
-        self._has_retrained |= is_dropped
+        self._may_start_elsewhere |= is_dropped
         self.files.begin_fit(number, is_stored=info is not None, is_in_line=number == in_line)
         start = Position(**info["fit"]["start"]) if info and "start" in info["fit"] else self._start_for(info)
         return Choice(
@@ -128,6 +132,11 @@ class Ledger:
             self._finished.append(_Finished(outcome["fit"], weights, outcome["seconds"]))
         if self._reseeds_after == len(self._taken):
             self._depart(seeds.fresh_seed())
+
+    def take_back(self, run: Run) -> None:
+        """The fit has been interrupted. If the script lives on, as a kernel does, its next fit may resume it."""
+        if info := Store(run.folder.checkpoints_of(number := self._taken.pop())).newest_info():
+            self._unused[number], self._may_start_elsewhere = info, True
 
     def reject(self, run: Run, identity: FitIdentity, differences: list[str]) -> BaseException:
         """Return what to raise when a fit proves to be another than the stored one, after it was restored."""
@@ -183,7 +192,7 @@ class Ledger:
         if difference == WEIGHTS_DIFFER and not is_edited:
             # Training again may round differently, and a script that skips fits draws other first weights.
             has_skipped = number != in_line and identity.is_in_place(info) and not _has_ended(info)
-            return has_skipped or (self._has_retrained and number == in_line)
+            return has_skipped or (self._may_start_elsewhere and number == in_line)
         # A run that has diverged goes on from its last good state once the cause is mended.
         if not (info.get("diverged") and number == in_line == self._highest and identity.is_in_place(info)):
             return False
@@ -264,7 +273,7 @@ class Ledger:
         self.files.end_training()
         self._taken, self._finished, self._has_our_seed = [], [], True
         _followers().clear()
-        self._has_departed = self._has_retrained = False
+        self._has_departed = self._may_start_elsewhere = False
         return StartAgain(seed)
 
     def _start_for(self, info: Info | None) -> Position:
