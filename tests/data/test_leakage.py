@@ -123,6 +123,13 @@ def test_other_files_are_not_taken_for_splits(tmp_path):
         write(tmp_path / name, "{}")
     data = opened(tmp_path, val_split=0.25)
     assert (len(data.train), len(data.val)) == (6, 2)
+    assert data.notes[-1].startswith(f"{tmp_path}/test.txt is not used as a split")
+
+
+def test_a_tab_inside_a_cell_does_not_hide_a_test_image(tmp_path):
+    path = with_only_a_test_list(tmp_path) / "test.csv"
+    path.write_text(path.read_text().replace(",ant", ",ant\tmore"))
+    assert stems(opened(tmp_path).val) == HELD_OUT
 
 
 def test_tables_in_a_folder_beside_the_images_are_read(tmp_path):

@@ -81,6 +81,9 @@ def divide(folder: Folder, data: Dataset, images: Callable[[], NamedImages], tab
         if each.is_telling or not (each.is_text or table or each.split is TRAIN):
             problem = "its rows do not name these images" if each.is_text else "its format cannot be read"
             raise _refusal(folder.path(each.name), problem)
+        path = folder.path(each.name)
+        if each.is_usual and not (table or any(note.startswith(path) for note in folder.notes)):
+            folder.notes.append(f"{path} is not used as a split, as its rows do not name these images.")
     return data
 
 
@@ -126,8 +129,11 @@ def _rows(folder: Folder, listed: _List, images: NamedImages) -> dict[str, Split
         if listed.is_usual:
             raise
         return {}
+    is_tabbed = sum("\t" in line for _, line in lines) > len(lines) / 2
     for number, line in lines:
-        cells = [cell.strip() for cell in lists.split(line, lists.delimiter_of(line))]
+        # A tab inside a cell must not hide the image of a row whose fields are separated otherwise.
+        delimiter = lists.delimiter_of(line if is_tabbed else line.replace("\t", " "))
+        cells = [cell.strip() for cell in lists.split(line, delimiter)]
         paths = [cell for cell in cells if "/" in cell or lists.has_image_extension(cell)]
         given = by_id.get(cells[0]) or (paths or cells)[0]
         # The numbers in a file such as train_log.csv are epochs, and not the names of images.
