@@ -111,9 +111,9 @@ tf.saved_model.load("run/saved_model").signatures["serving_default"](tf.io.read_
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipes_batch_of_one_gets_none_at_its_real_size(tmp_path, recipe):
-    for name in ("train/a/0.png", "train/b/0.png", "val/a/0.png"):
+    for seed, name in enumerate(("train/a/0.png", "train/b/0.png", "val/a/0.png")):
         (tmp_path / name).parent.mkdir(parents=True)
-        keras.utils.save_img(tmp_path / name, np.random.default_rng(0).random([40, 40, 3]))
+        keras.utils.save_img(tmp_path / name, np.random.default_rng(seed).random([40, 40, 3]))
     assert convolutions(sys.executable, "-c", COMMANDS, recipe, cwd=tmp_path) == []
 
 
