@@ -379,6 +379,14 @@ def _moving_batch_norm(t):
     return results[0], *map(tf.stop_gradient, results[1:])
 
 
+def _batch_norm_in(data_format, t):
+    images = tf.stack([t.images, tf.square(t.images)], 1) if "D" in data_format else t.images
+    if data_format[1] == "C":
+        images = tf.transpose(images, [0, len(data_format) - 1, *range(1, len(data_format) - 1)])
+    results = tf.compat.v1.nn.fused_batch_norm(images, t.weight(3), t.w[2:], data_format=data_format)
+    return results[0], *map(tf.stop_gradient, results[1:])
+
+
 def _second_gradient(t):
     with tf.GradientTape() as tape:
         tape.watch(t.images)
@@ -457,6 +465,14 @@ IMAGES = {
     ),
     "batch_norm": Case(_batch_norm, "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True),
     "moving_batch_norm": Case(_moving_batch_norm, "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True),
+    **{
+        f"batch_norm_in_{name}": Case(
+            lambda t, name=name: _batch_norm_in(name, t),
+            "FusedBatchNormV3 FusedBatchNormGradV3",
+            gradients=True,
+        )
+        for name in ("NDHWC", "NCHW", "NCDHW")
+    },
     "frozen_batch_norm": Case(
         lambda t: _batch_norm(t, is_training=False), "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True
     ),

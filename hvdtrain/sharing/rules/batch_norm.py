@@ -4,6 +4,7 @@ The forward and the backward pass each cost one round trip. Both see a line of a
 matrix: over the few channels of a pixel, a sum or a broadcast product takes three times as long on a CPU.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,21 +21,24 @@ _KERNEL, _SHARED = Opaque("kernel"), Opaque("shared")
 
 def _labels(node: Node) -> tuple[list[Any], list[Any]]:
     """Those of the images and those of a value for each channel."""
-    if node.attr("data_format") != "NHWC":
-        return ["example", "channel", 2, 3], ["channel"]
-    return ["example", 1, 2, "channel"], ["channel"]
+    letters = node.attr("data_format")
+    return [{"N": "example", "C": "channel"}.get(each, each) for each in letters], ["channel"]
 
 
 class _Lines:
     """A batch of images as a float32 matrix, with the operations that work channel by channel."""
 
-    def __init__(self, images: tf.Tensor) -> None:
-        self._shape, self._dtype = shape_list(images, 4), images.dtype
-        self._width, self._channels = self._shape[2:]
+    def __init__(self, images: tf.Tensor, node: Node) -> None:
+        self._format, self._dtype = node.attr("data_format"), images.dtype
+        self._channels_last = self._format.replace("C", "") + "C"
+        sizes = dict(zip(self._format, shape_list(images, len(self._format)), strict=True))
+        self._shape = [sizes[each] for each in self._channels_last]
+        self._width, self._channels = self._shape[-2:]
         self.values = self.of(images)
-        self.count = tf.cast(self._shape[0] * self._shape[1] * self._width, tf.float32)
+        self.count = tf.cast(math.prod(self._shape[:-1]), tf.float32)
 
     def of(self, images: tf.Tensor) -> tf.Tensor:
+        images = _transposed(images, self._format, self._channels_last)
         return tf.reshape(tf.cast(images, tf.float32), [-1, self._width * self._channels])
 
     def widened(self, values: tf.Tensor) -> tf.Tensor:
@@ -47,7 +51,12 @@ class _Lines:
         return tf.nn.bias_add(self.values * self.widened(gain), self.widened(shift))
 
     def images(self, lines: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.reshape(lines, self._shape), self._dtype)
+        images = tf.cast(tf.reshape(lines, self._shape), self._dtype)
+        return _transposed(images, self._channels_last, self._format)
+
+
+def _transposed(images: tf.Tensor, given: str, wanted: str) -> tf.Tensor:
+    return images if given == wanted else tf.transpose(images, [given.index(each) for each in wanted])
 
 
 def _unbiased(count: Any) -> Any:
@@ -58,17 +67,15 @@ def _unbiased(count: Any) -> Any:
 @rule("FusedBatchNormV3")
 class _Forward(Axes):
     def __init__(self, node: Node) -> None:
-        if node.inputs[0].rank != 4:
+        if node.inputs[0].rank != len(node.attr("data_format")):
             raise NoRule
         images, _ = _labels(node)
-        super().__init__(node, [images], [images, None, None, *[_KERNEL] * 3], whole=[1, 2, 3, "channel"])
+        super().__init__(node, [images], [images, None, None, *[_KERNEL] * 3], whole=images[1:])
 
     def split_input(self, index: int, split: Split) -> Choice | None:
         node, choice = self.node, super().split_input(index, split)
         if not (choice and node.attr("is_training")):
             return choice
-        if node.attr("data_format") != "NHWC":
-            return None
         if node.is_local:
             return choice._replace(emit=self._over_own_rows)
         outputs: list[Layout] = [split, REPLICATED, REPLICATED, *[_SHARED] * 3]
@@ -79,8 +86,8 @@ class _Forward(Axes):
 
     def _over_own_rows(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         """The step takes the variance for that of all the rows, and corrects it by their count."""
-        results, shape = self.node.copy(inputs), shape_list(inputs[0], 4)
-        count = tf.cast(shape[0] * shape[1] * shape[2], tf.float32)
+        results = self.node.copy(inputs)
+        count = tf.cast(tf.size(inputs[0], tf.int64) // tf.size(inputs[1], tf.int64), tf.float32)
         correction = _unbiased(count / tf.cast(rank.share, tf.float32)) / _unbiased(count)
         earlier = self._moved(inputs[4], 0.0)
         results[2] = earlier + (results[2] - earlier) * correction
@@ -88,7 +95,7 @@ class _Forward(Axes):
 
     def _own_moments(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         """A table with a row for each rank. Raw sums of squares would cancel badly in float32."""
-        lines = _Lines(inputs[0])
+        lines = _Lines(inputs[0], self.node)
         mean = lines.total(lines.values) / lines.count
         variance = lines.total(tf.math.squared_difference(lines.values, lines.widened(mean))) / lines.count
         others = [[rank.index, rank.size - 1 - rank.index], [0, 0], [0, 0]]
@@ -96,7 +103,7 @@ class _Forward(Axes):
 
     def _normalize(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         images, scale, offset, moving_mean, moving_variance, table = inputs
-        lines, shares = _Lines(images), tf.cast(rank.shares[:, None], tf.float32)
+        lines, shares = _Lines(images, self.node), tf.cast(rank.shares[:, None], tf.float32)
         means, variances = tf.unstack(table, 2, axis=1)
         mean = tf.reduce_sum(shares * means, 0)
         variance = tf.reduce_sum(shares * (variances + tf.square(means - mean)), 0)
@@ -123,7 +130,7 @@ class _Backward(Axes):
         if not isinstance(self._kept, Opaque):
             # A frozen layer passes its moving statistics, and only the last value is the kernel's.
             inputs[3:] = [None, None, _KERNEL if node.inputs[5].layout == _KERNEL else None]
-        super().__init__(node, inputs, [images, channels, channels], whole=[1, 2, 3, "channel"])
+        super().__init__(node, inputs, [images, channels, channels], whole=images[1:])
 
     def split_input(self, index: int, split: Split) -> Choice | None:
         choice = super().split_input(index, split)
@@ -137,14 +144,14 @@ class _Backward(Axes):
         return None
 
     def _own_sums(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        lines = _Lines(inputs[1])
+        lines = _Lines(inputs[1], self.node)
         upstream = lines.of(inputs[0])
         return [tf.stack([lines.total(upstream), lines.total(upstream * lines.values)])]
 
     def _gradients(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         upstream, images, scale, mean, inverse, count, sums = inputs
         of_offset, products = tf.unstack(sums, 2)
-        lines, gain = _Lines(images), scale * inverse
+        lines, gain = _Lines(images, self.node), scale * inverse
         of_scale = (products - mean * of_offset) * inverse
         slope = -gain * inverse * of_scale / count
         through_statistics = lines.affine(slope, -gain * of_offset / count - slope * mean)
