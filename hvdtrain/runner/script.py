@@ -37,6 +37,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     with without_startup_noise():
         from hvdtrain import job as jobs
         from hvdtrain.keras_client import api
+        from hvdtrain.patches import late_choice
 
     strategy = chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
@@ -58,6 +59,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
         _serve(job)
         if job.script:
             return 0
+    late_choice.watch_the_variable()
     try:
         target.run()
     except BaseException as error:
