@@ -8,22 +8,20 @@ import keras
 import numpy as np
 
 from hvdtrain import job as jobs
-from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api.variables import broadcast_variables
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.replica import refresh_copies
+from hvdtrain.patches.callback_base import CallbackForAnyKeras
 from hvdtrain.patches.compat import variable_id
+from hvdtrain.patches.keras_classes import package_of
+from hvdtrain.patches.optimizer_internals import has_state
 from hvdtrain.updates.optimizer import build_optimizer, optimizers_of, shared_state
 
 Logs = dict[str, Any] | None
 
 
-class Callback(keras.callbacks.Callback):
+class Callback(CallbackForAnyKeras):
     """One that makes a `fit` data-parallel, so that its replicas must stay equal."""
-
-    def set_model(self, model: Any) -> None:
-        keras_2.check_model(self, model)
-        super().set_model(model)
 
 
 class CollectiveCallback(Callback):
@@ -65,7 +63,7 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         job = jobs.current()
         job.synchronizer.sync("the start of fit, in BroadcastGlobalVariablesCallback")
         # Often only the root has loaded a model, and with it a built optimizer.
-        built = job.world.allgather(getattr(self.model.optimizer, "built", False))
+        built = job.world.allgather(has_state(self.model.optimizer))
         if built[self.root_rank] and self.model.built:
             build_optimizer(self.model)
         for group in self._groups():
@@ -112,7 +110,7 @@ class MetricAverageCallback(CollectiveCallback):
             logs[name] = mean if mean.ndim else float(mean)
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, CallbackForAnyKeras):
     """A `ModelCheckpoint` that keeps the best model. Set its `filepath`, and use it on rank 0."""
 
     def __init__(
@@ -126,12 +124,14 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         # Keras wants a file's name at once, and Horovod's class takes none.
         super().__init__("unset.weights.h5", monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath: Any = None
+        self._mode = mode
 
     def set_model(self, model: Any) -> None:
-        keras_2.check_model(self, model)
         if self.filepath is None:
             raise ValueError('BestModelCheckpoint has no file yet: set its filepath, as to "best.keras"')
-        # Keras's own check of the name's ending.
-        checked = keras.callbacks.ModelCheckpoint(self.filepath, save_weights_only=self.save_weights_only)
-        self.filepath = checked.filepath
+        # The model's version of Keras checks the name's ending, and knows whether its metric should rise.
+        checked = package_of(model, "Model").callbacks.ModelCheckpoint(
+            self.filepath, self.monitor, save_weights_only=self.save_weights_only, mode=self._mode
+        )
+        self.filepath, self.monitor_op = checked.filepath, checked.monitor_op
         super().set_model(model)

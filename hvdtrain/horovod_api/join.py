@@ -13,7 +13,7 @@ from hvdtrain.job import drift
 from hvdtrain.job.sync import JOIN, JoinFiller
 from hvdtrain.parallel.tensorflow.graph_errors import on_host
 from hvdtrain.patches.compat import variable_id
-from hvdtrain.patches.optimizer_internals import updated_variables
+from hvdtrain.patches.optimizer_internals import updated_ids
 from hvdtrain.updates.optimizer import shared_state, used_optimizers
 
 
@@ -60,7 +60,7 @@ def _catch_up(variables: list[tf.Variable], root: int) -> None:
     own = {
         number: optimizer
         for optimizer, number in list(used_optimizers().items())
-        if optimizer.built and ids & set(map(variable_id, updated_variables(optimizer)))
+        if ids & updated_ids(optimizer)
     }
     # The garbage collector may have taken a discarded optimizer on some ranks only.
     for number in sorted(set.intersection(*jobs.current().world.allgather(set(own)))):

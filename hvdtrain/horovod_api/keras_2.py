@@ -1,35 +1,36 @@
-"""Says what to change in a script that uses Keras 2, which is the package `tf_keras`."""
+"""Tells whether a script uses Keras 3 or Keras 2, which is the package `tf_keras`."""
 
+import importlib
 import inspect
 import os
-from typing import Any, NoReturn
+import re
+import sys
+from types import ModuleType
 
 import keras
 
-_CURE = (
-    "With Keras 2 (tf_keras), use DistributedGradientTape, broadcast_variables and the collectives around a "
-    "plain optimizer. Or move to Keras 3: `import keras` in place of tf_keras, and unset "
-    "TF_USE_LEGACY_KERAS. docs/horovod.md lists the other edits"
-)
+from hvdtrain.patches import late_choice
+
+#: A file that imports only such things as `keras.datasets` may still build its models with Keras 2.
+_BUILDS_WITH_KERAS_3 = re.compile(r"keras($|\.(src\.)?(layers|models))")
 
 
-def refuse(problem: str) -> NoReturn:
-    raise NotImplementedError(f"{problem}. {_CURE}")
+def adapt() -> None:
+    """Make Keras 2's classes known, if the script has loaded them. That is needed only before `init`."""
+    if "tf_keras" in sys.modules:
+        importlib.import_module("hvdtrain.patches.keras_2")
 
 
-def check_model(user: object, model: Any) -> None:
-    if not isinstance(model, keras.Model):
-        refuse(f"{getattr(user, '__name__', type(user).__name__)} needs a Keras 3 model")
-
-
-def check_caller(function: str) -> None:
-    """For a function that is given nothing of Keras's, the imports of the file that calls it must tell."""
-    names = inspect.stack(0)[2].frame.f_globals.values()
-    origins = (each.__name__ if inspect.ismodule(each) else each.__module__ for each in filter(_named, names))
-    packages = {str(origin).partition(".")[0] for origin in origins}
-    legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
-    if "keras" not in packages and (legacy or "tf_keras" in packages):
-        refuse(f"{function} gives an object of Keras 3, and this script uses Keras 2")
+def keras_of_the_caller() -> ModuleType:
+    """For a function that is given nothing of Keras's, the imports of the code that calls it must tell."""
+    frame = inspect.stack(0)[2].frame
+    named = filter(_named, [*frame.f_globals.values(), *frame.f_locals.values()])
+    origins = [str(each.__name__ if inspect.ismodule(each) else each.__module__) for each in named]
+    is_legacy = os.environ.get(late_choice.VARIABLE) in late_choice.YES
+    is_legacy |= any(origin.partition(".")[0] == "tf_keras" for origin in origins)
+    if is_legacy and not any(map(_BUILDS_WITH_KERAS_3.match, origins)):
+        return importlib.import_module("tf_keras")
+    return keras
 
 
 def _named(value: object) -> bool:

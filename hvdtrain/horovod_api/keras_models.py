@@ -18,11 +18,10 @@ log = logging.getLogger(__name__)
 
 def SyncBatchNormalization(fused: bool | None = False, **kwargs: Any) -> keras.layers.BatchNormalization:
     """Return a Keras `BatchNormalization` that trains on the statistics of all ranks' examples."""
-    keras_2.check_caller("SyncBatchNormalization")
     refuse(
         "SyncBatchNormalization", fused=(fused, False), synchronized=(kwargs.pop("synchronized", True), True)
     )
-    return keras.layers.BatchNormalization(synchronized=True, **kwargs)
+    return keras_2.keras_of_the_caller().layers.BatchNormalization(synchronized=True, **kwargs)
 
 
 def load_model(
@@ -33,13 +32,14 @@ def load_model(
     legacy_opts: bool = False,
 ) -> keras.Model:
     """Load a model, and wrap its optimizer, state included, in `DistributedOptimizer`. Not collective."""
-    keras_2.check_caller("load_model")
-    refuse("load_model", legacy_opts=(legacy_opts, False))
+    package = keras_2.keras_of_the_caller()
+    if package is keras:  # Keras 2 reads from the file whether the optimizer is a legacy one.
+        refuse("load_model", legacy_opts=(legacy_opts, False))
     checked_wire(compression)
     objects = {**{each.__name__: each for each in custom_optimizers or ()}, **(custom_objects or {})}
-    model = keras.saving.load_model(filepath, custom_objects=objects)
+    model = package.models.load_model(filepath, custom_objects=objects)
     if getattr(model, "optimizer", None) is not None:
-        if h5py.is_hdf5(filepath):
+        if package is keras and h5py.is_hdf5(filepath):
             _load_optimizer_from_h5(model, filepath, objects)
         DistributedOptimizer(model.optimizer, compression=compression)
     return model

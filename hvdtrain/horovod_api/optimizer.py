@@ -9,7 +9,7 @@ from hvdtrain.horovod_api import keras_2, tape
 from hvdtrain.horovod_api.arguments import reducer_from
 from hvdtrain.job.collectives import Average, ReduceOp
 from hvdtrain.job.compression import Compression, Compressor
-from hvdtrain.updates.optimizer import add_exchange
+from hvdtrain.updates.optimizer import add_exchange, optimizer_classes
 
 
 def DistributedOptimizer(
@@ -33,8 +33,12 @@ def DistributedOptimizer(
     It keeps its class, state and config, so a model that is saved with it loads in plain Keras.
     """
     reducer = reducer_from("DistributedOptimizer", **locals())
-    if not isinstance(optimizer, keras.Optimizer):
-        keras_2.refuse(f"DistributedOptimizer takes instances of Keras 3 optimizers, not {optimizer!r}")
+    keras_2.adapt()
+    if not isinstance(optimizer, optimizer_classes()):
+        raise NotImplementedError(
+            f"DistributedOptimizer takes instances of Keras's optimizers, not {optimizer!r}. Use one from "
+            "keras.optimizers or tf_keras.optimizers, or leave it unwrapped and use DistributedGradientTape"
+        )
     if backward_passes_per_step != int(backward_passes_per_step) or backward_passes_per_step < 1:
         raise ValueError(f"backward_passes_per_step must be 1 or more, not {backward_passes_per_step!r}")
     add_exchange(optimizer, reducer, int(backward_passes_per_step), average_aggregated_gradients)

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-import keras
-
 from hvdtrain import job as jobs
 from hvdtrain.horovod_api.fit_callbacks import Callback, Logs
-from hvdtrain.patches import optimizer_internals
+from hvdtrain.patches import fit_internals, optimizer_internals
 from hvdtrain.updates.optimizer import innermost
 
 
@@ -40,7 +38,7 @@ class LearningRateScheduleCallback(Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         name = type(self).__name__
-        if not isinstance(optimizer_internals.given_rate(innermost(self.model.optimizer)), keras.Variable):
+        if callable(optimizer_internals.given_rate(innermost(self.model.optimizer))):
             raise ValueError(
                 f"{name} sets the rate, so give the optimizer a number as its rate, not a schedule"
             )
@@ -68,7 +66,11 @@ class LearningRateScheduleCallback(Callback):
         optimizer, old = innermost(self.model.optimizer), self._rate()
         optimizer.learning_rate = rate
         # A velocity that has the rate multiplied into it must follow the rate (Goyal et al., 2017).
-        if self.momentum_correction and optimizer.built and old not in (0, self._rate()):
+        if (
+            self.momentum_correction
+            and optimizer_internals.has_state(optimizer)
+            and old not in (0, self._rate())
+        ):
             for velocity in optimizer_internals.velocities(optimizer):
                 if velocity is not None:
                     velocity.assign(velocity * (self._rate() / old))
@@ -92,7 +94,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def _ramp(self, epoch: float) -> float:
         # Taken at the end of the steps about to run, so that the last of them has the full rate.
-        done = min(1.0, (epoch + self.model.steps_per_execution / self._steps) / self.warmup_epochs)
+        done = min(1.0, (epoch + fit_internals.steps_per_call(self.model) / self._steps) / self.warmup_epochs)
         return (1 + done * (jobs.size() - 1)) / jobs.size()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:

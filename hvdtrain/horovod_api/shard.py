@@ -16,6 +16,7 @@ from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.job.sync import SyncPriority
 from hvdtrain.patches import pipelines, probes
+from hvdtrain.patches.keras_classes import classes, package_of
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,16 @@ _UNEQUAL_ORDER = (
 def shard(data: Any) -> Any:
     """Return this rank's share: every `size()`th element, and equally many on every rank.
 
-    `data` is a `tf.data.Dataset`, a `PyDataset`, an array, a list of examples, or a tuple or dict of arrays.
-    It must have the same order on all ranks, so shuffle afterwards, or with a seed. The last elements, fewer
-    than `size()`, are left out.
+    `data` is a `tf.data.Dataset`, a `PyDataset` or `Sequence`, an array, a list of examples, or a tuple or
+    dict of arrays. It must have the same order on all ranks, so shuffle afterwards, or with a seed. The last
+    elements, fewer than `size()`, are left out.
     """
     rank, size = jobs.rank(), jobs.size()
     if isinstance(data, keras.utils.PyDataset):
         return _SharedBatches(data, rank, size)
+    if isinstance(data, classes("utils.Sequence")):  # Keras 2 takes only a subclass of its own class.
+        base = package_of(data, "utils.Sequence").utils.Sequence
+        return type("SharedBatches", (_SharedSequence, base), {})(data, rank, size)
     if isinstance(data, tf.data.Dataset):
         if _can_compare():
             probes.check(probes.SCRIPT_PROBES)
@@ -66,17 +70,15 @@ def shard(data: Any) -> Any:
     return share
 
 
-class _SharedBatches(keras.utils.PyDataset):
-    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
-        super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+class _SharedSequence:
+    def __init__(self, whole: Any, rank: int, size: int) -> None:
         self._whole, self._rank, self._size = whole, rank, size
-        self.on_epoch_begin, self.on_epoch_end = whole.on_epoch_begin, whole.on_epoch_end
+        self.on_epoch_end = whole.on_epoch_end
         self.num_batches  # noqa: B018  Too few batches are refused now.
 
     @property
     def num_batches(self) -> int | None:
-        count = self._whole.num_batches
-        return None if count is None else _kept(count, self._size) // self._size
+        return len(self)
 
     def __len__(self) -> int:
         return _kept(len(self._whole), self._size) // self._size
@@ -85,6 +87,18 @@ class _SharedBatches(keras.utils.PyDataset):
         if index >= (self.num_batches or math.inf):
             raise IndexError(index)
         return self._whole[index * self._size + self._rank]
+
+
+class _SharedBatches(_SharedSequence, keras.utils.PyDataset):
+    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
+        keras.utils.PyDataset.__init__(self, whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+        super().__init__(whole, rank, size)
+        self.on_epoch_begin = whole.on_epoch_begin
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self._whole.num_batches
+        return None if count is None else _kept(count, self._size) // self._size
 
 
 def _can_compare() -> bool:

@@ -172,8 +172,8 @@ def _adapt_keras_2(package: Any) -> None:
 
     if not keras_2.probe_signatures():
         raise HvdtrainError(
-            f"tf_keras {package.__version__} has changed the arguments of fit or apply_gradients. Upgrade "
-            "hvdtrain, or install the versions in its constraints.txt"
+            f"tf_keras {package.__version__} has changed the arguments of fit, save or apply_gradients. "
+            "Upgrade hvdtrain, or install the versions in its constraints.txt"
         )
     table.install(keras_2.PATCHES)
 

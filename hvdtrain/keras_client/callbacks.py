@@ -12,13 +12,12 @@ from hvdtrain import job as jobs
 from hvdtrain.job.sync import SyncPriority
 from hvdtrain.keras_client.state import is_any_stepping
 from hvdtrain.patches import fit_internals
+from hvdtrain.patches.callback_base import CallbackForAnyKeras
 from hvdtrain.patches.keras_classes import classes
 
-_WRITERS = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "OrbaxCheckpoint", "ProgbarLogger")
-_FILE_WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger)
-_CHIEF_ONLY = tuple(
-    getattr(keras.callbacks, name, ()) for name in (*_WRITERS, "RemoteMonitor", "TensorBoard")
-)
+_FILE_WRITERS = ("callbacks.ModelCheckpoint", "callbacks.CSVLogger")
+_OTHER_WRITERS = ("BackupAndRestore", "OrbaxCheckpoint", "ProgbarLogger", "RemoteMonitor", "TensorBoard")
+_CHIEF_ONLY = (*_FILE_WRITERS, *(f"callbacks.{name}" for name in _OTHER_WRITERS))
 
 
 @contextmanager
@@ -36,34 +35,39 @@ def own_callbacks(
             callbacks = given.callbacks = list(given.callbacks)
         else:
             callbacks = arguments["callbacks"] = tf.nest.flatten(given) if given else []
-        writers = [each for each in callbacks if isinstance(each, _CHIEF_ONLY)]
+        writers = [each for each in callbacks if _is_chief_only(each)]
         chief_writes &= jobs.current().script_world.size > 1
         if chief_writes and shares_attributes:
             callbacks[:] = _with_waits_for_the_chief(callbacks)
         if chief_writes and jobs.rank():
-            callbacks[:], arguments["verbose"] = [c for c in callbacks if not isinstance(c, _CHIEF_ONLY)], 0
-            if keras.config.is_interactive_logging_enabled():
-                keras.config.disable_interactive_logging()
-                stack.callback(keras.config.enable_interactive_logging)
+            callbacks[:], arguments["verbose"] = [c for c in callbacks if not _is_chief_only(c)], 0
+            for utils in classes("utils"):
+                if utils.is_interactive_logging_enabled():
+                    utils.disable_interactive_logging()
+                    stack.callback(utils.enable_interactive_logging)
         yield callbacks
         if chief_writes and shares_attributes:
             _copy_attributes_from_chief(writers)
+
+
+def _is_chief_only(callback: Any) -> bool:
+    return isinstance(callback, classes(*_CHIEF_ONLY))
 
 
 def _with_waits_for_the_chief(callbacks: list[Any]) -> Iterator[Any]:
     """A callback of the script's own may read what one before it has just written on rank 0."""
     writers: list[Any] = []
     for callback in callbacks:
-        if isinstance(callback, _FILE_WRITERS):
+        if isinstance(callback, classes(*_FILE_WRITERS)):
             writers.append(callback)
-        elif writers and not isinstance(callback, _CHIEF_ONLY):
+        elif writers and not _is_chief_only(callback):
             by_epoch = all(getattr(each, "save_freq", "epoch") == "epoch" for each in writers)
             yield _WaitForEpochFiles() if by_epoch else _WaitForBatchFiles()
             writers = []
         yield callback
 
 
-class _WaitForEpochFiles(keras.callbacks.Callback):
+class _WaitForEpochFiles(CallbackForAnyKeras):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not is_any_stepping():
             jobs.current().synchronizer.sync("waiting for rank 0's callbacks", priority=SyncPriority.EXPECTED)

@@ -23,6 +23,7 @@ from hvdtrain.keras_client.scale_up import OwnBatches
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.steps import overrides
 from hvdtrain.patches import compat, fit_internals, pipelines
+from hvdtrain.patches.keras_classes import classes
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +110,9 @@ class Epochs:
         return fit_internals.has_run_out(self._iterator)
 
     def restored_epoch(self) -> int | None:
-        return fit_internals.restored_epoch(self._model, self._iterator)
+        return fit_internals.restored_epoch(
+            self._model, self._iterator, jobs.current().script_world.broadcast
+        )
 
     def end(self) -> None:
         fit_internals.end_epochs(self._iterator)
@@ -252,8 +255,8 @@ def _contents(given: Any, data: dict[str, Any]) -> tuple[int, ...] | None:
 def _randomness(data: Any) -> str:
     """Why the ranks may draw other batches from the same data. A second line tells the data apart."""
     unseeded = "it is shuffled with no seed"
-    if isinstance(data, keras.utils.PyDataset):
-        if data.workers > 1:
+    if isinstance(data, classes("utils.Sequence")):
+        if getattr(data, "workers", 1) > 1:
             return "its workers draw in any order"
         return unseeded if compat.global_seed() is None else ""
     if not isinstance(data, tf.data.Dataset) or pipelines.is_sharded(data):

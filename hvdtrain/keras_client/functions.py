@@ -37,7 +37,9 @@ def _make_function(kind: str, original: Callable, model: keras.Model, force: boo
         setattr(model, name, partial(_call, model, state, kind, function, plain))
     else:
         xla.make_function(kind, original, model)
-        setattr(model, name, _with_fast_kernels(getattr(model, name)))
+        setattr(
+            model, name, _with_fast_kernels(fit_internals.taking_any_iterator(model, getattr(model, name)))
+        )
     return getattr(model, name)
 
 

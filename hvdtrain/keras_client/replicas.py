@@ -13,6 +13,7 @@ from hvdtrain import job as jobs
 from hvdtrain.errors import InputError
 from hvdtrain.job import drift
 from hvdtrain.patches import compat, fit_internals
+from hvdtrain.patches.keras_classes import classes
 
 #: A value's name, the value as NumPy has it, and how to set it. None where that cannot be done.
 _Held = tuple[str, Any, Callable[[Any], object] | None]
@@ -56,15 +57,15 @@ def _untracked(model: keras.Model) -> Iterator[_Held]:
     for variable in compat.global_seed_states():
         yield "the global seed", variable.numpy(), variable.assign
     for index, layer in enumerate(compat.layers_of(model)):
-        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+        if isinstance(layer, classes("layers.StringLookup", "layers.IntegerLookup")):
             weights = (
                 layer.idf_weights_const.numpy() if layer.output_mode == "tf_idf" and layer.built else None
             )
             yield f"vocabulary {index}", (layer.get_vocabulary(), weights), partial(_set_vocabulary, layer)
-        elif isinstance(layer, keras.layers.Discretization):
+        elif isinstance(layer, classes("layers.Discretization")):
             yield f"bins {index}", layer.bin_boundaries, partial(setattr, layer, "bin_boundaries")
     for name, layer, attribute, value in _attributes(model):
-        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+        if isinstance(layer, classes("layers.StringLookup", "layers.IntegerLookup")):
             continue
         if isinstance(value, tf.lookup.StaticHashTable):
             yield name, sorted(zip(*(each.numpy().tolist() for each in value.export()), strict=True)), None

@@ -14,6 +14,7 @@ from hvdtrain.horovod_api.fit_callbacks import Callback, Logs
 from hvdtrain.job import drift
 from hvdtrain.job.sync import SyncPriority
 from hvdtrain.parallel.fused_batch_norm import fused_batch_norm
+from hvdtrain.patches.callback_base import CallbackForAnyKeras
 from hvdtrain.updates.optimizer import OptimizerExchange, exchanges_of
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def check_weights(model: keras.Model, place: str) -> bool:
     return synced
 
 
-class ReplicaCheck(keras.callbacks.Callback):
+class ReplicaCheck(CallbackForAnyKeras):
     """For Keras's loop. It leaves `on_train_batch_end` alone, which Keras can then call in the background."""
 
     def on_train_begin(self, logs: Logs = None) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from hvdtrain.keras_client import once
+from hvdtrain.parallel.sync_batch_norm import on_the_whole_batch
 
 
+@on_the_whole_batch()  # Keras 2 saves a trace of training too, which must hold none of our collectives.
 def save_once(original: Callable, *args: Any, **kwargs: Any) -> Any:
     """Each of them takes what to save, and then the path."""
     call = inspect.signature(original).bind(*args, **kwargs)

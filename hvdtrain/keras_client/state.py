@@ -26,6 +26,7 @@ from hvdtrain.keras_client.replicas import copy_untracked_from_chief
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.patches import fit_internals
 from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.optimizer_internals import has_state
 from hvdtrain.sharing.step import average_variables
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.trainer import tuning
@@ -197,7 +198,7 @@ class ModelState:
         if not job.has_resumed(model):
             _copy_from_chief(drift.shared(model.weights))
             for optimizer in fresh:
-                if job.world.broadcast(optimizer.built) and optimizer is model.optimizer and model.built:
+                if job.world.broadcast(has_state(optimizer)) and optimizer is model.optimizer and model.built:
                     build_optimizer(model)
                 _copy_from_chief(shared_state(optimizer))
         job.synchronizer.sync("comparing the model's tables and seeds")
@@ -287,10 +288,10 @@ def state_of(model: keras.Model) -> ModelState | None:
 
 
 def is_left_to_keras(model: keras.Model) -> bool:
-    """A script that knows its ranks needs our hooks on all its Keras 3 models, distributed or not."""
+    """A script that knows its ranks needs our hooks on all its models, distributed or not."""
     if not jobs.is_initialized():
         return True
-    return bool(jobs.current().script or not isinstance(model, keras.Model)) and not state_of(model)
+    return bool(jobs.current().script) and not state_of(model)
 
 
 def _go_on_alone(job: Job) -> None:

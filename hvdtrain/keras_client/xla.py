@@ -17,7 +17,7 @@ import tensorflow as tf
 from hvdtrain import job as jobs
 from hvdtrain.keras_client.steps import overrides
 from hvdtrain.parallel.tensorflow import xla
-from hvdtrain.patches import compat, patching
+from hvdtrain.patches import compat, fit_internals, patching
 from hvdtrain.updates.optimizer import exchange_of, exchanges_of
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def _pass_and_update(
     def one_pass(*given: Any) -> tuple[Any, list[Any]]:
         gradients: list[Any] = []
 
-        def keep(pairs: Any) -> None:
+        def keep(pairs: Any, name: Any = None) -> None:
             gradients[:], variables[:] = zip(*pairs, strict=True)
 
         with patching.replaced(getattr(model, "optimizer", None) or model, "apply_gradients", keep):
@@ -85,13 +85,13 @@ def make_function(kind: str, original: Callable, model: keras.Model) -> None:
         original(model, True)
     function = getattr(model, f"{kind}_function")
 
-    def predict(data: Any) -> Any:
-        """Keras looks up this step only when it traces the function."""
-        with patching.replaced(model, "predict_step", step):
+    def call(data: Any) -> Any:
+        """Keras looks up a predict step only when it traces the function, and Keras 2 any step."""
+        with compat.without_xla(model), patching.replaced(model, f"{kind}_step", step):
             return function(data)
 
-    if kind == "predict":
-        model.predict_function = predict
+    if kind == "predict" or fit_internals.reads_in_its_graph(model):
+        setattr(model, f"{kind}_function", call)
 
 
 #: The models of which it has been said that they run without XLA.

@@ -3,8 +3,9 @@
 Keras's own `synchronized=True` does nothing outside `tf.distribute`.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -47,10 +48,18 @@ def synchronize_batch_norm(replica: Replica | None, model: keras.Layer | None = 
 def moments(original: Callable, layer: _Norm, inputs: tf.Tensor, mask: tf.Tensor | None) -> object:
     if (replica := replica_for(layer)) is None:
         return original(layer, inputs, mask)
-    engine = replica.engine
-    with replica.guard(f"synchronized batch norm of {inputs.shape[layer.axis]} channels"):
-        inputs = tf.identity(inputs)
-    return _global_moments(engine, layer, inputs, mask)
+    weights = None if mask is None else tf.expand_dims(mask, layer.axis)
+    return _global_moments(replica, compat.reduction_axes(layer), inputs, weights)
+
+
+def moments_in_keras_2(
+    original: Callable, layer: Any, inputs: tf.Tensor, axes: list[int], keep_dims: bool, mask: Any = None
+) -> object:
+    if (replica := replica_for(layer)) is None:
+        return original(layer, inputs, axes, keep_dims, mask)
+    weights = None if mask is None else tf.expand_dims(mask, -1)
+    shape = [1 if axis in axes else size for axis, size in enumerate(inputs.shape)] if keep_dims else [-1]
+    return tuple(tf.reshape(each, shape) for each in _global_moments(replica, axes, inputs, weights))
 
 
 @contextmanager
@@ -70,11 +79,14 @@ def replica_for(layer: _Norm) -> Replica | None:
 
 
 def _global_moments(
-    engine: Engine, layer: _Norm, inputs: tf.Tensor, mask: tf.Tensor | None
+    replica: Replica, axes: Sequence[int], inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Return each channel's mean and variance over all ranks, whose batches may differ in size."""
-    axes = compat.reduction_axes(layer)
-    weights = None if mask is None else tf.cast(tf.expand_dims(mask, layer.axis), inputs.dtype)
+    engine = replica.engine
+    channels = math.prod(size for axis, size in enumerate(inputs.shape) if axis not in axes)
+    with replica.guard(f"synchronized batch norm of {channels} channels"):
+        inputs = tf.identity(inputs)
+    weights = None if mask is None else tf.cast(mask, inputs.dtype)
     # A layer that sees something other than one row for each example has no row to leave out.
     if (rows := _real_rows.get()) is not None:
         length = tf.shape(inputs)[0]

@@ -166,6 +166,12 @@ def reads_in_its_graph(model: keras.Model) -> bool:
 
 
 @singledispatch
+def taking_any_iterator(model: keras.Model, function: Callable) -> Callable:
+    """Let Keras's own step function take batches that have been read already."""
+    return function
+
+
+@singledispatch
 def keras_step(model: keras.Model, kind: str) -> Callable[[Any], Any]:
     """The function that Keras traces. Going through the strategy decides what AutoGraph converts."""
     step = getattr(model, f"{kind}_step")
@@ -228,8 +234,8 @@ def is_validation_due(model: keras.Model, epoch: int, frequency: Any) -> bool:
 
 
 @singledispatch
-def restored_epoch(model: keras.Model, epochs: Any) -> int | None:
-    """Where `BackupAndRestore` wants `fit` to begin."""
+def restored_epoch(model: keras.Model, epochs: Any, from_chief: Callable[[Any], Any]) -> int | None:
+    """Where `BackupAndRestore` wants `fit` to begin. In Keras 2 it sets a step too, which all ranks need."""
     return model._initial_epoch
 
 

@@ -27,6 +27,11 @@ def add_package(package: ModuleType) -> None:
     classes.cache_clear()
 
 
+def package_of(thing: Any, name: str) -> ModuleType:
+    """Return the version of Keras that `thing` belongs to. `name` is that of its class, such as `Model`."""
+    return next(each for each in _packages if isinstance(thing, operator.attrgetter(name)(each)))
+
+
 def is_stock(thing: Any) -> bool:
     """Whether a class or a function is Keras's own."""
     return str(getattr(thing, "__module__", "")).partition(".")[0] in (each.__name__ for each in _packages)

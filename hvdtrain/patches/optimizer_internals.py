@@ -63,6 +63,19 @@ def updated_ids(optimizer: keras.Optimizer) -> set[str]:
     return set(map(variable_id, updated_variables(optimizer)))
 
 
+@singledispatch
+def has_state(optimizer: keras.Optimizer) -> bool:
+    """Whether it has been built, or has been restored from a file."""
+    return getattr(optimizer, "built", False)
+
+
+@singledispatch
+def slots_for(optimizer: keras.Optimizer, ids: set[str]) -> list[Any]:
+    """The optimizer's state for the weights that have these ids."""
+    weights = (each for each in updated_variables(optimizer) if variable_id(each) in ids)
+    return [slot for weight in weights for slot in slots_of(optimizer, weight)]
+
+
 def slots_of(optimizer: keras.Optimizer, weight: Any) -> list[keras.Variable]:
     """The optimizer's state for one weight, which Keras names after it."""
     prefix = (getattr(weight, "path", None) or weight.name).replace("/", "_").replace(":", "_")
@@ -105,6 +118,7 @@ def take_rate_from(optimizer: keras.Optimizer, rate: Callable[[], Any]) -> None:
     vars(optimizer)["_get_current_learning_rate"] = rate
 
 
+@singledispatch
 def velocities(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
     """The slots that have the learning rate multiplied into them."""
     if isinstance(optimizer, keras.optimizers.SGD):

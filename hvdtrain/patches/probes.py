@@ -161,7 +161,7 @@ def probe_fit() -> bool:
         results == [2, 2]
         and due == [False, True]
         and len(joined) == 3
-        and not fit_internals.restored_epoch(model, epochs)
+        and not fit_internals.restored_epoch(model, epochs, list)
     )
 
 

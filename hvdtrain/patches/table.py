@@ -63,6 +63,11 @@ def model_rows(
     return methods + steps
 
 
+def saver_rows(savers: Iterable[Target], probe: Callable[[], bool]) -> list[Patch]:
+    reason = "Ranks that wrote one file together would damage it."
+    return _rows(savers, "hvdtrain.keras_client.saving.save_once", reason, probe)
+
+
 #: What the commands need, as well as scripts.
 FOR_ANY_STEP = (
     *_rows(
@@ -101,12 +106,7 @@ FOR_ANY_STEP = (
 #: What only a script needs.
 FOR_SCRIPTS = (
     *model_rows(keras.Model, probes.probe_model_methods, probes.probe_step_functions),
-    *_rows(
-        [*compat.SAVERS, (keras.Model, "export"), (tf.saved_model, "save")],
-        "hvdtrain.keras_client.saving.save_once",
-        "Ranks that wrote one file together would damage it.",
-        probes.probe_savers,
-    ),
+    *saver_rows([*compat.SAVERS, (keras.Model, "export"), (tf.saved_model, "save")], probes.probe_savers),
     Patch(
         (keras.Optimizer, "apply"),
         "hvdtrain.updates.keras_hooks.apply",

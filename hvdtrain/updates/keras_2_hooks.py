@@ -1,13 +1,15 @@
 """The hook on Keras 2's optimizers. It leads to the same markers and exchange as Keras 3's hooks do."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from hvdtrain.patches.keras_2 import optimizers
 from hvdtrain.updates import marking
-from hvdtrain.updates.keras_hooks import updating
-from hvdtrain.updates.optimizer import exchange_of, note_use
+from hvdtrain.updates.gradients import merged
+from hvdtrain.updates.keras_hooks import must_round_alike, refuse_low_bits_from_a_tape, updating
+from hvdtrain.updates.optimizer import exchange_of, innermost, note_use
 
 
 def apply_gradients(
@@ -18,6 +20,8 @@ def apply_gradients(
     gradients, weights = [each for each, _ in pairs], [each for _, each in pairs]
     if trace := marking.current():
         return marking.apply(trace, update, optimizer, gradients, weights)
+    if weights:
+        refuse_low_bits_from_a_tape(innermost(optimizer), gradients, weights)
     if exchange := exchange_of(optimizer):
         exchange.apply(update, optimizer, gradients, weights)
         return optimizer.iterations
@@ -28,5 +32,7 @@ def _update(
     original: Callable, args: tuple, kwargs: dict[str, Any], optimizer: Any, gradients: Any, weights: Any
 ) -> Any:
     pairs = list(zip(gradients, weights, strict=True))
-    with updating(optimizer), optimizers.with_the_taken_rate(optimizer):
+    # Threads add repeated rows to a variable in any order, which would let the replicas drift.
+    in_order = optimizers.merging_rows(optimizer, merged) if must_round_alike() else nullcontext()
+    with updating(optimizer), optimizers.with_the_taken_rate(optimizer), in_order:
         return original(optimizer, pairs, *args, **kwargs)

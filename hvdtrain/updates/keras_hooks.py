@@ -16,6 +16,7 @@ from hvdtrain.exchange.formats import FP32
 from hvdtrain.job.sync import has_synced_in_xla
 from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.patches import compat, optimizer_internals, patching
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.updates import marking
 from hvdtrain.updates.gradients import merged
 from hvdtrain.updates.optimizer import exchange_of, note_use
@@ -44,7 +45,7 @@ def apply(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     note_use(optimizer)
     if trace := marking.current():
         return marking.apply(trace, partial(_update, original), optimizer, *args, **kwargs)
-    _refuse_low_bits_from_a_tape(optimizer, *args, **kwargs)
+    refuse_low_bits_from_a_tape(optimizer, *args, **kwargs)
     return _update(original, optimizer, *args, **kwargs)
 
 
@@ -53,13 +54,17 @@ def _update(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> An
         return original(optimizer, *args, **kwargs)
 
 
+def must_round_alike() -> bool:
+    """Whether an update must make all ranks round alike. In a shared step, `sharing/rounding.py` does."""
+    return jobs.is_distributed() and not (marking.current() or jobs.current().is_alone)
+
+
 @contextmanager
 def updating(optimizer: Any) -> Iterator[None]:
     """Surrounds an optimizer's own update."""
     with ExitStack() as stack:
         stack.callback(_is_updating.reset, _is_updating.set(True))
-        # The update must round alike on all ranks. In a shared step, `sharing/rounding.py` sees to that.
-        if jobs.is_distributed() and not (marking.current() or jobs.current().is_alone):
+        if must_round_alike():
             stack.enter_context(_sums_in_float64())
             stack.enter_context(_products_outside_xla())
             for name in ("assign_add", "assign_sub") if isinstance(optimizer, keras.Optimizer) else ():
@@ -68,8 +73,8 @@ def updating(optimizer: Any) -> Iterator[None]:
         yield
 
 
-def _refuse_low_bits_from_a_tape(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
-    if not jobs.is_distributed() or isinstance(optimizer, keras.optimizers.SGD):
+def refuse_low_bits_from_a_tape(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+    if not jobs.is_distributed() or isinstance(optimizer, classes("optimizers.SGD", "optimizers.legacy.SGD")):
         return
     taped, variables = taped_wires(), trainable_variables or optimizer_internals.updated_variables(optimizer)
     if any(taped.get(compat.variable_id(each), FP32).low_bit for each in variables):

@@ -18,7 +18,7 @@ from hvdtrain.job.collectives import Min, allreduce
 from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.parallel.tensorflow.accumulation import Accumulator
 from hvdtrain.parallel.tensorflow.ops import all_finite
-from hvdtrain.patches import compat, optimizer_internals, patching, probes
+from hvdtrain.patches import optimizer_internals, patching, probes
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import build
 from hvdtrain.sharing.markers import Riders, is_marking
@@ -86,12 +86,8 @@ def note_use(optimizer: keras.Optimizer) -> None:
 def shared_state(optimizer: keras.Optimizer, local: set[str] | None = None) -> list[keras.Variable]:
     """The optimizer's variables, but for its slots for the `local` weights, by default all such."""
     local = jobs.current().local_ids if local is None else local
-    weights = optimizer_internals.updated_variables(optimizer)
-    own = (
-        optimizer_internals.slots_of(optimizer, each) for each in weights if compat.variable_id(each) in local
-    )
-    skipped = {id(slot) for slots in own for slot in slots}
-    return [variable for variable in optimizer.variables if id(variable) not in skipped]
+    skipped = set(map(id, optimizer_internals.slots_for(optimizer, local)))
+    return [each for each in optimizer_internals.variables_of(optimizer) if id(each) not in skipped]
 
 
 def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:

@@ -144,7 +144,7 @@ def sgd():
         (lambda: hvd.DistributedOptimizer(sgd(), op="adasum"), "op"),
         (lambda: hvd.DistributedOptimizer(sgd(), op=hvd.Max), "use hvd.Average or hvd.Sum"),
         (lambda: hvd.DistributedOptimizer(sgd(), compression=object()), "compression"),
-        (lambda: hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer()), "Keras 3 optimizers"),
+        (lambda: hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer()), "Keras's optimizers"),
         (lambda: hvd_tf.allreduce(1.0, process_set=object()), "process_set"),
         (lambda: hvd.allreduce(1.0, compression=hvd.Compression.quantized(1)), "codes in allreduce"),
         (lambda: hvd.SyncBatchNormalization(fused=True), "fused"),

@@ -8,6 +8,8 @@ type of their first argument, and the modules here register Keras 2's variants.
 import inspect
 
 import tf_keras
+from tf_keras.src.saving import saving_lib
+from tf_keras.src.saving.legacy import save as legacy_saving
 
 from hvdtrain.patches import keras_classes, table
 from hvdtrain.patches.keras_2 import data, models, optimizers
@@ -16,13 +18,24 @@ __all__ = ["PATCHES", "data", "models", "optimizers"]
 
 keras_classes.add_package(tf_keras)
 
+#: Keras 2's saving functions end in these, whatever name a script has imported them by.
+_SAVERS = (
+    (saving_lib, "save_model"),
+    (saving_lib, "save_weights_only"),
+    (legacy_saving, "save_model"),
+    (legacy_saving, "save_weights"),
+    (tf_keras.Model, "export"),
+)
+
 
 def probe_signatures() -> bool:
     """It runs no op, because the script may still be about to choose its devices."""
     methods = (tf_keras.Model.fit, tf_keras.Model.evaluate, tf_keras.Model.predict)
     takes_loading = all({"x", "workers"} <= inspect.signature(each).parameters.keys() for each in methods)
     updates = (inspect.signature(each.apply_gradients) for each in optimizers.WITH_OWN_APPLY)
-    return takes_loading and all(list(each.parameters)[1] == "grads_and_vars" for each in updates)
+    takes_pairs = all(list(each.parameters)[1] == "grads_and_vars" for each in updates)
+    takes_paths = all(list(inspect.signature(getattr(*each)).parameters)[1] == "filepath" for each in _SAVERS)
+    return takes_loading and takes_pairs and takes_paths
 
 
 PATCHES = (
@@ -35,5 +48,12 @@ PATCHES = (
             probe_signatures,
         )
         for each in optimizers.WITH_OWN_APPLY
+    ),
+    *table.saver_rows(_SAVERS, probe_signatures),
+    table.Patch(
+        (tf_keras.layers.BatchNormalization, "_moments"),
+        "hvdtrain.parallel.sync_batch_norm.moments_in_keras_2",
+        "Keras synchronizes batch norm only under tf.distribute.",
+        probe_signatures,
     ),
 )

@@ -1,11 +1,13 @@
 """The private parts of Keras 2's `fit`, `evaluate` and `predict`."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
+import wrapt
 from tf_keras import Model
 from tf_keras.src.engine import data_adapter, training, training_utils
 from tf_keras.src.utils import tf_utils
@@ -72,6 +74,18 @@ def _reads_in_its_graph(model: Model) -> bool:
     return True
 
 
+@fit_internals.taking_any_iterator.register
+def _taking_any_iterator(model: Model, function: Callable) -> Callable:
+    @wrapt.decorator
+    def from_a_dataset(function: Callable, instance: Any, args: Any, kwargs: Any) -> Any:
+        if args and isinstance(args[0], type(iter([]))):
+            parts = map(tf.data.Dataset.from_tensors, args[0])
+            return function(iter(functools.reduce(tf.data.Dataset.concatenate, parts)))
+        return function(*args, **kwargs)
+
+    return from_a_dataset(function)
+
+
 @fit_internals.steps_per_call.register
 def _steps_per_call(model: Model) -> int:
     """The handler lowers this variable for an epoch's last call. A model that is not compiled has none."""
@@ -113,10 +127,10 @@ def _set_validation_epochs(model: Model, epochs: Epochs | None) -> None:
 
 
 @fit_internals.restored_epoch.register
-def _restored_epoch(model: Model, epochs: Epochs) -> int:
+def _restored_epoch(model: Model, epochs: Epochs, from_chief: Callable[[Any], Any]) -> int:
     handler = epochs.handler
     restored = model._maybe_load_initial_counters_from_ckpt(epochs.num_batches, handler._initial_epoch)
-    handler._initial_epoch, handler._initial_step = map(int, restored)
+    handler._initial_epoch, handler._initial_step = from_chief([int(each) for each in restored])
     return handler._initial_epoch
 
 

@@ -1,7 +1,7 @@
 """The private names of Keras 2's optimizers. It has two families of them, of which it calls one `legacy`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -34,7 +34,7 @@ def _build(optimizer: Any, weights: list[Any]) -> None:
 @optimizer_internals.build.register(Legacy)
 def _build_legacy(optimizer: Any, weights: list[Any]) -> None:
     with tf.name_scope(optimizer._name), tf.init_scope():
-        getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(weights)
+        _inner(optimizer)._create_all_weights(weights)
 
 
 @optimizer_internals.variables_of.register(Optimizer)
@@ -50,7 +50,10 @@ def _variables_of_legacy(optimizer: Any) -> list[tf.Variable]:
         optimizer._create_hypers()
         count = optimizer.iterations
     settings = _variables_among([value for _, value in sorted(optimizer._hyper.items())])
-    return [*settings, count, *(each for each in optimizer.weights if each is not count)]
+    # A checkpoint creates the slots in another order than a step does. A weight's id ends in a serial number.
+    weights = sorted(optimizer._slots, key=lambda key: int(key.rpartition("_")[2]))
+    slots = [slot for key in weights for _, slot in sorted(optimizer._slots[key].items())]
+    return list({id(each): each for each in [*settings, count, *slots, *optimizer.weights]}.values())
 
 
 @optimizer_internals.variables_of.register(LossScaleOptimizer)
@@ -66,7 +69,43 @@ def _variables_among(values: list[Any]) -> list[tf.Variable]:
 
 @_for_both(optimizer_internals.updated_ids)
 def _updated_ids(optimizer: Any) -> set[str]:
-    return set(vars(optimizer).get("_index_dict") or vars(optimizer).get("_slots") or ())
+    attributes = vars(_inner(optimizer))
+    return set(attributes.get("_index_dict") or attributes.get("_slots") or ())
+
+
+def _inner(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+@_for_both(optimizer_internals.has_state)
+def _has_state(optimizer: Any) -> bool:
+    """A checkpoint restores the count at once, and the slots only when they are built."""
+    return bool(_updated_ids(optimizer) or _updates_of(optimizer).numpy())
+
+
+@optimizer_internals.slots_for.register(Optimizer)
+def _slots_for(optimizer: Any, ids: set[str]) -> list[tf.Variable]:
+    """Each kind of slot is a list with an entry for each weight."""
+    attributes = vars(_inner(optimizer))
+    places = attributes.get("_index_dict", {})
+    kinds = [each for name, each in attributes.items() if isinstance(each, list) and name != "_variables"]
+    kinds = [each for each in kinds if len(each) == len(places)]
+    return _variables_among([slots[places[key]] for key in ids & places.keys() for slots in kinds])
+
+
+@optimizer_internals.slots_for.register(Legacy)
+def _slots_for_legacy(optimizer: Any, ids: set[str]) -> list[tf.Variable]:
+    return [slot for key in ids for slot in _inner(optimizer)._slots.get(key, {}).values()]
+
+
+@_for_both(optimizer_internals.velocities)
+def _velocities(optimizer: Any) -> list[tf.Variable]:
+    legacy = tf_keras.optimizers.legacy
+    if isinstance(optimizer, legacy.SGD | legacy.RMSprop):
+        return [slots["momentum"] for slots in optimizer._slots.values() if "momentum" in slots]
+    if isinstance(optimizer, tf_keras.optimizers.SGD):
+        return getattr(optimizer, "momentums", [])
+    return getattr(optimizer, "_momentums", []) if isinstance(optimizer, tf_keras.optimizers.RMSprop) else []
 
 
 @_for_both(optimizer_internals.updates_of)
@@ -124,6 +163,19 @@ def with_the_taken_rate(optimizer: Any) -> Iterator[None]:
             else:
                 stack.enter_context(replaced(optimizer, "_learning_rate", tf.convert_to_tensor(take())))
         yield
+
+
+def merging_rows(optimizer: Any, merged: Callable[[Any], Any]) -> AbstractContextManager:
+    """Surrounds an update. Of Keras 2's optimizers, only the legacy SGD leaves repeated rows unmerged."""
+    if not isinstance(optimizer, tf_keras.optimizers.legacy.SGD):
+        return nullcontext()
+    plain = optimizer._resource_apply_sparse_duplicate_indices
+
+    def apply_rows(rows: Any, weight: Any, indices: Any, **options: Any) -> Any:
+        slices = merged(tf.IndexedSlices(rows, indices))
+        return plain(slices.values, weight, slices.indices, **options)
+
+    return replaced(optimizer, "_resource_apply_sparse_duplicate_indices", apply_rows)
 
 
 @optimizer_internals.moving_with.register(Optimizer)
