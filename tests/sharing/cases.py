@@ -387,6 +387,15 @@ def _batch_norm_in(data_format, t):
     return results[0], *map(tf.stop_gradient, results[1:])
 
 
+def _fused_layer_norm(t):
+    """As Keras 2 writes it."""
+    shape = tf.shape(t.images)
+    count = tf.reduce_prod(shape[:3])
+    lines = tf.reshape(t.images, [1, count, tf.reduce_prod(shape[3:]), 1])
+    results = tf.compat.v1.nn.fused_batch_norm(lines, tf.ones([count]), tf.zeros([count]), data_format="NCHW")
+    return tf.reshape(results[0], shape) * t.weight(3)
+
+
 def _second_gradient(t):
     with tf.GradientTape() as tape:
         tape.watch(t.images)
@@ -473,6 +482,7 @@ IMAGES = {
         )
         for name in ("NDHWC", "NCHW", "NCDHW")
     },
+    "fused_layer_norm": Case(_fused_layer_norm, "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True),
     "frozen_batch_norm": Case(
         lambda t: _batch_norm(t, is_training=False), "FusedBatchNormV3 FusedBatchNormGradV3", gradients=True
     ),

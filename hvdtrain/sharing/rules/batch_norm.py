@@ -10,13 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdtrain.sharing import sizes
 from hvdtrain.sharing.graph import Choice, Node, NoRule
 from hvdtrain.sharing.layouts import REPLICATED, Layout, Opaque, Split
 from hvdtrain.sharing.rank import Rank, shape_list
-from hvdtrain.sharing.rules.base import Axes, rule
+from hvdtrain.sharing.rules.base import Axes, Rule, rule
 
 #: What the forward op keeps for its gradient: the kernel's own values, or the whole batch's statistics.
 _KERNEL, _SHARED = Opaque("kernel"), Opaque("shared")
+#: The kernel's values, where each rank has its own channels.
+_OWN_CHANNELS = Opaque("own channels")
 
 
 def _labels(node: Node) -> tuple[list[Any], list[Any]]:
@@ -65,6 +68,25 @@ def _unbiased(count: Any) -> Any:
 
 
 @rule("FusedBatchNormV3")
+def _forward(node: Node) -> Rule:
+    """Keras 2's layer norm uses this op with a channel for each row, and those need no other rank."""
+    images, channels = _labels(node)
+    is_plain = node.attr("is_training") and node.attr("exponential_avg_factor") == 1
+    if is_plain and sizes.counts_rows(node.inputs[0].dims[images.index("channel")]):
+        outputs: list[Any] = [images, channels, channels, *[_OWN_CHANNELS] * 3]
+        return Axes(node, [images, channels, channels], outputs, whole=set(images) - {"channel"})
+    return _Forward(node)
+
+
+@rule("FusedBatchNormGradV3")
+def _backward(node: Node) -> Rule:
+    if node.inputs[3].layout != _OWN_CHANNELS:
+        return _Backward(node)
+    images, channels = _labels(node)
+    inputs: list[Any] = [images, images, channels, *[_OWN_CHANNELS] * 3]
+    return Axes(node, inputs, [images, channels, channels], whole=set(images) - {"channel"})
+
+
 class _Forward(Axes):
     def __init__(self, node: Node) -> None:
         if node.inputs[0].rank != len(node.attr("data_format")):
@@ -119,7 +141,6 @@ class _Forward(Axes):
         return statistic if factor == 1 else (1 - factor) * average + factor * statistic
 
 
-@rule("FusedBatchNormGradV3")
 class _Backward(Axes):
     """The inputs are the gradient, the images, the scale, and the three values that the forward op kept."""
 
