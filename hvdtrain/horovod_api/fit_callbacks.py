@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from hvdtrain import job as jobs
+from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api.variables import broadcast_variables
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.replica import refresh_copies
@@ -15,6 +16,7 @@ from hvdtrain.patches.callback_base import CallbackForAnyKeras
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.patches.keras_classes import package_of
 from hvdtrain.patches.optimizer_internals import has_state
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.updates.optimizer import build_optimizer, optimizers_of, shared_state
 
 Logs = dict[str, Any] | None
@@ -22,6 +24,10 @@ Logs = dict[str, Any] | None
 
 class Callback(CallbackForAnyKeras):
     """One that makes a `fit` data-parallel, so that its replicas must stay equal."""
+
+    def set_model(self, model: Any) -> None:
+        keras_2.check_model(type(self).__name__, model)
+        super().set_model(model)
 
 
 class CollectiveCallback(Callback):
@@ -85,7 +91,9 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         jobs.current().world.pause_watchdog()
 
     def _groups(self) -> list[list[Any]]:
-        weights = [weight for weight in self.model.weights if variable_id(weight) not in self._local]
+        weights = [
+            weight for weight in only_variables(self.model.weights) if variable_id(weight) not in self._local
+        ]
         optimizers = optimizers_of(self.model).values()
         return [weights, *(shared_state(optimizer, self._local) for optimizer in optimizers)]
 
@@ -127,6 +135,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, CallbackForAnyKeras):
         self._mode = mode
 
     def set_model(self, model: Any) -> None:
+        keras_2.check_model(type(self).__name__, model)
         if self.filepath is None:
             raise ValueError('BestModelCheckpoint has no file yet: set its filepath, as to "best.keras"')
         # The model's version of Keras checks the name's ending, and knows whether its metric should rise.

@@ -1,4 +1,4 @@
-"""Tells whether a script uses Keras 3 or Keras 2, which is the package `tf_keras`."""
+"""Tells whether a script uses Keras 3 or Keras 2 (`tf_keras`), and refuses what is older than those."""
 
 import importlib
 import inspect
@@ -8,8 +8,10 @@ import sys
 from types import ModuleType
 
 import keras
+import tensorflow as tf
 
 from hvdtrain.patches import late_choice
+from hvdtrain.patches.keras_classes import classes
 
 #: A file that imports only such things as `keras.datasets` may still build its models with Keras 2.
 _BUILDS_WITH_KERAS_3 = re.compile(r"keras($|\.(src\.)?(layers|models))")
@@ -19,6 +21,22 @@ def adapt() -> None:
     """Make Keras 2's classes known, if the script has loaded them. That is needed only before `init`."""
     if "tf_keras" in sys.modules:
         importlib.import_module("hvdtrain.patches.keras_2")
+
+
+def refuse_graph_mode(user: str) -> None:
+    """There Keras 2 trains in a session, with another `fit`, and would never run our broadcasts."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(
+            f"{user} does not work in TensorFlow 1's graph mode. Remove the call of disable_eager_execution "
+            "or disable_v2_behavior, and any session"
+        )
+
+
+def check_model(user: str, model: object) -> None:
+    refuse_graph_mode(user)
+    if not isinstance(model, classes("Model")):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"{user} needs a model of keras or tf_keras, not a {kind}")
 
 
 def keras_of_the_caller() -> ModuleType:

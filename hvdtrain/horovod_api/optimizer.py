@@ -34,6 +34,7 @@ def DistributedOptimizer(
     """
     reducer = reducer_from("DistributedOptimizer", **locals())
     keras_2.adapt()
+    keras_2.refuse_graph_mode("DistributedOptimizer")
     if not isinstance(optimizer, optimizer_classes()):
         raise NotImplementedError(
             f"DistributedOptimizer takes instances of Keras's optimizers, not {optimizer!r}. Use one from "

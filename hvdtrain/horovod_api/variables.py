@@ -12,6 +12,7 @@ from hvdtrain.horovod_api.collectives import check_root
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.patches.compat import is_seed, unwrapped
+from hvdtrain.patches.weights import only_variables
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ def broadcast_variables(
     refuse("broadcast_variables", process_set=(process_set, None))
     check_root(root_rank)
     job = jobs.current()
-    shared = [unwrapped(variable) for variable in variables if not is_seed(variable)]
+    shared = [unwrapped(variable) for variable in only_variables(variables) if not is_seed(variable)]
     if job.world.size == 1:
         return
     engine = job.replica.engine

@@ -11,9 +11,9 @@ import keras
 from hvdtrain import cluster
 from hvdtrain import job as jobs
 from hvdtrain.errors import InputError
+from hvdtrain.horovod_api import keras_2
 from hvdtrain.job.compression import Compression, Compressor, checked_wire
 from hvdtrain.keras_client.state import DistributeOptions, ModelState, model_states
-from hvdtrain.patches.keras_classes import classes
 from hvdtrain.reporting import logs
 from hvdtrain.trainer.run import RunOptions
 from hvdtrain.trainer.settings import DECLARED, Settings, keyword, strategy_options, validate_strategy
@@ -50,8 +50,7 @@ def distribute(
     """
     given = {name: value for name, value in locals().items() if name != "model" and value is not None}
     job = jobs.current()
-    if not isinstance(model, classes("Model")):
-        raise TypeError(f"distribute takes a Keras model, not {type(model).__name__}")
+    keras_2.check_model("distribute", model)
     options = make_options(given, keyword)
     job.has_distributed = True
     if model in model_states():

@@ -28,6 +28,7 @@ from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
 from hvdtrain.patches import fit_internals
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import variables_of
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Evaluated, Position, Report, Snapshot, StepResult
 from hvdtrain.trainer.run import Run
 from hvdtrain.updates.optimizer import optimizers_of
@@ -264,7 +265,7 @@ class FitClient:
         if isinstance(model.optimizer, classes("optimizers.Optimizer")) and self.planned.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         if state and state.options.async_strategy:
-            average(model.weights)
+            average(only_variables(model.weights))
         self._callbacks.on_train_end(logs=self._last_logs)
         # After this, rank 0's callbacks have written their files, which any rank may go on to read.
         self._job.synchronizer.sync("the end of fit")
@@ -307,7 +308,7 @@ class FitClient:
             self.replica.check_finite,
             [*model.trainable_weights, *slots],
             f"{when}, in epoch {self.progress.epoch + bool(self.position.consumed)}",
-            model.non_trainable_weights,
+            only_variables(model.non_trainable_weights),
         )
 
     def layout(self) -> dict[str, Any]:
@@ -351,7 +352,9 @@ class FitClient:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
 
     def _start_afresh(self) -> None:
-        self._job.clean_up(self.replica.start_afresh, self._job.on_all_ranks(self.model.weights))
+        self._job.clean_up(
+            self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
+        )
 
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
         """Through the model's own `evaluate`, in which a subclass may prepare the data."""

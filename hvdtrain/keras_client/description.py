@@ -11,6 +11,7 @@ from hvdtrain import job as jobs
 from hvdtrain.exchange.formats import FP32, WireFormat
 from hvdtrain.keras_client.state import ModelState, summaries_by_folder
 from hvdtrain.parallel import balance
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.updates.optimizer import exchanges_of, innermost
 
 _SHARED = ("work", "round_trips", "unshared_ops")
@@ -34,7 +35,7 @@ def describe_fit(
         "compression": wire,
         "optimizer": settings["optimizer"],
         "global_batch_size": batch,
-        "parameters": sum(math.prod(weight.shape) for weight in model.weights),
+        "parameters": sum(math.prod(n or 0 for n in each.shape) for each in only_variables(model.weights)),
         "hyperparameters": {name.removeprefix("the "): value for name, value in hyperparameters.items()},
         "shared": [{name: getattr(each, name) for name in _SHARED} for each in summaries],
         "balance": balance.record(job.world, state.slices),

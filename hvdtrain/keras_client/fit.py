@@ -25,6 +25,7 @@ from hvdtrain.keras_client.scale_up import scaled_rate
 from hvdtrain.keras_client.state import ModelState
 from hvdtrain.keras_client.worker_checkpoints import CheckpointsWithWorkers
 from hvdtrain.patches import compat, fit_internals, probes
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.reporting import logs
 from hvdtrain.reporting.listeners import script_listener
 from hvdtrain.trainer.client import Position
@@ -56,7 +57,7 @@ finished_fits: Callable[[], dict[str, FinishedFits]] = jobs.per_job(dict)
 
 
 def _weights_of(model: keras.Model) -> frozenset[str]:
-    return frozenset(map(compat.variable_id, model.weights))
+    return frozenset(map(compat.variable_id, only_variables(model.weights)))
 
 
 def fit(

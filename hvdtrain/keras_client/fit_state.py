@@ -14,6 +14,7 @@ from hvdtrain.parallel.replica import Arrays, Replica, Variables, frozen_weights
 from hvdtrain.patches import compat, fit_internals
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.patches.optimizer_internals import updated_ids, variables_of
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.updates.local_optimizer import local_rule_for
 from hvdtrain.updates.optimizer import exchange_of, innermost, optimizers_of
 
@@ -23,7 +24,7 @@ WEIGHTS, METRICS = "weights", "metrics"
 def variable_groups(model: keras.Model) -> dict[str, list[Any]]:
     """Variables go by their place in a group, since Keras's names depend on what else has been built."""
     groups = {
-        WEIGHTS: model.weights,
+        WEIGHTS: only_variables(model.weights),
         "seeds": fit_internals.seed_variables(model),
         "seeds.global": compat.global_seed_states(),
         "bare": bare_variables(model),
@@ -69,14 +70,14 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str], *, only_weight
 
 def residual_names(model: keras.Model) -> dict[str, Any]:
     """A residual's name tells its units, so that no other optimizer or format takes it for its own."""
-    units: dict[str, str] = {}
+    units, everything = dict[str, str](), only_variables(model.weights)
     for optimizer in map(innermost, optimizers_of(model).values()):
         updated, exchange = updated_ids(optimizer), exchange_of(optimizer)
-        weights = [each for each in model.weights if variable_id(each) in updated]
+        weights = [each for each in everything if variable_id(each) in updated]
         if exchange and (rule := local_rule_for(optimizer, exchange.reducer, weights)):
             units |= dict.fromkeys(map(variable_id, weights), rule.residual_name)
-    names = (units.get(variable_id(weight), "residual") for weight in model.weights)
-    return {f"{name}/{i}": weight for i, (name, weight) in enumerate(zip(names, model.weights, strict=True))}
+    names = (units.get(variable_id(weight), "residual") for weight in everything)
+    return {f"{name}/{i}": weight for i, (name, weight) in enumerate(zip(names, everything, strict=True))}
 
 
 def capture(model: keras.Model, *, with_metrics: bool, own_seeds: bool = True) -> State:

@@ -17,6 +17,7 @@ from hvdtrain.keras_client.fit import fit
 from hvdtrain.keras_client.state import ModelState, average, is_any_stepping, is_left_to_keras, state_of
 from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import fit_internals, patching
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.workers.script_code import script_line
 
 Arguments = dict[str, Any]
@@ -117,7 +118,7 @@ def _all_ranks_begin(what: str, model: keras.Model, state: ModelState, priority:
     if not jobs.current().synchronizer.sync(f"{what}, at {script_line()}", priority=priority).full:
         return False
     if jobs.current().fit_of(model):
-        average(model.non_trainable_weights)
+        average(only_variables(model.non_trainable_weights))
     else:  # Rank 0 may have loaded other weights.
         state.unchecked = True
     return True

@@ -27,6 +27,7 @@ from hvdtrain.parallel.replica import Replica
 from hvdtrain.patches import fit_internals
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import has_state
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.sharing.step import average_variables
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.trainer import tuning
@@ -196,7 +197,7 @@ class ModelState:
         if job.workers:  # They are sent whatever the script has changed.
             return False
         if not job.has_resumed(model):
-            _copy_from_chief(drift.shared(model.weights))
+            _copy_from_chief(drift.shared(only_variables(model.weights)))
             for optimizer in fresh:
                 if job.world.broadcast(has_state(optimizer)) and optimizer is model.optimizer and model.built:
                     build_optimizer(model)
@@ -220,7 +221,7 @@ def sync_epoch_end(model: keras.Model, state: ModelState | None, latest: Any) ->
     if not (state and jobs.is_distributed()):
         return dict(fit_internals.final_logs(model, latest))
     state.mid_epoch = False
-    average(model.non_trainable_weights)
+    average(only_variables(model.non_trainable_weights))
     if not state.options.async_strategy:
         return dict(fit_internals.final_logs(model, latest))
     job = state.job

@@ -17,6 +17,7 @@ from hvdtrain.keras_client.state import ModelState
 from hvdtrain.parallel import balance
 from hvdtrain.patches import compat, fit_internals
 from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
 from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.step import Rehearsal
@@ -69,7 +70,7 @@ def choose_format(
     retrace: Callable[[], None],
 ) -> None:
     """`backprop` gives a function that runs the step as far as its gradients."""
-    changed = [*model.non_trainable_weights, *fit_internals.seed_variables(model)]
+    changed = [*only_variables(model.non_trainable_weights), *fit_internals.seed_variables(model)]
     changed += [*bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
     has_a_choice = state.may_use_own_statistics and _has_batch_norm(model)

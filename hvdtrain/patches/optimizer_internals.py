@@ -106,6 +106,12 @@ def updates_of(optimizer: keras.Optimizer) -> keras.Variable:
 
 
 @singledispatch
+def result_of_apply(optimizer: keras.Optimizer) -> Any:
+    """What `apply_gradients` returns."""
+    return updates_of(optimizer)
+
+
+@singledispatch
 def rate_at(optimizer: keras.Optimizer, step: Any) -> Any:
     """The optimizer's rate, with a schedule at this step."""
     if isinstance(schedule := given_rate(optimizer), keras.optimizers.schedules.LearningRateSchedule):

@@ -22,6 +22,7 @@ from hvdtrain.cluster.versions import loaded_versions
 from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.masking import masked, masked_command, masked_script_command
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Client, Position
 from hvdtrain.trainer.records import Listener, Started
 from hvdtrain.trainer.settings import flag
@@ -240,7 +241,7 @@ class Run:
         def write() -> None:
             if reason:
                 summary.update(self._export(model))
-            summary["weights_sha256"] = _checksum(model.weights)
+            summary["weights_sha256"] = _checksum(only_variables(model.weights))
             self.listener.ended(summary)
             self._write_summary(summary)  # Last, as a rerun then does nothing.
 

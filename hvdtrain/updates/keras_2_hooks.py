@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from hvdtrain.patches.keras_2 import optimizers
+from hvdtrain.patches.optimizer_internals import result_of_apply
 from hvdtrain.updates import marking
 from hvdtrain.updates.gradients import merged
 from hvdtrain.updates.keras_hooks import must_round_alike, refuse_low_bits_from_a_tape, updating
@@ -24,7 +25,7 @@ def apply_gradients(
         refuse_low_bits_from_a_tape(innermost(optimizer), gradients, weights)
     if exchange := exchange_of(optimizer):
         exchange.apply(update, optimizer, gradients, weights)
-        return optimizer.iterations
+        return result_of_apply(optimizer)
     return update(optimizer, gradients, weights)
 
 

@@ -166,7 +166,7 @@ class OptimizerExchange:
 
         pairs = list(pairs)
         self.apply(update, optimizer, [each for each, _ in pairs], [each for _, each in pairs])
-        return optimizer_internals.updates_of(optimizer)
+        return optimizer_internals.result_of_apply(optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def apply(

@@ -122,14 +122,14 @@ def test_passes_add_up_and_sparse_rows_travel(world, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["legacy.Adam(0.02)", "SGD(0.05, 0.9)"])
+@pytest.mark.parametrize("optimizer", ["legacy.Adam(0.02)", "SGD(0.01, 0.9)"])
 @pytest.mark.parametrize("bits", [1, 4])
 def test_codes_train_under_loss_scaling(world, optimizer, bits):
     wrapped = hvd.DistributedOptimizer(optimizer_from(optimizer), compression=hvd.Compression.quantized(bits))
     model = dense_model(world.rank)
     scaled = keras_2().mixed_precision.LossScaleOptimizer(wrapped)
     losses = fit_together(model, scaled, epochs=10).history["loss"]
-    assert losses[-1] < losses[0] / 4
+    assert losses[-1] < losses[0] / 4, losses
     assert_identical_on_all_ranks(model.weights)
 
 
@@ -165,7 +165,7 @@ def test_the_rate_warms_up_on_a_sharded_sequence_and_the_best_model_is_kept(worl
 @pytest.mark.parametrize(
     ("path", "optimizer"),
     [
-        extra("model.h5", "legacy.Adam(0.01)"),
+        slow("model.h5", "legacy.Adam(0.01)"),
         slow("model.h5", "Adam(0.01)"),
         slow("model.keras", "Adam(0.01)"),
         slow("folder", "Adam(0.01)"),
@@ -185,6 +185,8 @@ def test_what_only_rank_0_loads_trains_on_with_its_state(world, path, optimizer)
     elif world.is_chief:
         reference.save(path)
         model = hvd.load_model(path, legacy_opts="legacy" in optimizer)
+    if path == "folder":  # Keras 2 loads a SavedModel with a fresh optimizer.
+        reference.compile(hvd.DistributedOptimizer(optimizer_from(optimizer)), "mse")
     for each in (model, reference):
         callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
         each.fit(*hvd.shard((X, Y)), PER_RANK, verbose=0, shuffle=False, callbacks=callbacks)
@@ -220,6 +222,19 @@ def test_mistakes_are_errors(world):
     model.compile(optimizer_from("legacy.SGD(schedules.CosineDecay(0.1, 9))"), "mse")
     with pytest.raises(ValueError, match="not a schedule"):
         model.fit(X, Y, verbose=0, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.1)])
+
+
+@pytest.mark.extra
+def test_graph_mode_is_refused(world):
+    model, callback = dense_model(), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    calls = [
+        (hvd.distribute, model),
+        (callback.set_model, model),
+        (hvd.DistributedOptimizer, optimizer_from("legacy.SGD()")),
+    ]
+    for function, argument in calls:
+        with tf.Graph().as_default(), pytest.raises(NotImplementedError, match="graph mode. Remove"):
+            function(argument)
 
 
 class Killed(Exception):
@@ -265,7 +280,8 @@ def test_distribute_gives_one_machines_numbers_and_writes_once(world):
 
     def build(rank):
         keras.utils.set_random_seed(rank)
-        layers, lookup = keras.layers, keras.layers.StringLookup(vocabulary=list("abcdef")[:: 1 - 2 * rank])
+        layers, lookup = keras.layers, keras.layers.StringLookup()
+        lookup.set_vocabulary(list("abcdef")[:: 1 - 2 * rank])
         middle = [layers.Embedding(7, 16), layers.Flatten(), layers.Dense(32), layers.BatchNormalization()]
         model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, *middle, layers.Dense(2)])
         model.compile(optimizer_from("SGD(0.1, 0.9)"), "mse")

@@ -10,9 +10,12 @@ import tensorflow as tf
 from hvdtrain import job as jobs
 from hvdtrain.keras_client.fit import finished_fits
 from hvdtrain.keras_client.state import model_states
+from tests.launch import HVDTRAIN, run_ranks
+from tests.launchers.runs import succeeded
 from tests.library.test_distribute import flat
 from tests.ranks import extra, on, slow
 from tests.scripts.serving import as_a_script, assert_like_plain_keras, ranks
+from tests.scripts.test_run import HERE, printed
 
 TWO, THREE = ranks(2), ranks(3)
 RANDOM = np.random.default_rng(0)
@@ -93,10 +96,28 @@ def on_data_that_run_out():
 def with_mixed_precision():
     keras = keras_2()
     keras.mixed_precision.set_global_policy("mixed_float16")
+
+    class Clipping(keras.optimizers.legacy.SGD):
+        def apply_gradients(self, pairs, *args, **kwargs):
+            return super().apply_gradients([(tf.clip_by_norm(g, 1), v) for g, v in pairs], *args, **kwargs)
+
     try:
-        return use(network(keras, keras.optimizers.SGD(0.01)), x=IMAGES, y=LABELS, batch_size=12)
+        models = [network(keras, each(0.01)) for each in (keras.optimizers.SGD, Clipping)]
+        return [use(each, x=IMAGES, y=LABELS, batch_size=12) for each in models]
     finally:
         keras.mixed_precision.set_global_policy("float32")
+
+
+def with_an_adapted_vocabulary():
+    keras, words = keras_2(), np.array(list("abcde"))[np.arange(43) % 5, None]
+    layers, lookup = keras.layers, keras.layers.StringLookup(output_mode="one_hot")
+    lookup.adapt(words)
+    bins = layers.Discretization(num_bins=2, output_mode="count")  # It has a weight of no fixed shape.
+    bins.adapt(lookup(words))
+    codes = lookup(inputs := keras.Input((1,), dtype="string"))
+    model = keras.Model(inputs, layers.Dense(1)(layers.concatenate([layers.Dense(64)(codes), bins(codes)])))
+    model.compile("sgd", "mse")
+    return model.fit(words, LABELS, 12, verbose=0).history, model.predict(words, 43, verbose=0)
 
 
 def with_its_own_step():
@@ -145,6 +166,21 @@ def with_its_own_step():
 )
 def test_the_numbers_are_plain_keras_2s(world, script):
     assert not assert_like_plain_keras(script, 0.02 if script is with_mixed_precision else 1e-4)
+
+
+@on(TWO)
+@pytest.mark.extra
+def test_an_adapted_vocabulary_is_not_taken_for_a_variable(world):
+    assert not assert_like_plain_keras(with_an_adapted_vocabulary, output_dir="run")
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"), [extra("before", ["tf_keras", "tf_keras"]), slow("after", ["keras", "keras"])]
+)
+def test_a_script_that_sets_the_variable_gets_the_keras_that_python_gives_it(when, expected, tmp_path):
+    done = run_ranks(1, HVDTRAIN, "run", HERE / "chooses_keras.py", when, cwd=tmp_path)
+    succeeded(done)
+    assert printed(done) == expected
 
 
 def regression(keras, optimizer):

@@ -56,4 +56,10 @@ PATCHES = (
         "Keras synchronizes batch norm only under tf.distribute.",
         probe_signatures,
     ),
+    table.Patch(
+        (tf_keras.layers.BatchNormalization, "get_config"),
+        "hvdtrain.patches.keras_2.models.config_of_batch_norm",
+        "Keras 2 does not save that a batch norm is synchronized, so a loaded one would not be.",
+        probe_signatures,
+    ),
 )

@@ -32,6 +32,12 @@ def _calling(model: Model, method: str) -> Iterator[None]:
         yield
 
 
+def config_of_batch_norm(original: Callable, layer: Any) -> dict[str, Any]:
+    """A subclass may not take the argument."""
+    is_synchronized = type(layer) is tf_keras.layers.BatchNormalization and layer.synchronized
+    return original(layer) | ({"synchronized": True} if is_synchronized else {})
+
+
 @fit_internals.require_compiled.register
 def _require_compiled(model: Model, method: str) -> None:
     model._assert_compile_was_called()

@@ -114,6 +114,12 @@ def _updates_of(optimizer: Any) -> tf.Variable:
         return optimizer.iterations
 
 
+@optimizer_internals.result_of_apply.register(Legacy)
+def _result_of_apply(optimizer: Any) -> Any:
+    """A loss scale puts the call in a branch, whose other side returns an op too."""
+    return tf.no_op()
+
+
 @_for_both(optimizer_internals.overrides_apply)
 def _overrides_apply(optimizer: Any) -> bool:
     return type(optimizer).apply_gradients not in (Optimizer.apply_gradients, Legacy.apply_gradients)
