@@ -10,7 +10,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdtrain.sharing import sizes
 from hvdtrain.sharing.graph import Choice, Node, NoRule
 from hvdtrain.sharing.layouts import REPLICATED, Layout, Opaque, Split
 from hvdtrain.sharing.rank import Rank, shape_list
@@ -72,7 +71,8 @@ def _forward(node: Node) -> Rule:
     """Keras 2's layer norm uses this op with a channel for each row, and those need no other rank."""
     images, channels = _labels(node)
     is_plain = node.attr("is_training") and node.attr("exponential_avg_factor") == 1
-    if is_plain and sizes.counts_rows(node.inputs[0].dims[images.index("channel")]):
+    layout = node.inputs[0].layout
+    if is_plain and isinstance(layout, Split) and images[layout.axis] == "channel":
         outputs: list[Any] = [images, channels, channels, *[_OWN_CHANNELS] * 3]
         return Axes(node, [images, channels, channels], outputs, whole=set(images) - {"channel"})
     return _Forward(node)
