@@ -165,7 +165,8 @@ def with_its_own_step():
     ],
 )
 def test_the_numbers_are_plain_keras_2s(world, script):
-    assert not assert_like_plain_keras(script, 0.02 if script is with_mixed_precision else 1e-4)
+    said = assert_like_plain_keras(script, 0.02 if script is with_mixed_precision else 1e-4)
+    assert not said, said
 
 
 @on(TWO)
