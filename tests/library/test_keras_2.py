@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hvdtrain.tensorflow.keras as hvd
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from hvdtrain.keras_client.state import model_states
 from tests.library.models import (
     PER_RANK,
@@ -254,7 +254,7 @@ def killed_at(step):
 @pytest.mark.parametrize("way", ["CheckpointCallback", "output_dir", "BackupAndRestore"])
 def test_a_killed_fit_goes_on(world, way):
     def script(folder, *callbacks):
-        finished_fits().clear()
+        ledgers().clear()
         model, optimizer = dense_model(world.rank), optimizer_from("legacy.Adam(0.01)")
         if way == "CheckpointCallback":
             saver = hvd.callbacks.CheckpointCallback(folder, every=2)

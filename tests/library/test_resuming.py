@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import pytest
@@ -11,7 +13,7 @@ import hvdtrain.keras as hvd
 from hvdtrain.checkpoint import RunFolder
 from hvdtrain.cluster import signals
 from hvdtrain.errors import InputError
-from hvdtrain.keras_client.fit import finished_fits
+from hvdtrain.keras_client.resume.ledger import ledgers
 from tests.library.models import X, Y, dense_model
 from tests.ranks import Ranks, on, slow
 
@@ -41,6 +43,11 @@ def crash():
     raise Crash
 
 
+def edited():
+    """Within the block, the script has other arguments than before."""
+    return mock.patch.object(sys, "argv", [*sys.argv, "--edited"])
+
+
 def noisy_model():
     return dense_model(
         hvd.rank(), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2, seed=hvd.rank())
@@ -54,7 +61,7 @@ def unbuilt_model():
 
 def fit(directory, *others, build=noisy_model, passes=1, together=1, optimizer=None, **options):
     """Only rank 0 is given a real directory. Each epoch has 6 steps."""
-    finished_fits().clear()  # as in a new process
+    ledgers().clear()  # as in a new process
     model = build()
     optimizer = optimizer or keras.optimizers.SGD(0.05, momentum=0.9)
     hvd.DistributedOptimizer(
@@ -90,9 +97,9 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
     if world.is_chief:
         shutil.rmtree("unbroken/checkpoints/step-00000018")
         Path("file").touch()
-    with pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
+    with edited(), pytest.raises(InputError, match="optimizer was SGD, and is now Adam"):
         fit("unbroken", optimizer=keras.optimizers.Adam())
-    with pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
+    with edited(), pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
         fit("unbroken", build=dense_model)
     with pytest.raises(InputError, match="cannot write to directory file: it is a file"):
         fit("file")
@@ -122,7 +129,7 @@ def test_a_signal_to_one_rank_saves_on_all(world):
 
 def test_a_loop_of_the_scripts_own_saves_and_restores(world):
     def loop(steps):
-        finished_fits().clear()
+        ledgers().clear()
         model = dense_model()
         model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.05, 0.9)), "mse", run_eagerly=True)
         saver = hvd.callbacks.CheckpointCallback("run")
