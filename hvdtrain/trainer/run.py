@@ -263,7 +263,7 @@ class Run:
         try:
             with replacing(path) as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
                 model.save(scratch)
-        except (NotImplementedError, TypeError) as error:
+        except (NotImplementedError, TypeError, ValueError, AttributeError, LookupError) as error:
             return self._export_weights(model, path, " ".join(str(error).split()).partition(". ")[0])
         if path == self.folder.model:
             self.folder.claim_the_model()

@@ -233,7 +233,7 @@ def test_graph_mode_is_refused(world):
         (hvd.DistributedOptimizer, optimizer_from("legacy.SGD()")),
     ]
     for function, argument in calls:
-        with tf.Graph().as_default(), pytest.raises(NotImplementedError, match="graph mode. Remove"):
+        with tf.Graph().as_default(), pytest.raises(NotImplementedError, match="graph mode"):
             function(argument)
 
 

@@ -175,6 +175,21 @@ def test_an_adapted_vocabulary_is_not_taken_for_a_variable(world):
     assert not assert_like_plain_keras(with_an_adapted_vocabulary, output_dir="run")
 
 
+@on(TWO)
+@pytest.mark.slow
+def test_a_model_that_keras_2_cannot_save_leaves_its_weights(world):
+    def script():
+        keras, words = keras_2(), np.array(list("abcdef"))
+        lookup = keras.layers.StringLookup(vocabulary=words, output_mode="one_hot")  # Only a list is saved.
+        model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, keras.layers.Dense(8)])
+        model.compile("sgd", "mse")
+        model.fit(words, np.ones((6, 8)), verbose=0)
+        model.load_weights(Path("run", json.loads(Path("run/summary.json").read_text())["model_file"]))
+        assert not Path("run/model.keras").exists()
+
+    as_a_script(script, output_dir="run")
+
+
 @pytest.mark.parametrize(
     ("when", "expected"), [extra("before", ["tf_keras", "tf_keras"]), slow("after", ["keras", "keras"])]
 )
