@@ -65,6 +65,8 @@ class Variant:
     finds_rows: bool = False
     #: Whether rank 0 runs the step by itself, on whole inputs.
     is_alone: bool = False
+    #: Whether the program is only for rows of the shapes at hand, though the trace leaves those open.
+    fixes_sizes: bool = False
 
 
 class Trace(NamedTuple):
@@ -160,7 +162,9 @@ class Plan:
         symbols = {}
         for index, (value, given) in enumerate(zip(block.inputs, self._inputs, strict=False)):
             static = given.shape if self._variant.compiles else value.static_shape
-            if static is None and given.multiple:
+            if given.multiple and self._variant.fixes_sizes:
+                static = given.shape
+            elif static is None and given.multiple:
                 static = (None,) * len(given.shape)
             dims: list[Any] = list(static or ())
             if given.multiple:

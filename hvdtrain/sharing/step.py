@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 #: If less of a step's work than this is shared, one line says why.
 WELL_SHARED = 0.9
+#: A program for each shape of a row must share this much more of the work than one for all shapes.
+_WORTH_A_PROGRAM = 0.25
 #: So many shapes of batches are remembered with their programs. Texts may come in any number of lengths.
 _MOST_SHAPES = 4096
 _RESULTS = tuple(Results)
@@ -83,6 +85,7 @@ class SharedStep:
         #: The positions for the traces that are yet to be made, and the seeding that they belong to.
         self._resumed_draws: tuple[list[Any], object] = [], None
         self._programs: dict[tuple, Program] = {}
+        self._gains_nothing_from_sizes: set[Any] = set()
         self._by_shapes: dict[tuple, tuple[Any, Program]] = {}
         self._unsummed: Sequence[tf.Variable] = ()
         self._whole_inputs: list[int] = []
@@ -189,6 +192,23 @@ class SharedStep:
         return packed
 
     def _program(self, trace: Any, shard: Shard, results: Results) -> Program:
+        """Keras 2 traces a generator's batches with no size known, and a reshape may then hide the rows.
+
+        Where it helps, each shape of a row therefore gets a program of its own, from the same trace.
+        """
+        program = self._planned(trace, shard, results, fixes_sizes=False)
+        is_poor = program.summary.work < WELL_SHARED and not self._options.compiles
+        if is_poor and trace not in self._gains_nothing_from_sizes and _has_open_sizes(trace, shard):
+            fixed = self._planned(trace, shard, results, fixes_sizes=True)
+            if fixed.summary.work > program.summary.work + _WORTH_A_PROGRAM:
+                program = fixed
+            else:
+                self._gains_nothing_from_sizes.add(trace)
+        if results is not Results.GRADIENTS:
+            self._record(trace, program.summary, shard)
+        return program
+
+    def _planned(self, trace: Any, shard: Shard, results: Results, *, fixes_sizes: bool) -> Program:
         options, inputs = self._options, _inputs(shard)
         # Rows that are static in the trace are static in the program. XLA needs all sizes to be.
         split = [tensor for tensor, each in zip(trace.inputs, inputs, strict=False) if each.multiple]
@@ -198,7 +218,14 @@ class SharedStep:
         variant = Variant(
             results, edges, shard.stands_alone, options.compiles, options.waits, bool(job.workers)
         )
-        key = trace, variant, tuple(each if options.compiles else each.multiple for each in inputs)
+        variant = replace(variant, fixes_sizes=fixes_sizes)
+        row_shapes = tuple(each.shape[1:] for each in inputs if fixes_sizes and each.multiple)
+        key = (
+            trace,
+            variant,
+            tuple(each if options.compiles else each.multiple for each in inputs),
+            row_shapes,
+        )
         if key not in self._programs:
             if trace not in self._streams:
                 later = self._later_draws()
@@ -212,8 +239,6 @@ class SharedStep:
             except CannotConvert:
                 program = self._build(trace, inputs, variant, streams, is_cautious=True)
             self._programs[key] = program
-            if results is not Results.GRADIENTS:
-                self._record(trace, program.summary, shard)
         return self._programs[key]
 
     def _build(
@@ -290,6 +315,12 @@ def _average_variables(job: Job, variables: Sequence[tf.Variable]) -> None:
     for variable, mean in zip(variables, np.split(means, np.cumsum(list(map(len, own)))), strict=False):
         mean = np.rint(mean) if variable.dtype.is_integer else mean
         variable.assign(tf.cast(mean.reshape(variable.shape), variable.dtype))
+
+
+def _has_open_sizes(trace: Any, shard: Shard) -> bool:
+    """Whether the trace leaves open a size of the rows that the ranks divide."""
+    split = (tensor for tensor, each in zip(trace.inputs, _inputs(shard), strict=False) if each.multiple)
+    return any(not tensor.shape[1:].is_fully_defined() for tensor in split)
 
 
 def _is_all_split(shard: Shard) -> bool:
