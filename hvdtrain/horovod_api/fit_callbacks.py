@@ -12,17 +12,21 @@ from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api.variables import broadcast_variables
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.replica import refresh_copies
+from hvdtrain.patches.callback_base import CallbackForAnyKeras
 from hvdtrain.patches.compat import variable_id
+from hvdtrain.patches.keras_classes import package_of
+from hvdtrain.patches.optimizer_internals import has_state
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.updates.optimizer import build_optimizer, optimizers_of, shared_state
 
 Logs = dict[str, Any] | None
 
 
-class Callback(keras.callbacks.Callback):
+class Callback(CallbackForAnyKeras):
     """One that makes a `fit` data-parallel, so that its replicas must stay equal."""
 
     def set_model(self, model: Any) -> None:
-        keras_2.check_model(self, model)
+        keras_2.check_model(type(self).__name__, model)
         super().set_model(model)
 
 
@@ -65,7 +69,7 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         job = jobs.current()
         job.synchronizer.sync("the start of fit, in BroadcastGlobalVariablesCallback")
         # Often only the root has loaded a model, and with it a built optimizer.
-        built = job.world.allgather(getattr(self.model.optimizer, "built", False))
+        built = job.world.allgather(has_state(self.model.optimizer))
         if built[self.root_rank] and self.model.built:
             build_optimizer(self.model)
         for group in self._groups():
@@ -87,7 +91,9 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         jobs.current().world.pause_watchdog()
 
     def _groups(self) -> list[list[Any]]:
-        weights = [weight for weight in self.model.weights if variable_id(weight) not in self._local]
+        weights = [
+            weight for weight in only_variables(self.model.weights) if variable_id(weight) not in self._local
+        ]
         optimizers = optimizers_of(self.model).values()
         return [weights, *(shared_state(optimizer, self._local) for optimizer in optimizers)]
 
@@ -112,7 +118,7 @@ class MetricAverageCallback(CollectiveCallback):
             logs[name] = mean if mean.ndim else float(mean)
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, CallbackForAnyKeras):
     """A `ModelCheckpoint` that keeps the best model. Set its `filepath`, and use it on rank 0."""
 
     def __init__(
@@ -126,12 +132,15 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         # Keras wants a file's name at once, and Horovod's class takes none.
         super().__init__("unset.weights.h5", monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath: Any = None
+        self._mode = mode
 
     def set_model(self, model: Any) -> None:
-        keras_2.check_model(self, model)
+        keras_2.check_model(type(self).__name__, model)
         if self.filepath is None:
             raise ValueError('BestModelCheckpoint has no file yet: set its filepath, as to "best.keras"')
-        # Keras's own check of the name's ending.
-        checked = keras.callbacks.ModelCheckpoint(self.filepath, save_weights_only=self.save_weights_only)
-        self.filepath = checked.filepath
+        # The model's version of Keras checks the name's ending, and knows whether its metric should rise.
+        checked = package_of(model, "Model").callbacks.ModelCheckpoint(
+            self.filepath, self.monitor, save_weights_only=self.save_weights_only, mode=self._mode
+        )
+        self.filepath, self.monitor_op = checked.filepath, checked.monitor_op
         super().set_model(model)

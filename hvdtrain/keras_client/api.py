@@ -50,8 +50,9 @@ def distribute(
     other options are the commands' flags of the same names.
     """
     given = {name: value for name, value in locals().items() if name != "model" and value is not None}
-    keras_2.check_model(distribute, model)
-    job, options = jobs.current(), make_options(given, keyword)
+    job = jobs.current()
+    keras_2.check_model("distribute", model)
+    options = make_options(given, keyword)
     job.has_distributed = True
     if model in model_states():
         model_states()[model].configure(options)

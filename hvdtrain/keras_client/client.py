@@ -32,6 +32,7 @@ from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
 from hvdtrain.patches import fit_internals
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import variables_of
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Evaluated, Position, Report, Snapshot, StepResult
 from hvdtrain.trainer.run import Run
 from hvdtrain.updates.optimizer import optimizers_of
@@ -314,7 +315,7 @@ class FitClient:
         if isinstance(model.optimizer, classes("optimizers.Optimizer")) and self.planned.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         if state and state.options.async_strategy:
-            average(model.weights)
+            average(only_variables(model.weights))
         self._callbacks.on_train_end(logs=self._last_logs)
         # After this, rank 0's callbacks have written their files, which any rank may go on to read.
         self._job.synchronizer.sync("the end of fit")
@@ -358,7 +359,7 @@ class FitClient:
             self.replica.check_finite,
             [*model.trainable_weights, *slots],
             f"{when}, in epoch {self.progress.epoch + bool(self.position.consumed)}",
-            model.non_trainable_weights,
+            only_variables(model.non_trainable_weights),
         )
         self._bad_step = None
 
@@ -407,7 +408,9 @@ class FitClient:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
 
     def _start_afresh(self) -> None:
-        self._job.clean_up(self.replica.start_afresh, self._job.on_all_ranks(self.model.weights))
+        self._job.clean_up(
+            self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
+        )
 
     def _is_validation_due(self, epoch: int) -> bool:
         return bool(self._validation) and fit_internals.is_validation_due(

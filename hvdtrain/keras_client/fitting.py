@@ -19,6 +19,7 @@ from hvdtrain.keras_client.client import FitClient
 from hvdtrain.keras_client.resume.ledger import Choice, Ledger, StartAgain, ledger_of
 from hvdtrain.keras_client.worker_checkpoints import CheckpointsWithWorkers
 from hvdtrain.patches import compat, probes
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.reporting import logs
 from hvdtrain.reporting.listeners import script_listener
 from hvdtrain.trainer.loop import Loop
@@ -133,7 +134,7 @@ def _begin(client: FitClient, run: Run, choice: Choice) -> bool:
 
 
 def _weights_of(model: keras.Model) -> frozenset[str]:
-    return frozenset(map(compat.variable_id, model.weights))
+    return frozenset(map(compat.variable_id, only_variables(model.weights)))
 
 
 def _log_to_the_console() -> None:

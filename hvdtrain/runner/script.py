@@ -40,6 +40,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     with without_startup_noise():
         from hvdtrain import job as jobs
         from hvdtrain.keras_client import api
+        from hvdtrain.patches import late_choice
 
     strategy = chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
@@ -68,6 +69,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
             return 0
         if seed is not None and is_seed_given:
             lasting.enter_context(_one_seed(seed))
+    late_choice.watch_the_variable()
     try:
         _run_to_the_end(job, target, unaware)
     except BaseException as error:

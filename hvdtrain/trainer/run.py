@@ -22,6 +22,7 @@ from hvdtrain.cluster.versions import loaded_versions
 from hvdtrain.cluster.world import agreed
 from hvdtrain.errors import InputError
 from hvdtrain.masking import masked, masked_command, masked_script_command
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Client, Position
 from hvdtrain.trainer.records import Listener, Started
 from hvdtrain.trainer.settings import flag
@@ -249,7 +250,7 @@ class Run:
         def write() -> None:
             if reason and not diverged:
                 summary.update(self._export(model))
-            summary["weights_sha256"] = _checksum(model.weights)
+            summary["weights_sha256"] = _checksum(only_variables(model.weights))
             self.listener.ended(summary)
             self._write_summary(summary)  # Last, as a rerun then does nothing.
 
@@ -262,7 +263,7 @@ class Run:
         try:
             with replacing(path) as scratch, warnings.catch_warnings(action="ignore", category=UserWarning):
                 model.save(scratch)
-        except (NotImplementedError, TypeError) as error:
+        except (NotImplementedError, TypeError, ValueError, AttributeError, LookupError) as error:
             return self._export_weights(model, path, " ".join(str(error).split()).partition(". ")[0])
         if path == self.folder.model:
             self.folder.claim_the_model()

@@ -18,6 +18,7 @@ from hvdtrain.keras_client.resume.first_step import FirstStep
 from hvdtrain.keras_client.resume.step_digest import digests_differ
 from hvdtrain.patches import compat, fit_internals, pipelines
 from hvdtrain.patches.keras_classes import classes
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer import identity
 from hvdtrain.updates.optimizer import optimizers_of
 
@@ -181,7 +182,7 @@ class FitIdentity:
 def _first_weights(model: keras.Model) -> list[Any]:
     """Keras 2 counts some metrics' variables among the weights."""
     counting = set(map(id, fit_internals.metric_variables(model)))
-    return [each for each in model.weights if id(each) not in counting]
+    return [each for each in only_variables(model.weights) if id(each) not in counting]
 
 
 def _seeds_of_initializers(model: keras.Model) -> str:

@@ -20,6 +20,7 @@ from hvdtrain.keras_client.resume.script_files import ScriptFiles
 from hvdtrain.keras_client.state import ModelState, state_of
 from hvdtrain.keras_client.steps import StepFunction, functions_of
 from hvdtrain.patches import optimizer_internals
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Snapshot
 from hvdtrain.trainer.run import Run
 from hvdtrain.updates.optimizer import build_optimizer, innermost, optimizers_of
@@ -52,7 +53,7 @@ class FitProgress:
     def begin(self) -> None:
         """Call this once the callbacks have begun. What they change from here on is their state."""
         self.callbacks.begin()
-        own = [*variables.named_variables(self._model).values(), *self._model.weights]
+        own = [*variables.named_variables(self._model).values(), *only_variables(self._model.weights)]
         self._memory = Memory(self.callbacks.others, own)
 
     def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
