@@ -22,7 +22,10 @@ _RESNET50_VALUES, _STEP_SECONDS = 25.6e6, 0.4
 
 @dataclass(frozen=True)
 class Finding:
-    """A `fatal` finding stops training. The others cost speed, or matter for one launcher only."""
+    """Something that the doctor has found.
+
+    A `fatal` one would stop training. The others cost speed, or matter for one launcher only.
+    """
 
     text: str
     fatal: bool = False
@@ -152,7 +155,8 @@ def mpirun_flags(hosts: Sequence[Host]) -> dict[str, list[str]]:
     flags = {"--bind-to": ["--bind-to", "none"]}
     flags |= {variable: ["-x", f"{variable}={names}"]} if for_nccl else {}
     if network and not any(map(open_mpi_setting, ("btl_tcp_if_include", "btl_tcp_if_exclude"))):
-        # One host's name for the right network may be another's name for a wrong one.
+        # The same interface name may mean different networks on different hosts, so use subnets if the names
+        # differ.
         subnets = ",".join(dict.fromkeys(str(interface.address.network) for interface in network))
         flags["btl_tcp_if_include"] = ["--mca", "btl_tcp_if_include", subnets if "," in names else names]
     return flags
@@ -173,7 +177,7 @@ def open_mpi_setting(name: str) -> str | None:
 
 
 def _chosen_network(hosts: Sequence[Host]) -> list[Interface]:
-    """Empty where there is no choice to make."""
+    """Return the interfaces that the hosts share, or nothing if every host has only one anyway."""
     interfaces = [host.interfaces for host in hosts]
     return shared_network(interfaces) if any(len(each) > 1 for each in interfaces) else []
 

@@ -26,7 +26,10 @@ _EXCLUDED = "OMPI_MCA_btl_tcp_if_exclude"
 
 @dataclass(frozen=True)
 class Stack:
-    """What TensorFlow and Horovod said. `gpus` or `horovod_nccl` is None where that one did not load."""
+    """What `probe.py` found.
+
+    `gpus` is None if TensorFlow did not load, and `horovod_nccl` if Horovod did not.
+    """
 
     gpus: list[str] | None = None
     horovod_nccl: bool | None = None
@@ -50,7 +53,7 @@ class Host:
     interfaces: list[Interface]
     expects_gpus: bool
     stack: Stack | None
-    #: Without their further hardware threads.
+    #: The usable physical cores, not counting hyperthreads.
     cores: int = 1
 
 
@@ -113,7 +116,8 @@ def _probe() -> Stack:
 def avoid_bridges() -> Callable[[], object]:
     """Keep Open MPI off container bridges, where the doctor would hang as a training run does.
 
-    Call the result once MPI has started, or the setting would pass for one of the user's.
+    Call the returned function once MPI has started. It removes the setting, which the doctor would otherwise
+    mistake for the user's own.
     """
     bridges = [interface.name for interface in list_interfaces() if interface.is_bridge]
     if not bridges or any(f"OMPI_MCA_btl_tcp_if_{each}" in os.environ for each in ("include", "exclude")):

@@ -17,8 +17,8 @@ from hvdtrain.parallel.tensorflow.engines import open_engine
 
 _STEPS, _ROWS, _RATE = 12, 16, 0.01
 _SHAPES = ((3, 3, 8, 16), (16,), (1024, 8))
-#: The most that the change of the weights may differ from the CPU's, as a share of it: a few times each
-#: format's usual error.
+#: For each format, the largest allowed error in the change of the weights, relative to the change on one CPU.
+#: Each is a few times the format's usual error.
 LIMITS = {"none": 1e-3, "fp16": 2e-3, "bf16": 1e-2, "q16": 1e-3, "q8": 1e-2, "q4": 5e-2, "q2": 0.2}
 _ONE_BIT_LIMIT = 0.6
 
@@ -29,7 +29,7 @@ class Trial:
     wire: WireFormat | None
     #: Why the engine was not tried.
     skipped: str = ""
-    #: Each of the worst rank.
+    #: The largest error and the longest time of a step, over all ranks.
     error: float = 0.0
     step_seconds: float = 0.0
     replicas_equal: bool = True
@@ -44,7 +44,10 @@ class Trial:
 
 
 def trials(world: World, devices: Devices) -> Iterator[Trial]:
-    """Collective. One rank exchanges nothing, so it only has its device compared with the CPU."""
+    """Try each engine and format.
+
+    Collective. A single rank exchanges nothing, so only its device is compared with the CPU.
+    """
     # TF32 rounds as coarsely as fp16, and would hide a fault of that size.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     with world.long_phase("training the reference"), tf.device("CPU:0"):

@@ -17,7 +17,10 @@ from hvdtrain.exchange.transport.channel import Transport
 
 
 class Sum(NamedTuple):
-    """Both are the same on every rank. The values mean nothing unless they are finite."""
+    """A sum over all ranks.
+
+    Both fields are the same on every rank. Ignore `values` unless `finite` is true.
+    """
 
     values: np.ndarray
     finite: bool
@@ -30,7 +33,7 @@ class Handle:
     transport: Transport
     future: Future
     bucket: Bucket
-    #: Where the sums of all buckets of this step land.
+    #: The array that receives the sums of all of this step's buckets.
     output: np.ndarray
 
     def wait(self) -> Sum:
@@ -38,7 +41,11 @@ class Handle:
 
 
 class Exchange:
-    """The routes, buffers and residual of one layout. All ranks must create theirs in the same order."""
+    """Sums the buckets of one layout, and owns their routes, buffers and residual.
+
+    The residual is what compression has left out so far. It is added to the next step's values, which is
+    called error feedback. All ranks must create their exchanges in the same order.
+    """
 
     def __init__(self, transport: Transport, layout: Layout, wire: WireFormat, meter: Meter) -> None:
         self._transport, self._layout, self._wire, self._meter = transport, layout, wire, meter

@@ -4,17 +4,20 @@ from dataclasses import dataclass
 
 #: Values are coded in blocks of this many, each after a header of this many 32-bit words.
 BLOCK, HEADER = 512, 2
-#: Backprop is about two thirds of a step, and the first bucket is not ready at its start.
+#: The share of a step during which a transfer can overlap with backprop. Backprop is about two thirds of a
+#: step, and the first bucket is not ready at its start.
 _HIDDEN_SHARE = 0.5
-#: Where latency takes all of that, a transfer of this share of the step is not worth a coarser format.
+#: Even if latency uses up that overlap, a transfer that takes only this share of the step is not worth a
+#: coarser format.
 _NEGLIGIBLE_SHARE = 0.1
-#: About what a strategy with late sums costs in further steps.
+#: An asynchronous strategy needs about this share more steps, so it pays off only if a synchronous step would
+#: wait for longer than that.
 _EXPOSED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class WireFormat:
-    #: As checkpoints and summaries store it.
+    #: The name under which checkpoints and summaries store this format.
     name: str
     bits: int
     #: Names the pair of kernels that write and read it. Empty for fp32.
@@ -28,17 +31,17 @@ class WireFormat:
 
     @property
     def low_bit(self) -> bool:
-        """Whether the error is so large that an adaptive optimizer after the codes takes it for variance."""
+        """Whether the error is so large that an adaptive optimizer would mistake it for gradient noise."""
         return self.bits < 4
 
     @property
     def words(self) -> int:
-        """The length of one block's record."""
+        """The number of 32-bit words in one block's record."""
         return HEADER * self.compressed + BLOCK * self.bits // 32
 
     @property
     def share(self) -> float:
-        """Its bytes, as a share of fp32's."""
+        """The size of this format, as a share of the size of fp32."""
         return self.words / BLOCK
 
     @property
@@ -68,13 +71,14 @@ FORMATS = {wire.name: wire for wire in (FP32, FP16, BF16, *CODES.values(), ROTAT
 def choose_format(
     fp32_seconds: float, step_seconds: float, *, low_bits: bool, latency: float = 0, overlaps: bool = True
 ) -> WireFormat:
-    """Return the mildest format whose transfer fits under backprop, or failing that the smallest.
+    """Return the most precise format whose transfer can overlap with backprop, or else the smallest format.
 
-    `low_bits` says that the optimizer is linear, or runs before the codes. `latency` is the time of a sum of
-    nothing, which `fp32_seconds` leaves out. Unless the exchange `overlaps` with backprop, the step waits for
-    all of the transfer, which must then be negligible.
+    `low_bits` allows formats of under 4 bits, which need an optimizer that is linear or that runs before
+    compression. `latency` is the time that an empty allreduce takes, and is not part of `fp32_seconds`. If
+    `overlaps` is false, the step waits for the whole transfer, so the format must make that wait negligible.
     """
-    # On eight ranks, the plain codes of 2 bits train no better than the rotated ones, and those of 1 worse.
+    # On eight ranks, plain 2-bit codes train no better than the rotated 1-bit codes, and plain 1-bit codes
+    # train worse. So neither is a candidate.
     ladder = (FP32, FP16, CODES[8], CODES[4], ROTATED)
     allowed = [wire for wire in ladder if low_bits or not wire.low_bit]
     room = max(
@@ -86,6 +90,6 @@ def choose_format(
 def suits_local_steps(
     wire: WireFormat, fp32_seconds: float, step_seconds: float, latency: float, *, overlaps: bool = True
 ) -> bool:
-    """Whether a synchronous step would wait so long for its exchange that a late one is worth its cost."""
+    """Whether a synchronous step would wait so long for its exchange that local steps would be faster."""
     exposed = latency + max(wire.share * fp32_seconds - overlaps * _HIDDEN_SHARE * step_seconds, 0)
     return exposed > _EXPOSED_SHARE * step_seconds

@@ -1,4 +1,7 @@
-"""How tensors are cut into buckets. Where a value lies in the flat array depends on no rank or engine."""
+"""How tensors are cut into buckets, and where each value lies in one flat array of all buckets.
+
+The position of a value is the same on every rank.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +12,15 @@ import numpy as np
 
 from hvdtrain.exchange.formats import BLOCK
 
-# All sizes count values.
+# All sizes are numbers of values, not of bytes.
 SMALL = 1024  # a smaller tensor is never compressed
 LARGE = 1 << 18  # from here up, a tensor is sent from where it lies instead of being packed
-BUCKET = 1 << 19  # a large tensor is split into buckets of at most this, for every `_RANKS_PER_BUCKET`
-_RANKS_PER_BUCKET = 16  # the ranks share a bucket out, and their messages must not shrink to nothing
+# A large tensor is split into buckets of at most this size. The size grows by as much again for each further
+# `_RANKS_PER_BUCKET` ranks.
+BUCKET = 1 << 19
+# Each rank sums a part of each bucket, so with many ranks a bucket must be larger to keep the messages from
+# becoming tiny.
+_RANKS_PER_BUCKET = 16
 _MOST_BUCKETS_IN_ONE = 16
 FEWEST = 1 << 15  # below this, a bucket's fixed costs outweigh its overlap
 ALIGNMENT = 16  # TensorFlow slices a buffer without copying only at multiples of 64 bytes
@@ -41,7 +48,7 @@ class Bucket:
     offset: int
     size: int
     coded: bool
-    checked: int  # the leading values that must be finite: all but the controls
+    checked: int  # How many of the first values must be finite. That is all of them except the controls.
 
     @property
     def span(self) -> slice:
@@ -66,11 +73,16 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 class Layout:
-    """Buckets in the order in which they are sent. The controls count as one more tensor, the last.
+    """The buckets, in the order in which they are sent.
 
-    When compressing, only a tensor's whole blocks are coded, so that no block spans two tensors or
-    holds padding. What is left over travels in fp32 in the last bucket, with the small tensors.
-    `scale` multiplies `LARGE` and `BUCKET`. Unless the exchange `overlaps` with backprop, buckets are filled.
+    The controls are a few extra numbers that are summed with the gradients, such as the loss and a stop flag.
+    They count as one more tensor, the last.
+
+    When compressing, only a tensor's whole blocks are coded, so that no block spans two tensors or holds
+    padding. What is left over travels in fp32 in the last bucket, with the small tensors.
+
+    `scale` multiplies `LARGE` and `BUCKET`. If `overlaps` is false, nothing is gained by sending early, so
+    small tensors are packed into full-sized buckets.
     """
 
     def __init__(
@@ -120,7 +132,7 @@ class Layout:
         return [list(stage) for _, stage in groups]
 
     def split(self, residual: np.ndarray) -> list[np.ndarray]:
-        """Turn a flat residual into one array per tensor, which suits any layout."""
+        """Turn a flat residual into one array per tensor, a form that any other layout can load."""
         arrays = [np.zeros(size, np.float32) for size in self.sizes[:-1]]
         for piece, at in self.placed(only_coded=True):
             arrays[piece.tensor][piece.start : piece.stop] = residual[at]

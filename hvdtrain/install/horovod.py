@@ -89,7 +89,8 @@ def build_horovod(build: Build, say: Callable[[str], None]) -> None:
             built.extractall(tools)
         stage("checking the build", sys.executable, "-P", "-c", _CHECK.format(nccl=build.nccl), **settings)
 
-        # pip keeps an installed copy of the same version unless forced, and forcing must spare the rest.
+        # pip keeps an installed copy of the same version unless forced. `--no-deps` keeps it from
+        # reinstalling the dependencies too, and the next stage adds any that are missing.
         stage("installing", *_PIP, "install", "--force-reinstall", "--no-deps", wheel)
         stage("installing what it imports", *_PIP, "install", wheel)
     say(f"Horovod is installed, {'with' if build.nccl else 'without'} NCCL.")
@@ -171,7 +172,7 @@ def _find_cuda(home: Path | None) -> Path:
 
 
 def _tensorflows_cuda() -> str:
-    """The major version, without the seconds that importing TensorFlow takes."""
+    """Return the major version of TensorFlow's CUDA, without spending seconds on importing TensorFlow."""
     spec = find_spec("tensorflow")
     path = spec and spec.origin and Path(spec.origin).parent / "python/platform/build_info.py"
     built = runpy.run_path(str(path))["build_info"] if path else {}

@@ -72,7 +72,7 @@ PATCHES = (
     Patch("horovod/runner/mpi_run.py", "'MPICH' in output", "'MPICH' in output or 'HYDRA' in output"),
     # A shell that stays between horovodrun and mpirun dies of USR1 instead of passing it on.
     Patch("horovod/runner/mpi_run.py", "'-c', mpirun_command]", "'-c', 'exec ' + mpirun_command]"),
-    # This build always has MPI. To ask costs an import of TensorFlow, and its noise, at every launch.
+    # This build always has MPI. Checking for it would import TensorFlow, with its log noise, at every launch.
     Patch("horovod/runner/launch.py", "        if mpi_built(verbose=verbose):", "        if True:"),
     # argparse takes the command's own flags, such as --timeline, for ambiguous abbreviations of horovodrun's.
     Patch("horovod/runner/launch.py", "ArgumentParser(", "ArgumentParser(allow_abbrev=False, "),

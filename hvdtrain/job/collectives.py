@@ -79,7 +79,7 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
         rows, rank, size = tf.shape(tensor)[0], job.world.rank, job.world.size
         if compat.in_xla():
             return allreduce(upstream)[rank * rows :][:rows]
-        # A sum, in which a rank that has joined still has its place.
+        # Collect the row counts with a sum, which also has an entry for a rank that is in `hvd.join()`.
         counts = allreduce(tf.one_hot(rank, size, rows), op=Sum)
         return allreduce(upstream)[tf.reduce_sum(counts[:rank]) :][:rows]
 
@@ -87,7 +87,10 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
 
 
 def before_moving_rows(place: str, tensor: tf.Tensor, filler: tuple = ()) -> AbstractContextManager:
-    """The ranks' tensors may differ in their number of rows, but not inside XLA, which fixes all shapes."""
+    """Check that the ranks are at the same collective, with tensors of the same shape.
+
+    Their numbers of rows may differ, except inside XLA, which fixes all shapes.
+    """
     synchronizer = jobs.current().synchronizer
     if not compat.in_xla():
         return synchronizer.before(f"{place} rows", shape_of(tensor)[1:], filler)
@@ -103,7 +106,7 @@ def with_gradient(tensor: tf.Tensor, forward: Callable, backward: Callable) -> t
 
 
 def operation_for(op: ReduceOp) -> tuple[Operation, int]:
-    """What the engine does, and what it then divides by."""
+    """Return the engine's operation for `op`, and the number by which to divide its result."""
     return (SUM, jobs.size()) if op is Average else (OPERATIONS[op.value], 1)
 
 
@@ -129,7 +132,7 @@ def place_of(kind: str, name: str | None, tensor: tf.Tensor) -> str:
 
 
 def scaled_by(tensor: tf.Tensor, factor: float) -> tf.Tensor:
-    """The product is taken in a type that can hold the factor."""
+    """Multiply in a type that is wide enough for the factor, and cast back to the tensor's type."""
     if not tf.is_tensor(factor) and factor == 1:
         return tensor
     wide = tf.float64 if tensor.dtype.is_integer else tf.float32 if tensor.dtype in HALVES else tensor.dtype

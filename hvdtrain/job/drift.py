@@ -1,4 +1,4 @@
-"""Notices replicas that have parted, by comparing checksums of their weights."""
+"""Detects replicas that have drifted apart, by comparing checksums of their weights."""
 
 import time
 import weakref
@@ -15,9 +15,10 @@ from hvdtrain.parallel.tensorflow.graph_errors import on_host, run_after_the_cal
 from hvdtrain.patches import compat
 from hvdtrain.patches.compat import variable_id
 
-#: Scripts broadcast after their first step, which may hold several exchanges.
+#: The first check comes at this exchange. Horovod scripts broadcast their weights only after the first step,
+#: which may hold several exchanges.
 FIRST_CHECK = 16
-#: A timed check is due when this many times the last one's cost have passed.
+#: The next check is due after this many times the duration of the last one, which bounds their cost.
 _PATIENCE = 200
 _CAUSES = (
     "Likely causes: the starting weights were not broadcast (BroadcastGlobalVariablesCallback, "
@@ -92,7 +93,8 @@ class Watch:
             return checks
 
         def check(*values: tf.Tensor) -> bool:
-            # Not the list above, which would keep the variables alive, and may predate a local one.
+            # Read the variables anew. Using the list above would keep them alive, and it may include one that
+            # the script has since registered as local.
             named = dict(zip(ids, values, strict=True))
             current = [each for each in self.variables if variable_id(each) in named]
             self._compare(current, [named[variable_id(each)] for each in current])
@@ -120,6 +122,6 @@ class Watch:
         self._due = time.monotonic() + _PATIENCE * (time.monotonic() - began)
 
 
-#: Each watch by its variables' ids, and how many there have been of each layout.
+#: Each watch by its variables' ids, and the number of watches so far for each set of shapes and types.
 watches: Callable[[], dict[tuple[str, ...], Watch]] = jobs.per_job(dict)
 _watch_counts: Callable[[], Counter[str]] = jobs.per_job(Counter)

@@ -45,11 +45,12 @@ class RunningFit:
 
 @dataclass(frozen=True)
 class Script:
-    """Under `hvdtrain run`: the `DistributeOptions` for every model, and the seed if we have set one."""
+    """The settings of a script under `hvdtrain run`. `options` are every model's `DistributeOptions`."""
 
     options: Any
     seed: int | None
-    #: Undoes all that was done for a script that knows nothing of ranks, and has the workers start it too.
+    #: Called by `hvd.init()`. It undoes the setup for a script that runs on rank 0 alone, and makes the
+    #: workers start the script too.
     run_on_every_rank: Callable[[], None]
     #: Whether the user has chosen the seed, and whether the script can be begun anew in this process.
     is_seed_given: bool = False
@@ -71,7 +72,7 @@ class Job:
         )
         self.synchronizer = Synchronizer(world, lambda: self.replica.engine)
         self.replica = Replica(world, self._open_engine, self.synchronizer.before)
-        #: The innermost last.
+        #: The calls of `fit` that are under way. If they are nested, the innermost is last.
         self.fits: list[RunningFit] = []
         #: The ids of the variables that the script has declared to be each rank's own.
         self.local_ids: set[str] = set()
@@ -96,7 +97,10 @@ class Job:
 
     @property
     def shares_steps(self) -> bool:
-        """A single rank shares its steps only if the nccl engine was named, which shows what that costs."""
+        """Whether steps are rewritten for sharing among ranks.
+
+        A single rank does that only under `--engine nccl`, so that its cost can be measured.
+        """
         return self.world.size > 1 or self._engine_name == "nccl"
 
     @property
@@ -111,7 +115,10 @@ class Job:
         return function(*arguments)
 
     def clean_up(self, function: Callable[..., object], *arguments: Any) -> None:
-        """As `everywhere`, for a function that waits for no other rank. It runs even if they are lost."""
+        """Like `everywhere`, for a function that waits for no other rank.
+
+        If the workers have been lost, it still runs on this rank.
+        """
         if self.workers and self.workers.are_lost:
             function(*arguments)
         else:

@@ -1,7 +1,8 @@
 """Makes ranks that are out of step raise an error, where they would otherwise wait for ever.
 
 Before each collective, the ranks compare a hash of what they are about to do. That is one allreduce of a few
-words, and in a traced step it runs beside the forward pass. Only if the hashes differ do they say more.
+words, and in a traced step it runs beside the forward pass. Only if the hashes differ do they exchange full
+descriptions. A "place" is the text that describes where a rank is, such as "hvd.barrier()".
 """
 
 import enum
@@ -50,7 +51,11 @@ class Request(enum.Flag):
 
 
 class SyncPriority(enum.IntEnum):
-    """If the ranks are at different places, those whose sync is the least binding go on without it."""
+    """Decides what happens when the ranks are at different places.
+
+    The ranks whose sync has the highest value go on without it, and the others keep waiting. If all syncs are
+    `REQUIRED`, the ranks are out of step.
+    """
 
     REQUIRED = 0
     EXPECTED = 1
@@ -58,11 +63,12 @@ class SyncPriority(enum.IntEnum):
 
 
 class JoinFiller(NamedTuple):
-    """What a rank in `hvd.join()` calls, so that the others' collective goes ahead. It is pickled."""
+    """The call by which a rank in `hvd.join()` takes part in the others' collective. It is sent pickled."""
 
     function: Callable[..., object]
     arguments: tuple
-    #: Horovod names an op in a graph otherwise than an eager one, and matches ops by name.
+    #: Whether the collective is in a graph. Horovod matches ops by name, and names graph ops and eager ops
+    #: differently.
     traced: bool
 
 
@@ -73,7 +79,7 @@ class SyncResult(NamedTuple):
     #: Whether all ranks at this place gave the same value.
     same: bool = True
     filler: JoinFiller | None = None
-    #: The seconds that rank 0 gave.
+    #: The `clock` that rank 0 passed to the sync, in seconds.
     clock: float = 0.0
     #: If some ranks were elsewhere, these are the ones that were at this place.
     present: Sequence[int] = ()
@@ -92,7 +98,8 @@ class Synchronizer:
     def __init__(self, world: World, engine: Callable[[], Engine]) -> None:
         self._world, self._engine = world, engine
         self._comm: Any = world.comm.Dup() if world.size > 1 else None
-        #: The mismatch in which some rank had ended. No later sync is possible.
+        #: The error from a mismatch in which some rank had reached the end of the script. No sync can follow
+        #: it.
         self._final: HvdtrainError | None = None
         self._unfinished: tuple[Future[SyncResult], Callable[[], SyncResult]] | None = None
         self._finishing = threading.Lock()
@@ -118,7 +125,7 @@ class Synchronizer:
     ) -> SyncResult:
         """Wait for all ranks, which must name the same place.
 
-        With a `filler`, some may be in `join` instead.
+        If a `filler` is given, some ranks may be in `hvd.join()` instead, and will call it.
         """
         if self._comm is None:
             return SyncResult(True, request, clock=clock)
@@ -161,7 +168,7 @@ class Synchronizer:
                     asked = (each.value for each, count in zip(Request, total[2:-1], strict=True) if count)
                     return SyncResult(True, Request(sum(asked)), same, clock=int(total[-1]) / 1000)
                 arrivals = world.allgather(arrival)
-                # In a tie the lowest rank goes on, as it is usually rank 0 that has something to do alone.
+                # In a tie, the lowest rank goes on, because it is usually rank 0 that has work to do alone.
                 if not (loosest := max(arrivals, key=lambda each: each.priority)).priority:
                     return self._without_the_joined(arrivals)
                 if arrival.place == loosest.place:
@@ -175,8 +182,8 @@ class Synchronizer:
     def before(self, place: str, shape: Any = None, filler: tuple = ()) -> Iterator[None]:
         """Synchronize before the block's ops run, eagerly or in a graph.
 
-        `shape` is an array or a tensor that must match too. `filler` is a function and its arguments but
-        for the shape.
+        `shape` is an array or a tensor that must also be the same on all ranks. `filler` holds the function
+        of a `JoinFiller` and its arguments, to which the shape is appended.
         """
         traced = not tf.executing_eagerly()
 
@@ -191,9 +198,10 @@ class Synchronizer:
     def in_order(
         self, sync: Callable[..., Any], inputs: Sequence[Any] = (), result: tf.TensorSpec = _BOOLEAN
     ) -> Any:
-        """Call a function that synchronizes, now or when the graph runs, for its answer. One rank skips it.
+        """Call `sync`, now or when the graph runs, and return its result.
 
-        Inside XLA the program gets no answer, and this returns False.
+        With a single rank, this returns False without calling it. Inside XLA it is called, but the program
+        cannot read its result, so this returns False there too.
         """
         if self._comm is None:
             return False

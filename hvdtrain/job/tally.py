@@ -1,4 +1,4 @@
-"""Answers "did it help?": one line at a script's first step, and one when the script has ended.
+"""Tells the user whether the ranks helped: one line at a script's first step, and one at its end.
 
 Whatever runs a script's steps reports each call, whether it was shared or not:
 
@@ -19,7 +19,7 @@ from hvdtrain.job.verdict import Ranks, Times, first_line, last_line
 
 log = logging.getLogger(__name__)
 
-#: This much of a call is Python and messages, which more ranks do not shorten.
+#: About this much of each call goes on Python and messages, which more ranks do not shorten.
 _FIXED_SECONDS = 0.001
 
 
@@ -71,7 +71,8 @@ class Tally:
             self._say(first_line(self._ranks(), *step))
 
     def _conclude(self) -> None:
-        # A script that knows its ranks may have shared its work in its own way.
+        # A script that calls `hvd.init()` may have divided its work itself, so say nothing unless we have
+        # seen one of its steps.
         if self._has_announced or self._job.script:
             seconds = time.perf_counter() - self._job.began
             self._say(last_line(self._ranks(), self._times, seconds, self._wire))

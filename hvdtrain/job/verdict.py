@@ -1,4 +1,4 @@
-"""The words of the two lines in `tally.py`, and the choice of the change that would gain most."""
+"""The text of the two lines that `tally.py` prints, with advice on what would speed up the run most."""
 
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -6,16 +6,16 @@ from typing import NamedTuple
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.parallel.tensorflow.devices import Devices
 
-#: A run that can have been no more than so many times as fast as one rank has gained nothing.
+#: A run has gained nothing if its estimated speed-up over one rank is no more than this.
 _LEAST_GAIN = 1.1
-#: If no loss takes this share of the time, only more hardware would help.
+#: If no kind of overhead takes at least this share of the time, only more hardware would help.
 _NOTICEABLE = 0.15
 
 
 class Ranks(NamedTuple):
     size: int
     hosts: int
-    #: Rank 0's.
+    #: The devices of rank 0.
     devices: Devices
     #: Whether the user gives options as flags of `hvdtrain run`, and not as arguments of `distribute`.
     has_flags: bool

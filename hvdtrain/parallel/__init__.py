@@ -1,1 +1,1 @@
-"""What the commands and the library both drive. Start reading at `replica.py`."""
+"""Data-parallel steps, for both the commands and scripts. Start reading at `replica.py`."""

@@ -25,9 +25,10 @@ def measure_slices(
     least: int = 1,
     seconds_for: Callable[[list[int]], list[float]] | None = None,
 ) -> list[int]:
-    """Return each rank's rows of a batch of `total`. `inputs` makes so many rows. Collective.
+    """Return how many rows each rank should take of a batch of `total` rows. Collective.
 
-    Where the other ranks have no model, `seconds_for` gives each rank's time for a pass over its slice.
+    `inputs(n)` makes an input of n rows, and `least` is the smallest slice. If the other ranks have no model,
+    pass `seconds_for`, which returns each rank's time for a pass over its slice.
     """
     backprop = tf.function(backprop_of(model), autograph=False)
 
@@ -36,7 +37,7 @@ def measure_slices(
         return time_each_rank(world, lambda: backprop(given).numpy())
 
     slices = in_proportion([1.0] * world.size, total, least)
-    for _ in range(2):  # Part of a pass's time does not shrink with its rows.
+    for _ in range(2):  # Measure twice, because a pass has a fixed cost that does not shrink with its rows.
         seconds = np.array((seconds_for or time_own_slice)(slices))
         if seconds.max() < _NOISE * seconds.min():
             break
@@ -47,7 +48,7 @@ def measure_slices(
 def backprop_of(model: keras.Model) -> Callable[[Any], tf.Tensor]:
     @tf.autograph.experimental.do_not_convert
     def backprop(given: Any) -> tf.Tensor:
-        # Not as in training, which would change statistics and seeds, and may wait for other ranks.
+        # Use `training=False`. Training would change statistics and seeds, and might wait for other ranks.
         with tf.GradientTape() as tape:
             outputs = [
                 each for each in tf.nest.flatten(model(given, training=False)) if each.dtype.is_floating
@@ -81,7 +82,10 @@ def record(world: World, slices: Sequence[int] | None) -> dict[str, Any] | None:
 
 
 def recorded(world: World, earlier: dict[str, Any] | None) -> list[int] | None:
-    """The slices of a `record`, if the ranks are where they were. The resume is then exact."""
+    """Return the slices that `record` stored, if every rank is on the same host as then.
+
+    Reusing them keeps a resumed run exact.
+    """
     return earlier["slices"] if earlier and earlier["hosts"] == list(world.hosts) else None
 
 

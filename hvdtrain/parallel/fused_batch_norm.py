@@ -22,14 +22,14 @@ _LEAST_EPSILON = 1e-5
 
 
 def fuse_batch_norm(model: keras.Model) -> None:
-    """Change how the layers compute, not what. Their class, config and weights stay."""
+    """Make the model's batch-norm layers use the fused kernel. Their class, config and weights stay."""
     for layer in filter(_is_fusable, compat.layers_of(model)):
         layer.call = partial(_call, layer)
 
 
 @contextmanager
 def fused_batch_norm(model: keras.Model) -> Iterator[None]:
-    """The same, for what is traced or run within a block."""
+    """Like `fuse_batch_norm`, but only for what is traced or run within the block."""
     with ExitStack() as stack:
         for layer in filter(_is_fusable, compat.layers_of(model)):
             stack.enter_context(patching.replaced(layer, "call", partial(_call, layer)))
@@ -38,7 +38,9 @@ def fused_batch_norm(model: keras.Model) -> Iterator[None]:
 
 @contextmanager
 def batch_norm_for_sharing(model: keras.Model, scope_of: Callable[[_Norm], str] | None) -> Iterator[None]:
-    """For a step that is traced on the whole batch. The fused op's rule takes the fewest round trips.
+    """Prepare batch norm for a step that is traced on the whole batch, and then divided among the ranks.
+
+    The layers use the fused op where they can, because its sharing rule needs the fewest round trips.
 
     `scope_of` gives the name scope for a layer's ops, which tells the rules whose statistics to take.
     """
@@ -87,7 +89,10 @@ def _call(
 
 
 def _count(images: tf.Tensor) -> Any:
-    """The values in a channel. A number where it is known, as each op costs time to trace."""
+    """Return the number of values in a channel.
+
+    If the shape is known, this is a plain number, because every op costs time to trace.
+    """
     size, channels = images.shape.num_elements(), images.shape[-1]
     return (
         np.float32(size // channels) if size else tf.cast(tf.size(images, tf.int64) // channels, tf.float32)

@@ -43,7 +43,7 @@ class Update(NamedTuple):
     #: What travels for each weight: its gradient, or the direction in which this rank would move it.
     values: Sequence[Any]
     apply: Callable[[Sums], Any]
-    #: One of these runs, as this rank's pass is kept or thrown away.
+    #: `commit` runs if this rank's pass is kept, and `undo` if it is thrown away.
     commit: Callable[[], None] | None = None
     undo: Callable[[], None] | None = None
     #: All the variables that those two assign to.
@@ -53,13 +53,18 @@ class Update(NamedTuple):
 class Outcome(NamedTuple):
     #: What `Update.apply` returned.
     result: Any
-    #: These two are the same on all ranks, and describe the step `Strategy.lag` steps ago.
+    #: The summed controls, and whether the gradients were finite. Both are the same on all ranks, and
+    #: describe the step `Strategy.lag` steps ago.
     controls: dict[str, tf.Tensor]
     finite: tf.Tensor
 
 
 class Replica:
-    """Every method is collective. `guard` surrounds a collective that a user's code may reach out of step."""
+    """One rank's copy of the training state. Every method is collective.
+
+    `guard` is a context manager that is put around any collective which a user's code might reach on only
+    some ranks. It turns the resulting hang into an error.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,8 @@ class Replica:
         self.world, self.guard, self._open_engine = world, guard, open_engine
         self._strategies: dict[tuple[tuple[str, ...], WireFormat, str], Strategy] = {}
         self._created: Counter[tuple] = Counter()
-        #: Strategies that this rank has only sent zeros through. They wait for their weights.
+        #: Strategies that `send_zeros` created before this rank had used them itself. `strategy` takes one
+        #: over when it is first called with the matching weights.
         self._unclaimed: dict[StrategyId, Strategy] = {}
 
     @cached_property
@@ -88,16 +94,17 @@ class Replica:
         units: str = "",
         **options: Any,
     ) -> Strategy:
-        """The one strategy for these weights, which are in the order in which backprop reaches them.
+        """Return the strategy for these weights, which are in the order in which backprop reaches them.
 
-        A script makes a new tape at every step, and Keras may trace a step again on one rank only. Both must
-        find the buffers and residuals that the other ranks are using. Values in other `units` get their own.
+        The strategy is cached. A script makes a new tape at every step, and Keras may trace a step again on
+        one rank only. Both must find the buffers and residuals that the other ranks are using. Values in
+        different `units`, such as gradients and Adam's directions, get separate strategies.
         """
         if self.world.size == 1:
             wire, name, options = FP32, "allreduce", {}
         key = (tuple(map(variable_id, weights)), wire, f"{name} {options} {units}")
         known = self._strategies.get(key)
-        # One that has residuals stays, even if it has no room for all the controls.
+        # A strategy with residuals is never replaced, even if it has no room for all the controls.
         if known is None or (known.controls < controls and not wire.feedback):
             kind = (tuple(tuple(weight.shape) for weight in weights), wire)
             self._created[kind] += 1
@@ -109,7 +116,7 @@ class Replica:
             strategy.identity, strategy.controls, self._strategies[key] = identity, controls, strategy
             for first in weights[:1]:
                 weakref.finalize(unwrapped(first), self._strategies.pop, key, None)
-        self._strategies[key] = self._strategies.pop(key)  # The one in use comes last.
+        self._strategies[key] = self._strategies.pop(key)  # Move the most recently used one to the end.
         return self._strategies[key]
 
     def strategies_of(self, weights: Iterable[Any]) -> list[Strategy]:
@@ -192,7 +199,10 @@ class Replica:
         return state
 
     def load_state(self, arrays: Arrays, variables: Variables, residuals: Variables) -> None:
-        """The reverse of `state`, from any world, engine or code. A residual that is absent becomes zero."""
+        """Load what `state` captured, even with another number of ranks, engine or wire format.
+
+        A residual that is missing from `arrays` becomes zero.
+        """
         for name, variable in variables.items():
             variable.assign(arrays[name])
         saved = {variable_id(weight): arrays.get(name, 0.0) for name, weight in residuals.items()}
@@ -217,7 +227,10 @@ class Replica:
         ]
 
     def layout(self, wire: WireFormat, **more: Any) -> dict[str, Any]:
-        """All that a rank's own state depends on. Not collective, once the engine is open."""
+        """Describe the setup that a rank's own state is valid for.
+
+        Once the engine is open, this is not collective.
+        """
         hosts = [self.world.hosts.index(host) for host in self.world.hosts]
         return {"ranks": len(hosts), "engine": self.engine.name, "wire": wire.name, "hosts": hosts, **more}
 
@@ -225,7 +238,10 @@ class Replica:
         return [each for each, ranks in zip(variables, self.differing_ranks(variables), strict=True) if ranks]
 
     def copy_from_chief(self, variables: Sequence[Any]) -> None:
-        """Only those that differ travel. Equal seeds nearly always give equal weights."""
+        """Give every rank the values of rank 0.
+
+        Only variables that differ are sent, because equal seeds nearly always give equal weights.
+        """
         with self.world.long_phase("copying rank 0's weights"):
             for variable in self.differing(variables):
                 variable.assign(self.world.broadcast(variable.numpy() if self.world.is_chief else None))
@@ -285,14 +301,17 @@ def frozen_weights(model: keras.Layer) -> set[int]:
 
 
 def refresh_copies(model: keras.Layer) -> None:
-    """After weights were assigned: `Normalization` computes with copies of its own, which it makes here."""
+    """Call this after assigning weights.
+
+    `Normalization` computes with copies of its weights, which it must then make again.
+    """
     for layer in layers_of(model):
         if isinstance(layer, classes("layers.Normalization")):
             layer.finalize_state()
 
 
 def checksum(value: Any) -> int:
-    """Of the bits of a variable or a tensor."""
+    """Return a checksum of the bits of a variable or a tensor."""
     tensor = tf.convert_to_tensor(unwrapped(value))
     if tensor.dtype == tf.string:
         return zlib.crc32(tf.io.serialize_tensor(tensor).numpy())

@@ -17,7 +17,8 @@ from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.patches import compat, table
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
-#: By layer. The entry for the class serves every layer that was made with `synchronized=True`.
+#: The replica through which each layer synchronizes. The entry for the class itself serves every layer that
+#: was made with `synchronized=True`.
 _replicas: weakref.WeakKeyDictionary[object, Replica | None] = weakref.WeakKeyDictionary()
 _real_rows: ContextVar[tf.Tensor | None] = ContextVar("real_rows", default=None)
 _has_all_rows: ContextVar[bool] = ContextVar("has_all_rows", default=False)
@@ -34,10 +35,11 @@ def counting_only(rows: tf.Tensor) -> Iterator[None]:
 
 
 def synchronize_batch_norm(replica: Replica | None, model: keras.Layer | None = None) -> None:
-    """Make the batch norm in `model` train on the statistics of all ranks' examples, or with None stop.
+    """Make the batch norm in `model` train on the statistics of all ranks' examples.
 
-    With no model, this gives `synchronized=True` that meaning. The layers keep their class and config, so a
-    model still saves as plain Keras. All ranks must make each training call together.
+    A `replica` of None turns that off. With no `model`, this applies to every layer that was made with
+    `synchronized=True`. The layers keep their class and config, so a model still saves as plain Keras. All
+    ranks must make each training call together.
     """
     table.install(table.FOR_ANY_STEP)
     for key in [_Norm] if model is None else compat.layers_of(model):
@@ -64,7 +66,7 @@ def on_the_whole_batch() -> Iterator[None]:
 
 
 def replica_for(layer: _Norm) -> Replica | None:
-    """None if this call of the layer takes the statistics of the rows that it is given."""
+    """Return the replica through which the layer synchronizes, or None if it uses only its own input."""
     replica = _replicas.get(layer) or (_replicas.get(_Norm) if layer.synchronized else None)
     return replica if replica and replica.world.size > 1 and not _has_all_rows.get() else None
 
@@ -75,7 +77,8 @@ def _global_moments(
     """Return each channel's mean and variance over all ranks, whose batches may differ in size."""
     axes = compat.reduction_axes(layer)
     weights = None if mask is None else tf.cast(tf.expand_dims(mask, layer.axis), inputs.dtype)
-    # A layer that sees something other than one row for each example has no row to leave out.
+    # Mask out the padding. If the layer's input does not have one row for each example, the mask cannot
+    # apply, and all rows count.
     if (rows := _real_rows.get()) is not None:
         length = tf.shape(inputs)[0]
         if None in (rows.shape[0], inputs.shape[0]):

@@ -39,7 +39,7 @@ FILTER_GRADIENTS = tuple(
     (gen_nn_ops, f"{name}_backprop_filter{version}")
     for name, version in (("conv2d", ""), ("depthwise_conv2d_native", ""), ("conv3d", "_v2"))
 )
-#: Whatever adds up a tensor's values calls these.
+#: Every sum or mean over a tensor's values goes through one of these.
 SUMS = ((gen_math_ops, "_sum"), (gen_math_ops, "mean"))
 #: A tf.function keeps a trace for each value of this.
 TRACE_CONTEXT = (function_context, "make_function_context")
@@ -103,7 +103,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def global_seed_states() -> list[keras.Variable]:
-    """That of the generator for `keras.random` with no seed, if anything has drawn from it."""
+    """Return the state of the generator that `keras.random` uses without a seed, if it has been used."""
     generator = global_state.get_global_attribute("global_seed_generator")
     return [] if generator is None else [generator.state]
 
@@ -132,7 +132,7 @@ def ops_in(graph: tf.Graph) -> set[str]:
 
 
 def stateful_ops(graph: tf.Graph) -> set[str]:
-    """But for those that only call, check or read a file."""
+    """Return the types of a graph's stateful ops, except control flow, assertions and read-only ops."""
     harmless = ("StatefulPartitionedCall", "If", "While", "Case", "Assert", "ReadFile", "LookupTableFindV2")
     found = ops_in(graph) - set(harmless)
     return {name for name in found if getattr(op_def_registry.get(name), "is_stateful", False)}
@@ -216,7 +216,7 @@ def register_functions(definitions: Sequence[Any]) -> None:
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Add an op of another graph to the one that is being built, with other inputs. Return its outputs."""
     graph, attributes = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)
-    for name in ("_class", "_output_shapes"):  # These speak of the other graph's ops and shapes.
+    for name in ("_class", "_output_shapes"):  # These attributes refer to the other graph's ops and shapes.
         attributes.pop(name, None)
     for value in attributes.values():
         if value.HasField("func"):
@@ -233,7 +233,7 @@ def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
 
 
 def latest_seeding() -> object:
-    """An object that each call of `tf.random.set_seed` replaces."""
+    """Return an object that each `tf.random.set_seed` replaces, so that a caller can detect such a call."""
     return getattr(eager.context(), "_rng", None)
 
 

@@ -14,8 +14,8 @@ import tensorflow as tf
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.patches.patching import replaced
 
-#: An optimizer's move of the weights, between clipping and constraints.
-#: It gets the gradients, the weights and the rate.
+#: The part of an optimizer's `apply` that changes the weights, after clipping and before constraints. It gets
+#: the gradients, the weights and the learning rate.
 Move: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Any], None]
 
 
@@ -23,7 +23,10 @@ Move: TypeAlias = Callable[[Sequence[Any], Sequence[Any], Any], None]
 def moving_with(
     optimizer: keras.Optimizer, move: Callable[[Any, Any, Any, Move], None]
 ) -> AbstractContextManager:
-    """Within the block, `move` replaces the optimizer's own move. It gets that as a last argument."""
+    """Within the block, the optimizer calls `move` to update the weights.
+
+    `move` gets the arguments of a `Move`, followed by the optimizer's original `Move`.
+    """
     plain = optimizer._backend_update_step
     return replaced(
         optimizer,
@@ -42,13 +45,13 @@ def build(optimizer: keras.Optimizer, weights: list[Any]) -> None:
 
 @singledispatch
 def variables_of(optimizer: keras.Optimizer) -> list[Any]:
-    """All its state. A `LossScaleOptimizer`'s own comes before that of its inner optimizer."""
+    """Return all its variables. A `LossScaleOptimizer`'s own come before those of its inner optimizer."""
     return optimizer.variables
 
 
 @singledispatch
 def overrides_apply(optimizer: keras.Optimizer) -> bool:
-    """Whether a subclass has an `apply_gradients` of its own, which may treat the gradients first."""
+    """Whether a subclass overrides `apply_gradients`, and so may change the gradients before the update."""
     return type(optimizer).apply_gradients is not keras.Optimizer.apply_gradients
 
 

@@ -9,14 +9,15 @@ from typing import Any
 
 
 def wrap(method: tuple[Any, str], hook: Callable) -> None:
-    """Replace a method for good with `hook`, whose first argument is the original."""
+    """Permanently replace a method with `hook`, which gets the original as its first argument."""
     original = getattr(*method)
 
     @functools.wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
-    # A class may keep a built-in such as `open` as an attribute, where a function would be bound.
+    # A class may store a built-in such as `open` as an attribute. A plain function would become a bound
+    # method there, but a `partial`, like a built-in, does not.
     if isinstance(method[0], ModuleType) and not inspect.isfunction(original):
         setattr(*method, functools.update_wrapper(functools.partial(wrapper), original, updated=()))
     else:
@@ -34,7 +35,7 @@ def as_library_code(function: Callable) -> Callable:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while, unseen by Keras's tracking."""
+    """Set an attribute of one object within the block, bypassing Keras's tracking of attributes."""
     attributes = vars(owner)
     earlier = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

@@ -33,7 +33,7 @@ def nodes(dataset: Dataset) -> Iterator[Dataset]:
 
 
 def graphs(node: Dataset) -> list[tf.Graph]:
-    """Of the node's own functions."""
+    """Return the graphs of this node's functions, without those of its inputs."""
     return [each.function.graph for each in node._functions()]
 
 
@@ -124,10 +124,11 @@ def order_of(dataset: Dataset) -> tuple[list[tuple[int, int]], list[tf.Tensor]]:
 
 @contextmanager
 def starting_batch_threads() -> Iterator[None]:
-    """The threads that a pipeline starts within the block never push another off its core when they wake.
+    """Threads that are started within the block get Linux's batch policy, so they preempt no other thread.
 
-    Where tf.data's tuning thread does that (seen on 2.22), it misses that its iterator is being deleted, and
-    sleeps on. The end of the epoch then waits for it, for up to a minute.
+    If tf.data's autotuning thread preempts the thread that wakes it (seen on 2.22), it misses that its
+    iterator is being deleted, and goes back to sleep. The end of the epoch then waits for it, for up to a
+    minute.
     """
     is_batch = False
     with suppress(OSError):  # Some sandboxes, such as older versions of gVisor, refuse these calls.

@@ -198,7 +198,7 @@ def probe_adapters() -> bool:
 
     def built_elsewhere(adapter: Any) -> Any:
         fit_internals.build_batches_with(adapter, lambda order: ((tf.ones(1) + each,) for each in order))
-        # Not as a generator's data set, which would slow down the allocation of memory for good.
+        # Avoid a data set made from a generator, which would permanently slow down the allocation of memory.
         return list(adapter.get_numpy_iterator())
 
     def with_other_arrays(adapter: Any) -> Any:
@@ -232,7 +232,10 @@ def probe_step_functions() -> bool:
 
 
 def probe_savers() -> bool:
-    """Each way of saving ends in one of `SAVERS`, and all take the path second. No file is written."""
+    """Every way of saving must reach one of `SAVERS`, whose second argument is the path.
+
+    No file is written.
+    """
     model, checkpoint = keras.Model(), tf.train.Checkpoint()
     actions = [
         partial(keras.saving.save_model, model, "probe.keras"),
@@ -333,7 +336,8 @@ def probe_devices() -> bool:
     )
 
 
-#: By what would break: for any training step, and in addition for a user's script.
+#: Each probe's key says what breaks if it fails. Every training step needs `STEP_PROBES`, and a user's script
+#: also needs `SCRIPT_PROBES`.
 STEP_PROBES = {
     "the order of ops (`_add_control_input`, `_grappler_do_not_remove`)": probe_graph,
     "telling variables apart (`_unique_id`)": probe_variable_id,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hvdtrain.recipes.lazy import keras, layers
 
-#: Keras's 0.99 leaves the statistics far from usable for the first thousand steps.
+#: With Keras's default of 0.99, the moving statistics are far from usable for the first thousand steps.
 BATCH_NORM_MOMENTUM = 0.9
 
 

@@ -1,8 +1,6 @@
 """The CIFAR-10 model of mesh-umn/TF.AKO, after Ako (Watcharapichat et al., 2016).
 
-Its 17 MB of gradient for little arithmetic make it the hard case for a network.
-Departures: the batch is 128 instead of 104, inputs are standardized per image, weights start from
-Keras's Glorot initializer, and there is no time limit unless `--time-limit` sets one.
+It has 17 MB of gradient and little arithmetic, which makes it a hard test of the network between hosts.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ def _import(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """From its source: cached bytecode can miss an edit that keeps the file's size."""
+    """Import a file from its source, because cached bytecode can miss an edit that keeps the file's size."""
     name = f"hvdtrain_recipe_{path.stem}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)

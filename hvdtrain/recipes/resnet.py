@@ -48,7 +48,7 @@ recipe = Recipe(
     check=check,
     preprocess=transforms.standardized,
     augment=transforms.shifted_and_standardized,
-    # The script decays batch norm's scales and offsets too.
+    # The original script applies weight decay to batch norm's scales and offsets too.
     decays=lambda variable: True,
     reference_batch=128,
     defaults={

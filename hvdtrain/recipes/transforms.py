@@ -1,9 +1,9 @@
 """Transforms that the recipes share.
 
-Most run inside tf.data once per image, where each op has a fixed cost. So a random transform takes
-its numbers from one `draw` instead of calling a generator of its own. An image with a `photo`
-(see `data/orientation.py`) is turned upright only once it is small.
-`normalize` and `jitter` also take a whole batch, and so can run on the device.
+Most run inside tf.data once per image, where each op has a fixed cost. So a random transform takes all its
+numbers from one call of `draw`, instead of calling a generator of its own. A photo that must be rotated to be
+upright has a `photo` attribute (see `data/orientation.py`). It is rotated only after it has been shrunk,
+which is cheaper.
 """
 
 from __future__ import annotations
@@ -71,13 +71,17 @@ def mirror(image: tf.Tensor, chance: tf.Tensor, task: Task) -> tf.Tensor:
         return image
     if (image.shape[0] or 0) > 64:
         return tf.cond(chance >= 0.5, lambda: tf.reverse(image, [1]), lambda: image)
-    # An empty list of axes flips nothing. It copies the image, but a small one for less than a conditional.
+    # Reversing along an empty list of axes flips nothing. It still copies the image, but for a small image
+    # that costs less than a conditional.
     axes = tf.range(1, tf.cast(1.5 + chance, tf.int32))
     return tf.ensure_shape(tf.reverse(image, axes), image.shape)
 
 
 def square_box(sides: tf.Tensor, place: tf.Tensor | float = 0.5) -> Box:
-    """Choose a square of 87.5% of the short side. `place` is from 0 to 1, down and across."""
+    """Choose a square of 87.5% of the short side.
+
+    `place` positions it, from 0 (top left) to 1 (bottom right).
+    """
     sides = tf.cast(sides, tf.float32)
     side = tf.math.ceil(tf.reduce_min(sides) * CENTRAL_SHARE)
     return _placed(tf.stack([side, side]), sides, place)
@@ -148,7 +152,7 @@ def shift_and_mirror(image: tf.Tensor, draws: tf.Tensor, task: Task) -> tf.Tenso
     """Pad a float32 square by an eighth (4 of 32), crop at random and flip. Takes three draws."""
     size, pad = task.image_size, task.image_size // 8
     corner = tf.cast(draws[:2] * (2 * pad + 1), tf.int32) * [1, 3]
-    # As a matrix, because padding and slicing are slow along a last axis of three.
+    # Treat the image as a matrix, because padding and slicing are slow with a last axis of three.
     padded = tf.pad(tf.reshape(image, (size, 3 * size)), [[pad, pad], [3 * pad, 3 * pad]])
     crop = tf.reshape(tf.slice(padded, corner, (size, 3 * size)), (size, size, 3))
     return mirror(crop, draws[2], task)

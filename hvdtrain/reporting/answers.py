@@ -16,7 +16,7 @@ from hvdtrain.reporting.tables import as_cell
 from hvdtrain.reporting.terminal import printable, terminal_width
 
 _COLUMNS = ["file", "class", "probability"]
-#: With a CSV file, which lists them all.
+#: When a CSV file lists all the errors, only this many are also printed.
 _MOST_ERRORS_SHOWN = 10
 
 

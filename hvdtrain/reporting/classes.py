@@ -21,7 +21,7 @@ def scores(mistakes: Mistakes, classes: Sequence[str], most: int = MOST_CLASSES)
 
 
 def confusions(mistakes: Mistakes, classes: Sequence[str]) -> Rows:
-    """Empty if there are none."""
+    """Return the table of the commonest confusions, or an empty list if there are none."""
     totals = [row.examples for row in mistakes.by_class(len(classes))]
     rows = [
         [classes[label], classes[predicted], f"{count:,}", _share(count / totals[label])]

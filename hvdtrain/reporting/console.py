@@ -19,7 +19,8 @@ from hvdtrain.trainer.settings import Settings, flag
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
-#: A rank that works this much longer than the others' median, in proportion and in seconds, holds them up.
+#: A rank is a straggler if its working time exceeds the others' median by both this factor and this many
+#: seconds.
 _STRAGGLER, _STRAGGLER_SECONDS = 1.15, 5.0
 
 
@@ -80,7 +81,7 @@ def describe_time(ranks: list[TimeSpent], engine: str) -> str | None:
 
 
 class Stragglers:
-    """Adds up the ranks' work, as a short epoch's times are mostly noise."""
+    """Finds a slow rank. It adds up the times over epochs, because one short epoch is mostly noise."""
 
     def __init__(self, cure: str) -> None:
         self._advice = f". {cure} would give it fewer examples" if cure else ""

@@ -1,4 +1,4 @@
-"""Who hears of a training run."""
+"""Chooses the listeners that receive a training run's events."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +28,7 @@ class _All:
 
 
 def listener_for(world: World, settings: Settings) -> Listener:
-    """Collective. Other ranks than 0 get one that does nothing."""
+    """Return a command's listener. Collective. On ranks other than 0, it does nothing."""
     listeners: list[Listener] = []
     with world.raise_together():
         if world.is_chief:
@@ -41,5 +41,5 @@ def listener_for(world: World, settings: Settings) -> Listener:
 
 
 def script_listener(world: World) -> Listener:
-    """Keras has the console."""
+    """Return a script's listener. It prints nothing, because Keras shows the progress itself."""
     return cast(Listener, _All([MetricFiles(), TensorBoard()] if world.is_chief else []))

@@ -27,7 +27,8 @@ class _Console(logging.Handler):
         stream, text = sys.stdout, masked(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"hvdtrain: {record.levelname.lower()}{self._who}: {text}"
-        elif getattr(record, "is_aside", False):  # It is no part of what the script prints.
+        # Use stderr, to keep this line out of the script's own output.
+        elif getattr(record, "is_aside", False):
             stream, text = sys.stderr, f"hvdtrain: {text}"
         try:
             tqdm.write(text, file=stream)
@@ -42,7 +43,10 @@ class _Masking(logging.Formatter):
 
 
 def discard(stream: TextIO) -> None:
-    """A closed terminal or pipe must not cost the run, nor fail Python's last flush."""
+    """Point a broken stream at /dev/null.
+
+    A closed terminal or pipe must not end the run, or make Python's last flush fail.
+    """
     with contextlib.suppress(OSError), open(os.devnull, "w") as nothing:
         os.dup2(nothing.fileno(), stream.fileno())
 

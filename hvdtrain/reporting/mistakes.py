@@ -1,4 +1,4 @@
-"""Which classes a model takes for which, and the images that it is surest of and wrong about."""
+"""Which classes a model confuses, and the images about which it is most confidently wrong."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Mistake(NamedTuple):
 class ClassScore(NamedTuple):
     label: int
     examples: int
-    #: None where nothing was taken for this class, or where it has no examples.
+    #: Precision is None if the class was never predicted, and recall if the class has no examples.
     precision: float | None
     recall: float | None
 

@@ -39,7 +39,8 @@ def as_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.9g}"
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value  # A spreadsheet would run it.
+    # The quote keeps a spreadsheet from running the text as a formula.
+    return f"'{value}" if is_formula else value
 
 
 def _find_header(lines: Iterable[str], required: set[str]) -> tuple[list[str], str]:
@@ -53,7 +54,10 @@ def _find_header(lines: Iterable[str], required: set[str]) -> tuple[list[str], s
 
 
 def read_rows(path: Path, known: Iterable[str] = ()) -> Iterator[dict[str, str]]:
-    """The whole rows of one of our tables, which a spreadsheet may have saved. A kill may cut a row."""
+    """Yield the complete rows of one of our CSV files.
+
+    A killed job may have left a partial row, and a spreadsheet may have saved the file in its own dialect.
+    """
     if not path.exists() or not path.stat().st_size:
         return
     with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -72,7 +76,7 @@ class Table:
     """A CSV file, cut back to `last_step`. Each row is flushed as it comes, and may bring new columns."""
 
     def __init__(self, path: Path, columns: list[str], last_step: int, fit: int | None = None) -> None:
-        """With a `fit`, the rows of a script's other fits all stay."""
+        """`fit` is the number of a script's fit. If it is given, the rows of other fits are all kept."""
         self._fit = str(fit or "")
         try:
             found = next(read_rows(path, columns), ())
@@ -85,7 +89,8 @@ class Table:
         self._rewrite(last_step)
 
     def add(self, *rows: Mapping[str, object]) -> None:
-        # Not at once, which would make the deletion of the folder fail.
+        # Restore a deleted file only after a delay. If the user is deleting the whole folder, a new file in
+        # it would make that fail.
         self._seen_at = time.monotonic() if self._path.exists() else self._seen_at
         if time.monotonic() - self._seen_at > _DELETING_SECONDS:
             self._restore()
@@ -110,7 +115,7 @@ class Table:
         self._file = path.open("a+b", buffering=0)
 
     def _restore(self) -> None:
-        """A file that was deleted can still be read through its descriptor."""
+        """If the file has been deleted, write it again from the open descriptor, which can still read it."""
         if not (self._file.closed or self._path.exists()):
             with self._file as deleted, replacing(self._path) as scratch:
                 deleted.seek(0)
@@ -146,7 +151,8 @@ class MetricFiles(Listener):
         self._evaluations.add(self._row(evaluation))
 
     def on_confusions(self, record: dict[str, Any]) -> None:
-        if self._folder.config.exists():  # Or the folder is being deleted, which a new file would make fail.
+        # Without config.json, the folder is being deleted, and a new file would make that fail.
+        if self._folder.config.exists():
             write_json(self._folder.mistakes, record, indent=None)
 
     def ended(self, summary: dict[str, Any]) -> None:
@@ -186,7 +192,8 @@ class SummaryCsv(Listener):
             path.parent.mkdir(parents=True, exist_ok=True)
             with lock(path.with_name(f".{path.name}.lock")):
                 columns, delimiter, earlier = self._read()
-                # A rerun of a job that ended just after this, and before its summary, gives the same row.
+                # If a job was killed after appending its row but before writing its summary, its rerun would
+                # append the same row again.
                 same = {name: str(as_cell(row.get(name))) for name in ("run", "steps", "seconds")}
                 if any(same.items() <= each.items() for each in earlier):
                     return

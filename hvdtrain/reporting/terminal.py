@@ -1,4 +1,7 @@
-"""Text for the user's terminal, which under a launcher is the launcher's and not the rank's."""
+"""Text for the user's terminal.
+
+Under a launcher, that terminal belongs to the launcher and not to the rank.
+"""
 
 import contextlib
 import os
@@ -17,10 +20,11 @@ def terminal_width() -> int | None:
 
     Open MPI gives each rank a pseudo-terminal even in a batch job, so `isatty` alone cannot tell.
     """
-    # An ancestor that belongs to someone else is no launcher of ours.
+    # Errors are ignored, because an ancestor process that we may not inspect is not our launcher.
     with contextlib.suppress(OSError, psutil.Error):
         for process in psutil.Process().parents():
-            # These start ranks for a launcher that is elsewhere. MPICH's proxy also serves one that is here.
+            # These daemons start ranks for a launcher on another host. MPICH's proxy is not listed, because
+            # it also runs on the launcher's own host.
             if process.name() in ("orted", "prted", "slurmstepd"):
                 return None
             if process.name().startswith(LAUNCHER_NAMES) or process.name() == "prte":

@@ -15,20 +15,20 @@ if TYPE_CHECKING:
 
 @dataclass
 class Position:
-    """How far a run has come. It is the same on all ranks, but for `seconds` and `bytes_sent`."""
+    """How far a run has come. It is the same on all ranks, except for `seconds` and `bytes_sent`."""
 
     step: int = 0
     examples: int = 0
     #: Whole epochs done, and how much of the next: a command counts examples, and a script batches.
     epoch: int = 0
     consumed: int = 0
-    #: Time spent in steps. Evaluating and saving are off the clock.
+    #: The time spent in steps, not counting evaluations and saves.
     seconds: float = 0.0
-    #: Rank 0's `seconds` as all ranks last heard it, so that they agree on what is due.
+    #: The last value of rank 0's `seconds` that all ranks received. They use it to agree on what is due.
     clock: float = 0.0
     bytes_sent: int = 0
     evaluated_step: int = 0
-    #: Of the last evaluation, and the highest so far.
+    #: The score of the last evaluation, and the highest score so far.
     score: float | None = None
     best_score: float | None = None
 
@@ -41,7 +41,7 @@ class Report(NamedTuple):
     """What is known only once a step has run."""
 
     scores: dict[str, float]
-    #: All ranks hear these two in the same step: whether a signal has reached any, and rank 0's `seconds`.
+    #: Whether a signal has reached any rank, and rank 0's `seconds`. All ranks get both in the same step.
     interrupted: bool
     clock: float
 
@@ -61,7 +61,7 @@ class StepResult(NamedTuple):
 class Evaluated(NamedTuple):
     epoch: float
     scores: dict[str, float]
-    #: Ranks the checkpoints, the highest first.
+    #: The score by which the best checkpoint is chosen. Higher is better.
     score: float | None
     interrupted: bool = False
 
@@ -81,10 +81,10 @@ class Stepping(Protocol):
     def position(self) -> Position: ...
 
     def step(self, batch: Any) -> StepResult | None:
-        """Read the batch and train on it, or return None if the data have ended. Moves `consumed` on."""
+        """Train on the batch and advance `position.consumed`. Return None if the data have ended."""
 
     def meters(self) -> list[Meter]:
-        """Those of all the exchanges that a step waits for."""
+        """Return the meters of all the exchanges that a step waits for."""
 
 
 class Client(Stepping, Protocol):
@@ -94,10 +94,10 @@ class Client(Stepping, Protocol):
     saves_before_evaluating: bool
 
     def batches(self) -> Generator[Any, None, None]:
-        """Something to give `step` for each step until the next evaluation."""
+        """Yield the argument of `step` for each step until the next evaluation."""
 
     def evaluate(self) -> Evaluated | None:
-        """None if no evaluation is due."""
+        """Evaluate the model, or return None if no evaluation is due."""
 
     def stop_reason(self) -> str | None: ...
 
@@ -107,15 +107,15 @@ class Client(Stepping, Protocol):
         """Raise `Diverged` if the state is not fit to be saved."""
 
     def layout(self) -> dict[str, Any]:
-        """All that a rank's own state depends on."""
+        """Describe the setup, such as the ranks and the engine, that a rank's own state is valid for."""
 
     def snapshot(self) -> Snapshot: ...
 
     def describe(self) -> dict[str, Any]:
-        """For config.json and each checkpoint."""
+        """Return the description of the run that goes into config.json and each checkpoint."""
 
     def final_model(self) -> "keras.Model":
-        """The one to export."""
+        """Return the model to export at the end of the run."""
 
     def summarize(self) -> dict[str, Any]:
         """The client's own entries in summary.json."""

@@ -65,7 +65,7 @@ class Span:
 
 
 class Listener:
-    """Hears of a run on rank 0. Override what you need."""
+    """Receives the events of a run, on rank 0. Override the methods that you need."""
 
     def started(self, run: Started) -> None: ...
 

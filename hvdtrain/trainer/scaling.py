@@ -7,10 +7,10 @@ _POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 
 
 def full_scale(rule: str, batches: float) -> float:
-    """For a global batch of so many reference batches."""
+    """Return the factor on the learning rate, for a global batch of `batches` times the reference batch."""
     return float(batches ** _POWERS[rule])
 
 
 def warmed_up(scale: float, done: Any, length: Any, minimum: Callable[[Any, Any], Any]) -> Any:
-    """Ramp from the unscaled rate to the scaled one, as Goyal et al. do. Numbers and tensors both do."""
+    """Ramp the rate's factor from 1 up to `scale`, as Goyal et al. do. It works on numbers and on tensors."""
     return minimum(scale, 1 + (scale - 1) * done / length) if scale > 1 else scale

@@ -57,17 +57,17 @@ def setting(
 
 
 def switch(help: str, default: bool | None = False, **options: Any) -> Any:
-    """With a `default` of None, the run chooses."""
+    """Declare an on/off setting. With a `default` of None, the run decides unless the user does."""
     return setting(default, values.switch, "", help, **options)
 
 
 def flag(name: str, value: object = "") -> str:
-    """A setting as a command spells it."""
+    """Format a setting as a flag, such as `--local-steps 8`."""
     return f"--{name.replace('_', '-')} {'' if value is True else value}".strip()
 
 
 def keyword(name: str, value: object = "") -> str:
-    """A setting as a script spells it."""
+    """Format a setting as a script's keyword argument, such as `local_steps=8`."""
     return name if value == "" else f"{name}={value!r}".replace("'", '"')
 
 
@@ -75,14 +75,17 @@ def keyword(name: str, value: object = "") -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     data_dir: str | None = setting(
-        None, values.path, "DIR", "your data; its format is told from its layout", local=True, section="data")
+        None, values.path, "DIR", "the folder with your data; its format is detected from its layout",
+        local=True, section="data")
     dataset: str | None = setting(
         None, values.one_of("cifar10", "digits", "synthetic"), "NAME",
-        "cifar10 (used when no data is named), digits or synthetic")
+        "a built-in data set: cifar10 (used when no data is named), digits or synthetic")
     config_dir: str | None = setting(
-        None, values.path, "DIR", "where the map or list files are, if not with the data", local=True)
+        None, values.path, "DIR", "the folder with the map or list files, if they are not with the data",
+        local=True)
     image_column: str | None = setting(
-        None, values.column, "NAME", "the column of a table that names the images: a title or a number")
+        None, values.column, "NAME",
+        "the column of a table that names the images: its title, or its number from 1")
     label_column: str | None = setting(
         None, values.column, "NAME", "the column that holds the labels: a title, or a number from 1")
     num_classes: int | None = setting(
@@ -90,7 +93,7 @@ class Settings:
     val_split: float | None = setting(
         None, values.share, "X", "hold out this share of the training set for validation", fixed=True)
     image_size: int = setting(
-        32, values.integer(1, 4096), "N", "the side of the model's input, in pixels", fixed=True)
+        32, values.integer(1, 4096), "N", "the width and height of the model's input, in pixels", fixed=True)
 
     depth: int | None = setting(
         None, values.integer(1, 2000), "N", "the number of layers", fixed=True, section="model")
@@ -101,17 +104,20 @@ class Settings:
     precision: str = setting(
         "float32", values.one_of("float32", "mixed_float16", "mixed_bfloat16"), "NAME",
         "float32, mixed_float16 or mixed_bfloat16")
-    xla: bool | None = switch("compile the step with XLA, as by default on a GPU (slower on a CPU)", None)
+    xla: bool | None = switch(
+        "compile the step with XLA; this is the default on a GPU, and is slower on a CPU", None)
     sync_batch_norm: bool | None = switch(
-        "take batch-norm statistics over the global batch, as by default with under 8 rows a rank", None,
-        fixed=True)
+        "compute batch-norm statistics over all ranks' examples; this is the default when each rank has "
+        "fewer than 8 in a pass", None, fixed=True)
 
-    epochs: int = setting(10, _count, "N", "the length of the run", section="length of the run")
+    epochs: int = setting(10, _count, "N", "the number of epochs to train for", section="length of the run")
     epoch_size: int | None = setting(
         None, _count, "N", "examples per epoch, if not the whole training set", fixed=True)
-    max_steps: int | None = setting(None, _count, "N", "stop at this total step count")
+    max_steps: int | None = setting(
+        None, _count, "N", "stop after this many steps, counting those before a resume")
     time_limit: float | None = setting(
-        None, values.duration, "TIME", "stop after this much training in all: 90, 15m, 2h or 1:30:00")
+        None, values.duration, "TIME",
+        "stop after this much training time, counting that before a resume: 90, 15m, 2h or 1:30:00")
     target_accuracy: float | None = setting(
         None, values.accuracy, "X", "stop once the validation accuracy reaches X")
     eval_every: int | None = setting(
@@ -119,60 +125,71 @@ class Settings:
 
     batch_size: int | None = setting(
         None, values.integer(1, 2**20), "N",
-        "examples per rank and pass; the global batch grows with the world", section="optimization")
+        "examples per rank in each pass, so more ranks make a larger global batch", section="optimization")
     global_batch_size: int | None = setting(
         None, values.integer(1, 2**24), "N", "examples per step, over all ranks")
-    accumulate: int = setting(1, _count, "N", "forward and backward passes per step")
+    accumulate: int = setting(
+        1, _count, "N", "add up the gradients of this many forward and backward passes in each step")
     balance: bool = switch("give each rank a slice of the global batch in proportion to its measured speed")
     optimizer: str = setting(
         "momentum", values.one_of(*USUAL_RATES), "NAME", ", ".join(USUAL_RATES), fixed=True)
     learning_rate: float = setting(
-        0.01, values.positive, "X", "the rate at the recipe's reference batch", fixed=True)
+        0.01, values.positive, "X",
+        "the learning rate at the recipe's reference batch size, before --lr-scaling", fixed=True)
     lr_scaling: str | None = setting(
         None, values.one_of("linear", "sqrt", "none"), "RULE",
-        "how the rate follows the global batch: linear, sqrt (the default for adaptive optimizers) or none",
-        fixed=True)
+        "how the learning rate grows with the global batch: linear, sqrt (the default for adaptive "
+        "optimizers) or none", fixed=True)
     warmup_epochs: float = setting(
-        5.0, values.non_negative, "X", "the length of the ramp up to the scaled rate", fixed=True)
+        5.0, values.non_negative, "X", "raise the learning rate to its scaled value over this many epochs",
+        fixed=True)
     lr_schedule: str = setting(
         "constant", values.schedule, "RULE",
-        "constant, cosine, steps:30,60,80 (epochs), steps:50%,75% or exponential:0.94/2", fixed=True)
-    momentum: float = setting(0.9, values.below_one, "X", "for momentum and nesterov", fixed=True)
+        "how the learning rate decays: constant; cosine; steps:30,60,80 or steps:50%,75%, which divide it "
+        "by 10 at those epochs; or exponential:0.94/2, which multiplies it by 0.94 every 2 epochs",
+        fixed=True)
+    momentum: float = setting(
+        0.9, values.below_one, "X", "the momentum, for --optimizer momentum or nesterov", fixed=True)
     weight_decay: float = setting(
         0.0, values.non_negative, "X", "add X times each weight to its gradient (decoupled under adamw)",
         fixed=True)
     label_smoothing: float = setting(
         0.0, values.below_one, "X", "spread this share of each label over all classes", fixed=True)
     seed: int = setting(
-        0, values.integer(0, 2**31 - 1), "N", "for the weights, data order, augmentation and dropout",
-        fixed=True)
+        0, values.integer(0, 2**31 - 1), "N",
+        "the random seed for the weights, data order, augmentation and dropout", fixed=True)
     deterministic: bool = switch("use only TensorFlow kernels that give repeatable results")
 
     compression: str = setting(
         "none", values.one_of("none", "fp16", "bf16", "rotated", "auto"), "NAME",
-        "none, fp16, bf16, rotated (the better 1-bit codes), or auto to measure the link and choose",
-        section="gradient exchange")
+        "how to compress gradients: none, fp16, bf16, rotated (1 bit per value, which trains better than -q "
+        "1), or auto to measure the network and choose", section="gradient exchange")
     quantization_bits: int = setting(
-        32, values.bits, "BITS", "send 1, 2, 4, 8 or 16-bit codes with error feedback; 32 is off", short="-q")
+        32, values.bits, "BITS",
+        "quantize gradients to 1, 2, 4, 8 or 16 bits, with error feedback; 32 is off", short="-q")
     distributed_after: int = setting(
-        0, values.integer(0), "N", "exchange in fp32 for the first N examples")
+        0, values.integer(0), "N", "do not compress gradients for the first N examples")
     engine: str = setting(
         "auto", values.one_of("auto", "mpi", "nccl", "horovod"), "NAME",
-        "mpi, nccl or horovod; auto takes nccl where every rank has its own GPU, and mpi elsewhere")
+        "what carries the gradients: mpi, nccl or horovod; auto takes nccl where every rank has its own "
+        "GPU, and mpi elsewhere")
     strategy: str = setting(
         "allreduce", values.one_of(*STRATEGY_SETTINGS), "NAME",
-        "allreduce; partial, to exchange one part of the gradient per step; or local, for local steps",
-        fixed=True)
-    partitions: int = setting(4, values.integer(1, 1024), "P", "for partial: the number of parts", fixed=True)
+        "allreduce sums the whole gradient at every step; partial sums one part of it per step; local lets "
+        "each rank train by itself, and averages the changes of the weights", fixed=True)
+    partitions: int = setting(
+        4, values.integer(1, 1024), "P", "for partial: cut the gradient into this many parts", fixed=True)
     staleness: int = setting(
         0, values.integer(0, 64), "K",
-        "for partial and local: apply each part K steps after it left (2 under local)", fixed=True)
-    stand_in: bool | None = switch(
-        "for partial: a rank's own steps stand in for its peers' until those arrive, as by default", None,
+        "for partial and local: apply each part K steps after it was sent; the default under local is 2",
         fixed=True)
-    average_every: int = setting(100, _count, "STEPS", "for partial: average the replicas this often")
+    stand_in: bool | None = switch(
+        "for partial: use a rank's own updates as an estimate of the other ranks' until those arrive; on by "
+        "default, if the optimizer allows it", None, fixed=True)
+    average_every: int = setting(100, _count, "STEPS", "for partial: average the ranks' weights this often")
     local_steps: int = setting(
-        8, values.integer(1, 1024), "H", "for local: the steps between exchanges of a weight", fixed=True)
+        8, values.integer(1, 1024), "H", "for local: exchange each weight once in this many steps",
+        fixed=True)
     outer_momentum: float = setting(
         0.0, values.below_one, "X", "for local: Nesterov momentum on the mean change of weights", fixed=True)
     stall_timeout: float = setting(
@@ -188,9 +205,11 @@ class Settings:
     log_dir: str | None = setting(
         None, values.path, "DIR", "where the ranks' logs go, if not in the run folder", local=True)
     progress: str = setting(
-        "auto", values.one_of("auto", "bar", "lines", "none"), "MODE", "auto, bar, lines or none", local=True)
+        "auto", values.one_of("auto", "bar", "lines", "none"), "MODE",
+        "how to show progress: bar, lines, none, or auto for a bar on a terminal and lines elsewhere",
+        local=True)
     summary_csv: str | None = setting(
-        None, values.path, "FILE", "append a row to FILE when the run ends", local=True)
+        None, values.path, "FILE", "append a row with the run's results to FILE when it ends", local=True)
     timeline: str | None = setting(
         None, values.path, "FILE", "write a Chrome/Perfetto trace of all ranks' first steps")
     profile: tuple[int, int] | None = setting(
@@ -203,7 +222,7 @@ class Settings:
 
     @property
     def suits_low_bits(self) -> bool:
-        """Whether the optimizer is linear, or can run before the codes (see `Optimizer.local`)."""
+        """Whether the optimizer is linear, or can run before compression (see `Optimizer.local`)."""
         return not self.adaptive or self.optimizer in ("adam", "adamw")
 
     @property
@@ -216,7 +235,7 @@ class Settings:
 
     @property
     def wire(self) -> WireFormat | None:
-        """None for `--compression auto`."""
+        """The format in which gradients are sent. It is None under `--compression auto`."""
         return CODES.get(self.quantization_bits) or FORMATS.get(self.compression)
 
 
@@ -252,7 +271,7 @@ def validate_strategy(
 
 
 def validate_flags(settings: Settings, chosen: Mapping[str, Any]) -> Settings:
-    """The same for a command line, which also has two flags for the wire format."""
+    """Like `validate_strategy`, for a command line. It also refuses `-q` together with `--compression`."""
     if chosen.get("quantization_bits", 32) != 32 and chosen.get("compression", "none") != "none":
         raise InputError("-q and --compression both choose the wire format: give one of them")
     try:

@@ -22,7 +22,11 @@ class _Taken(NamedTuple):
 
 
 class StepTimer:
-    """A client may leave its step running on the device. The record then follows the next step's launch."""
+    """Takes steps, and makes a record of each.
+
+    A client may return while its step is still running on the device. That step's record is then made after
+    the next step has been launched.
+    """
 
     def __init__(self, client: Stepping) -> None:
         self._client, self._world = client, client.replica.world
@@ -83,7 +87,7 @@ class StepTimer:
 
     def _count(self, seconds: float, input_seconds: float = 0.0, exchange_seconds: float = 0.0) -> None:
         self._client.position.seconds += seconds
-        if self.calls:  # Tracing the graph is no sign of where the time goes.
+        if self.calls:  # Leave out the first step, whose time is mostly tracing.
             self._spent.input_seconds += input_seconds
             self._spent.exchange_seconds += exchange_seconds
             self._spent.compute_seconds += seconds - input_seconds - exchange_seconds

@@ -34,7 +34,10 @@ def choose_wire(
     *,
     low_bits: bool,
 ) -> WireFormat:
-    """Time `backprop` and the link for a gradient of so many `values`, and put back what it has `changed`."""
+    """Choose the wire format by timing `backprop`, and the link for a gradient with this many `values`.
+
+    `changed` lists the variables that `backprop` writes. Their values are restored afterwards.
+    """
     before = [variable.numpy() for variable in changed]
     wire, reason = measure_and_choose(engine, backprop, values, low_bits=low_bits)
     for variable, value in zip(changed, before, strict=True):

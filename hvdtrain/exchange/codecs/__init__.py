@@ -17,15 +17,16 @@ records in `graph_codecs.py`. Add its `WireFormat` to `FORMATS`, to `trainer/set
 library's `Compression`. With a `TOLERANCE` in `tests/exchange/samples.py`, the tests of sums cover it.
 """
 
-# An integer code sends zeros for a block whose magnitudes sum to less. Otherwise the residual of a
+# An integer code sends zeros for a block whose magnitudes sum to less than this. Otherwise the residual of a
 # dead unit decays into denormal numbers, which are a hundred times slower to multiply.
 NEGLIGIBLE = 1e-30
 # A step below this has no reciprocal in float32.
 SMALLEST_STEP = 1e-37
 # A magnitude from here up might round to infinity, so it counts as non-finite.
 OVERFLOW = 2.0**127
-# Small and large magnitudes part at this multiple of the geometric mean of their mean and maximum.
-# That is Lloyd's threshold for Gaussian and for Laplacian values, and it isolates a lone outlier.
+# The threshold between a block's small and large magnitudes is this multiple of the geometric mean of their
+# mean and their maximum. That is Lloyd's threshold for Gaussian and for Laplacian values, and it isolates a
+# lone outlier.
 SPLIT = 0.62
 # The two odd factors that hash a block's seed into the signs of its rotation.
 HASH_FACTORS = (0x9E3779B1, 0x85EBCA6B)

@@ -98,7 +98,7 @@ def decode_signs(records: Array, out: Array, bits: int, add: bool) -> bool:
 
 @_inline
 def _flips(seed: float) -> Any:
-    """A random bit for each value of a block, laid out as its codes are."""
+    """Return a random bit for each value of a block, packed in the same way as the block's codes."""
     x = v.plus_lane(v.truncate(seed) << 4) * HASH_FACTORS[0]
     x = (x ^ (x >> 16)) * HASH_FACTORS[1]
     return x ^ (x >> 13)
@@ -111,7 +111,7 @@ def _flipped(x: Any, bits: Any, shift: int) -> Any:
 
 @_inline
 def _finish_hadamard(block: Array) -> None:
-    """Multiply a block by the Hadamard matrix, given that each of its vectors has been."""
+    """Multiply a block by the Hadamard matrix. Each of its vectors must already have been transformed."""
     distance = LANES
     while distance < BLOCK:
         for first in range(0, BLOCK, 2 * distance):
@@ -126,7 +126,7 @@ def _finish_hadamard(block: Array) -> None:
 def _unrotate(
     records: Array, at: int, scratch: Array, out: Array, start: int, scale: float, add: bool
 ) -> None:
-    # Before the scale these are sums of ones, which every machine gets exactly.
+    # Until they are scaled, these values are sums of 1 and -1, which every machine computes exactly.
     packed, flips = v.bits_of(v.load(records, at + HEADER)), _flips(records[at + 1])
     for shift in range(32):
         v.store(scratch, shift * LANES, v.hadamard(_flipped(v.floats(1), packed, shift)))
@@ -136,10 +136,11 @@ def _unrotate(
 
 
 def encode_rotated(gradient: Array, residual: Array, records: Array, bits: int) -> None:
-    """One bit: the signs of the block after a random rotation, which is another one at every step.
+    """Encode one bit per value: the signs of the block after a random rotation that changes at every step.
 
-    The code with the least error is shorter than its input, so part of each step comes late, and optimizers
-    overshoot. This one has the scale of DRIVE (Vargaftik et al., 2021), which is right on average.
+    The scale with the least squared error decodes to a shorter vector than the input. Part of each gradient
+    then arrives late, through the residual, and optimizers overshoot. So this uses the scale of DRIVE
+    (Vargaftik et al., 2021), which is unbiased.
     """
     scratch = v.on_stack(BLOCK)
     for block in range(gradient.size // BLOCK):
@@ -152,7 +153,7 @@ def encode_rotated(gradient: Array, residual: Array, records: Array, bits: int) 
             sums, highs = sums + _magnitude(x), v.maximum(highs, _magnitude(x))
         if _blank(records, at, LANES, v.total(sums)):
             continue
-        # The data's own last digits seed it, so there is no generator whose state would need saving.
+        # The low bits of the block's largest value are the seed, so there is no generator state to save.
         records[at + 1] = seed = v.first(v.to_floats(v.bits_of(v.largest(highs)) & SEED_MASK))
         flips = _flips(seed)
         for shift in range(32):
@@ -212,7 +213,8 @@ def encode_levels(gradient: Array, residual: Array, records: Array, bits: int) -
         if bits == 2:
             step = max((mass - small_mass) / max(f32(BLOCK) - smalls, f32(1)) - base, f32(0))
         else:
-            # An even grid up to the maximum, unless outliers would lift its first level off the bulk.
+            # Space the levels evenly up to the maximum. If outliers would put the first level above most of
+            # the values, lower it to the mean of the small ones.
             base = max(least, min(base, most / (top + top + f32(1))))
             step = (most - base) / top
         records[at], records[at + 1] = base, step

@@ -33,7 +33,7 @@ class Call(NamedTuple):
     type: int = BYTES
     operator: int = 0
     root: int = 0
-    #: By rank.
+    #: Both of these have one entry for each rank.
     sends: tuple[Span, ...] = ()
     receives: tuple[Span, ...] = ()
 
@@ -83,5 +83,5 @@ def alltoall(sent: Sequence[int], received: Sequence[int], rank: int, order: Seq
 
 
 def _spans(sizes: Sequence[int]) -> tuple[Span, ...]:
-    """Of pieces that lie end to end."""
+    """Return the offset and length of each piece, for pieces of these sizes that lie end to end."""
     return tuple(zip(accumulate(sizes, initial=0), sizes, strict=False))

@@ -63,7 +63,9 @@ class Communicator(Protocol):
 
 
 class Dispatcher:
-    """`address` is that of an XLA custom call, whose opaque text is the address of a table, in decimal.
+    """The C function that XLA calls for a collective. Its address is in `address`.
+
+    XLA passes it an opaque text, which holds the address of the call's table, in decimal.
 
     The call has two operands, of which the first is sent, and one result. If NCCL fails, `on_error` gets
     the address of XLA's status and a message.

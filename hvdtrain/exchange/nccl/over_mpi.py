@@ -17,7 +17,7 @@ _SYSTEM_ERROR = 2
 
 
 class OverMpi:
-    """A `Communicator` whose calls return when they are done. A world of one has no `channel`."""
+    """A `Communicator` whose calls block until they are done. With a single rank, `channel` is None."""
 
     handle = 0
 

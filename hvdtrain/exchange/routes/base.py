@@ -14,7 +14,7 @@ from hvdtrain.exchange.transport.channel import Channel, Transport
 
 @dataclass
 class Route(ABC):
-    """One bucket's way to its sum."""
+    """The pattern of messages by which the ranks sum one bucket."""
 
     transport: Transport
     bucket: Bucket

@@ -16,7 +16,7 @@ _SHORT_MESSAGE = 1 << 14
 
 
 def suits(values: int, ranks: int) -> bool:
-    """On three ranks it would save one round, and send more."""
+    """Whether halving beats the ring. On three ranks it does not: it saves one round, but sends more."""
     return ranks != 3 and values < _SHORT_MESSAGE * ranks
 
 
@@ -41,7 +41,7 @@ async def halving_allreduce(
     async def add(peer: int, leaving: np.ndarray, total: np.ndarray) -> None:
         term = np.empty_like(total)
         await channel.transfer(send={peer: leaving}, receive={peer: term})
-        # In one order on both sides: the minimum of 0 and -0 depends on it.
+        # Both peers must use the same order of operands, because the minimum of 0 and -0 depends on it.
         first, second = (total, term) if rank < peer else (term, total)
         await channel.compute("reduce", np.errstate(all="ignore")(partial(op, out=total)), first, second)
 

@@ -1,8 +1,9 @@
 """The compressed sum of one bucket: in fp32 within each host, then in stripes between hosts.
 
-The ranks of a node group pass a running sum along to their leader. Leader j owns stripe j: it receives that
-stripe's codes from the other leaders, adds them to its own values, and encodes the total, which all gather.
-So a value is rounded twice, however many ranks there are, and one residual serves both phases.
+The ranks of one host form a node group, and pass a running sum along to the group's leader. The bucket is cut
+into one stripe for each leader. Leader j receives the other leaders' codes for stripe j, adds them to its own
+values, encodes the total, and sends that to all of them. So a value is rounded twice, however many ranks
+there are, and one residual serves both phases.
 
 Very many leaders form a grid, and do this along its rows and then, for each stripe, along its columns. That
 rounds once more, and takes 4 sqrt(N) messages where one level takes 2 N.
@@ -52,7 +53,7 @@ class Stripes(Route):
         super().__post_init__()
         self._codec = Codec(self.wire)
         self._records = np.empty((self.bucket.size // BLOCK, self.wire.words), np.int32)
-        # The lead rotates from bucket to bucket, which spreads the work.
+        # Each bucket has a different rank of the host as its leader, which spreads the work.
         groups = node_groups(self.transport.ring, self.transport.hosts, self.bucket.index)
         self._group = self.channel(next(group for group in groups if self.transport.rank in group))
         if self._group.rank == 0:

@@ -17,7 +17,7 @@ Message = tuple[int, np.ndarray]
 
 @dataclass
 class Until:
-    """Awaiting this suspends a coroutine, and tells its transport what to resume it after."""
+    """A coroutine awaits this to suspend itself. The transport resumes it when `event` has completed."""
 
     event: Any
 
@@ -39,7 +39,7 @@ class Transport(ABC):
 
     @abstractmethod
     def start(self, coroutine: Coroutine[Any, Any, Any], *, background: bool = True) -> Future:
-        """Without `background`, nothing need happen until the caller waits."""
+        """Start a coroutine. If `background` is false, it may not run until the caller waits for it."""
 
     @abstractmethod
     def wait(self, future: Future) -> Any: ...
@@ -56,7 +56,10 @@ class Transport(ABC):
 
 @dataclass
 class Channel:
-    """`rank` and the keys of `transfer` are positions in `members`, which lists ranks of the world."""
+    """Messages within a group of ranks, whose ranks in the world are listed in `members`.
+
+    `rank`, and the keys that `transfer` takes, are positions in `members` and not ranks in the world.
+    """
 
     transport: Transport
     members: Sequence[int]

@@ -1,4 +1,4 @@
-"""The transport over MPI. A thread drives the requests, until a caller that waits takes over."""
+"""The transport over MPI. A background thread polls the requests, unless a waiting caller does so itself."""
 
 import threading
 import time
@@ -18,9 +18,9 @@ from hvdtrain.exchange.transport.channel import Message, Transport, Until
 # socket buffers keep the link busy meanwhile. Once a caller waits, only latency matters.
 BACKGROUND_PAUSE = 1e-3
 WAITING_PAUSE = 5e-5
-# A caller polls for so long before it first sleeps. That covers a small exchange on a near link.
+# A waiting caller polls for this long before it first sleeps. That covers a small exchange on a fast link.
 _SPIN_SECONDS = 3e-4
-# After so long, it makes sure that the others are coming.
+# After waiting for this long, a caller runs the world's checks that the other ranks will arrive.
 _LONG_SECONDS = 5e-3
 # The codecs are bound by memory bandwidth, which a few threads exhaust.
 MOST_WORKERS = 4
@@ -48,7 +48,7 @@ class MpiTransport(Transport):
         self._requests: list[MPI.Request] = []
         #: For each request, its task, and the peer if it is a receive.
         self._owners: list[tuple[_Task, int | None]] = []
-        #: Held by the thread that is driving.
+        #: Held by the thread that is advancing tasks and polling requests.
         self._driving = threading.Lock()
         self._waiters: set[int] = set()
         self._error: BaseException | None = None
@@ -110,7 +110,7 @@ class MpiTransport(Transport):
                 self._wake.clear()
 
     def _drive_until(self, future: Future) -> None:
-        """Handing the work to another thread and back would cost more than a small exchange does."""
+        """Poll on the caller's thread, because switching threads would cost more than a small exchange."""
         began = time.perf_counter()
         while not (self._error or future.done()):
             if not self._drive() and (waited := time.perf_counter() - began) > _SPIN_SECONDS:
@@ -157,5 +157,5 @@ class MpiTransport(Transport):
                 self._world.progress.received_from(source)
             task.requests -= 1
             if not task.requests:
-                # Ahead of buckets not yet begun: a peer may be waiting for this one's next hop.
+                # Run it before buckets that have not begun, as a peer may be waiting for its next message.
                 self._ready.appendleft(task)

@@ -1,4 +1,4 @@
-"""What the strategies share that send one part of the model per step, and apply its sum some steps later."""
+"""The base of the strategies that send one part of the model per step, and apply its sum some steps later."""
 
 import math
 import zlib
@@ -38,7 +38,8 @@ class Part:
         self._layout = Layout(sizes, controls, compress=wire.compressed, ranks=engine.world.size)
         self.exchange = engine.exchange(self._layout, wire, meter)
         self.sent = aligned_zeros(self._layout.size)
-        #: What this rank has applied in place of the sums, and the share of them that is left to apply.
+        #: `applied` is what this rank has already applied in place of the sums. `share` is the fraction of
+        #: the sums that must still be applied when they arrive.
         self.applied, self.share = aligned_zeros(self._layout.size), 1.0
         #: For each range that travels: its tensor, its place there, and its place in `sent` and `sums`.
         self.ranges: list[tuple[int, slice, slice]] = []
@@ -65,12 +66,17 @@ class Part:
 
 
 class Asynchronous(Strategy):
-    """The replicas differ. To average them, the ranks code how far each is from an anchor that all share."""
+    """A strategy under which the ranks' weights differ.
+
+    The anchor is a set of weights that all ranks share. To average their weights, the ranks compress and sum
+    their differences from it.
+    """
 
     synchronous = False
-    #: Starts the names of its state.
+    #: The prefix of the names in its saved state.
     name: str
-    #: For how many ranks this one's values count until the sum arrives.
+    #: How many times this rank applies its own values while it waits for the sum: once, or once for each
+    #: rank.
     _stands_for = 1
 
     def __init__(
@@ -88,10 +94,11 @@ class Asynchronous(Strategy):
         cut = partition(self.sizes, parts) * math.ceil((staleness + 1) / parts)
         # One more control counts the ranks whose gradient was not finite.
         self._parts = [Part(engine, pieces, wire, controls + 1, self.meter) for pieces in cut]
-        # Fewer bits would lose more of the replicas' common way than lies between them.
+        # Average with at least 4 bits. With fewer, the error in how far all replicas have moved from the
+        # anchor would be larger than the differences between them.
         (everything,), mean_wire = partition(self.sizes, 1), CODES[4] if wire.low_bit else wire
         self._whole = Part(engine, everything, mean_wire, 0, self.meter)
-        #: Flat for each weight. While it is empty, the weights themselves travel, in fp32.
+        #: One flat array for each weight. While there is no anchor, the weights themselves are sent, in fp32.
         self._anchor: list[np.ndarray] = []
         self._steps = 0
         engine.world.on_shutdown(self._wait_for_all)
@@ -115,14 +122,18 @@ class Asynchronous(Strategy):
 
     @abstractmethod
     def _averaged(self, means: list[np.ndarray]) -> None:
-        """The mean holds some of what is still to arrive, which must not be applied again."""
+        """Adjust the state after the replicas were averaged.
+
+        The mean already includes part of the sums that are still to arrive, and that part must not be applied
+        again.
+        """
 
     @abstractmethod
     def _arrays(self) -> dict[str, list[np.ndarray]]:
         """The strategy's further state, which starts as zeros."""
 
     def _mean(self, flat: list[np.ndarray]) -> list[np.ndarray]:
-        """Overwrites its argument."""
+        """Return the ranks' mean of these flat weights. The arrays in `flat` are overwritten with it."""
         if len(set(self._world.allgather(tuple(zlib.crc32(each.data) for each in flat)))) == 1:
             return flat
         whole, waited = self._whole, self.meter.wait_seconds
@@ -130,7 +141,8 @@ class Asynchronous(Strategy):
             whole.sent[at] = flat[tensor][span] - (self._anchor[tensor][span] if self._anchor else 0)
         whole.start(uncompressed=not self._anchor)
         whole.wait()
-        self.meter.wait_seconds = waited  # That counts the steps' waits, and this may be no step.
+        # The meter counts only the waits within steps, and this may be called outside one.
+        self.meter.wait_seconds = waited
         for tensor, span, at in whole.ranges:
             mean = whole.sums[at] / self._world.size if whole.finite else np.nan
             flat[tensor][span] = mean + (self._anchor[tensor][span] if self._anchor else 0)
@@ -148,7 +160,11 @@ class Asynchronous(Strategy):
         leaving.start(uncompressed=uncompressed)
 
     def _arrive(self, controls: np.ndarray) -> tuple[Part | None, np.ndarray, bool]:
-        """The part that is due, if it has usable sums; its controls; and whether its step was finite."""
+        """Wait for the part whose sum is due at this step.
+
+        Return that part, or None if it has no usable sums; its summed controls; and whether all gradients
+        were finite in the step that sent it.
+        """
         if self._steps < self.lag:
             return None, np.zeros_like(controls), True
         due = self._part(self._steps - self.lag)

@@ -11,12 +11,13 @@ import tensorflow as tf
 from hvdtrain.exchange.formats import WireFormat
 from hvdtrain.exchange.meter import Meter
 
-#: The same on every rank: the weights' shapes, the format, and which of the strategies with those it is.
+#: Identifies a strategy on every rank: the weights' shapes, the wire format, and a serial number among the
+#: strategies that have the same shapes and format.
 StrategyId = tuple[tuple[tuple[int, ...], ...], WireFormat, int]
 
 
 class Delivery(NamedTuple):
-    #: What to apply to each weight, flat, and last the summed controls of `Strategy.lag` steps ago.
+    #: A flat tensor to apply to each weight, followed by the summed controls of `Strategy.lag` steps ago.
     sums: list[tf.Tensor]
     #: False, on all ranks alike, if a gradient was not finite in the step that the controls belong to.
     finite: tf.Tensor
@@ -31,11 +32,11 @@ class Delivery(NamedTuple):
 class Strategy(ABC):
     #: Whether every rank applies the same sum, that of this very step, so that the replicas stay identical.
     synchronous = True
-    #: By how many steps the summed controls trail. They are zero until there are any.
+    #: How many steps late the summed controls arrive. They are zero until the first ones do.
     lag = 0
     #: Whether the optimizer should run before the exchange, whatever the wire format.
     needs_directions = False
-    #: How many values beside the weights' it has room for.
+    #: How many control values, such as the loss, it can send along with the gradients.
     controls = 0
     identity: StrategyId
 
@@ -49,7 +50,10 @@ class Strategy(ABC):
         """Called inside the step's graph, with a flat tensor for each weight and last the controls."""
 
     def mean(self, *, fresh: bool = True) -> list[np.ndarray]:
-        """The replicas' mean, with no state changed. Unless `fresh`, one from some steps ago will do."""
+        """Return the mean of the ranks' weights, without changing any state.
+
+        If `fresh` is false, the mean may be from some steps ago.
+        """
         raise NotImplementedError("these replicas do not differ")
 
     def average(self) -> None:
@@ -64,7 +68,7 @@ class Strategy(ABC):
         raise NotImplementedError("this strategy has no residuals by weight")
 
     def state(self) -> dict[str, np.ndarray]:
-        """All else that this rank needs to go on bit for bit, on the same ranks and hosts."""
+        """Return the rest of what this rank needs to resume bit for bit, on the same ranks and hosts."""
         return {}
 
     @abstractmethod

@@ -1,7 +1,9 @@
 """Local steps, as in streaming DiLoCo (Douillard et al., 2025): what travels is the change of the weights.
 
-Each rank trains by itself. Step t sends how far part t mod H has moved from the anchor. When the ranks' mean
-arrives, an outer optimizer moves the anchor by it, and each rank puts its later steps on top of that.
+Each rank trains by itself, and the weights are cut into H parts. The anchor is a set of weights that all
+ranks share. Step t sends how far part t mod H has moved from the anchor. When the ranks' mean change arrives,
+an outer optimizer applies it to the anchor. Each rank then takes the anchor's new values for that part, plus
+the updates that it has made since it sent the part.
 """
 
 from collections.abc import Sequence
@@ -37,7 +39,8 @@ class Local(Asynchronous):
         super().__init__(engine, weights, wire, controls, local_steps, staleness)
         self._momentum = outer_momentum
         self._velocity = [np.zeros(size, np.float32) for size in self.sizes] if outer_momentum else []
-        #: Zero but in the ranges of the part that arrived last, which `_corrected` lists.
+        #: What to add to each weight. It is zero except in the part that arrived last, whose ranges
+        #: `_corrected` lists.
         self._corrections = [aligned_zeros(size) for size in self.sizes]
         self._corrected: list[np.ndarray] = []
 
@@ -78,7 +81,7 @@ class Local(Asynchronous):
         for tensor, span, at in ranges:
             assert due
             move = np.multiply(due.sums[at], 1 / self._world.size, out=self._corrections[tensor][span])
-            if self._velocity:  # Nesterov's, at a rate of 1.
+            if self._velocity:  # Nesterov momentum, with an outer learning rate of 1.
                 velocity = self._velocity[tensor][span]
                 velocity *= self._momentum
                 velocity += move

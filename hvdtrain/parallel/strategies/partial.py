@@ -3,8 +3,9 @@
 A rank applies its own gradient at once, and accumulates it for its peers. Step t sends what has accumulated
 in part t mod P. When the ranks' sum arrives, `staleness` steps later, each applies it less its own share.
 
-Momentum and Adam overshoot on gradients that come late. With `stand_in`, a rank applies its own step N times
-over, in place of its peers' steps, and takes that back as theirs arrive. So the replicas' mean is on time.
+Momentum and Adam overshoot on gradients that come late. So with `stand_in`, each of the N ranks applies its
+own update N times, as an estimate of the others' updates. It replaces that estimate by the real ones when
+they arrive. The mean of the replicas then never lags behind the gradients.
 """
 
 from collections.abc import Sequence
@@ -40,11 +41,13 @@ class Partial(Asynchronous):
         super().__init__(engine, weights, wire, controls, partitions, staleness)
         late = partitions > 1 or staleness > 0
         self.needs_directions = stand_in and late
-        #: Replicas that an adaptive optimizer or weight decay has parted never rejoin by themselves.
+        #: An adaptive optimizer or weight decay makes the replicas drift apart, and only averaging them
+        #: brings them together again.
         self._average_every = average_every if late else None
         self._stands_for = engine.world.size if stand_in and late else 1
         self._unsent = [np.zeros(size, np.float32) for size in self.sizes]
-        #: What of that is from before the last averaging, and so no longer in this rank's weights.
+        #: The part of `_unsent` that dates from before the last averaging. This rank's weights no longer hold
+        #: it.
         self._earlier = [np.zeros(size, np.float32) for size in self.sizes]
         self._applied = [aligned_zeros(size) for size in self.sizes]
 
@@ -53,12 +56,16 @@ class Partial(Asynchronous):
         inputs, types = [own_finite, *values], [tf.bool] * 2 + [tf.float32] * len(values)
         finite, average, *sums = on_host(partial(self._step, uncompressed), inputs, types, "partial")
         finite, average = tf.reshape(finite, []), tf.reshape(average, [])
-        # Under staleness the peers have moved on before they hear of a bad gradient, so only it is dropped.
+        # With staleness, the other ranks have moved on before they learn of a non-finite gradient. So only
+        # this rank's gradient is dropped, and the step is not skipped.
         usable, kept = (tf.constant(True), own_finite) if self.lag else (finite, finite)
         return Delivery(sums, finite, usable, kept, lambda: tf.cond(average, self.average, lambda: None))
 
     def _step(self, uncompressed: bool, own_finite: tf.Tensor, *tensors: tf.Tensor) -> list:
-        """Send this step's part. Return whether the one due is finite, whether to average, and the sums."""
+        """Send this step's part.
+
+        Return whether the part that is due was finite, whether to average the replicas now, and the sums.
+        """
         *own, controls = map(as_array, tensors)
         if not own_finite:
             own = [np.zeros_like(each) for each in own]

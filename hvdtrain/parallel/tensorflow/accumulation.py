@@ -10,7 +10,7 @@ from hvdtrain.patches.compat import variable_id
 
 class Accumulator:
     def __init__(self) -> None:
-        #: By variable. There is none for a variable that has never had a gradient.
+        #: The total for each variable, by its id. A variable that has never had a gradient has no entry.
         self.totals: dict[str, tf.Variable] = {}
 
     def add(self, variables: Sequence[Any], gradients: Sequence[Any]) -> None:

@@ -8,7 +8,8 @@ import tensorflow as tf
 from hvdtrain.exchange.formats import WireFormat, choose_format, suits_local_steps
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 
-#: In values. The probes stop at the first whose bytes take this long, as a slow link needs no larger one.
+#: The sizes of the test allreduces, in values. Testing stops at the first size whose transfer takes
+#: `_ENOUGH_SECONDS`, because that is enough to measure a slow link.
 _PROBES, _ENOUGH_SECONDS = (2**16, 2**18, 2**20), 0.3
 
 
@@ -48,7 +49,7 @@ def measure_and_choose(
 
 
 def fit_link(summing: Callable[[int], float], values: int) -> tuple[float, float]:
-    """Return the latency of a sum and its seconds for each value, given the time for a sum of so many."""
+    """Return the latency of an allreduce, and its seconds per value. `summing(n)` times one of n values."""
     points = [(1, latency := summing(1))]
     for size in _PROBES:
         points.append((size, summing(size)))

@@ -59,13 +59,13 @@ class Engine:
     Every rank must call the same ones in the same order.
     """
 
-    #: For `Layout`.
+    #: Multiplies the sizes of buckets. It is passed to `Layout` as `scale`.
     bucket_scale = 1
     #: Whether buckets travel while backprop runs. The host then also sees how long a step waits for them.
     overlaps = True
     #: Whether XLA can compile the collectives. There, all ranks' tensors must have one static shape.
     compiles = True
-    #: The way between the ranks' host memories, if the engine has one.
+    #: A channel for messages between the ranks' host memories, if the engine has one.
     channel: Channel | None = None
 
     def __init__(self, world: World, name: str) -> None:
@@ -79,7 +79,10 @@ class Engine:
         raise NotImplementedError(f"the {self.name} engine sums within one step")
 
     def in_turn(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
-        """Make an op that waits for the other ranks on the host, and order it among the collectives."""
+        """Call `block`, which makes a host op that waits for other ranks, and order it among the collectives.
+
+        All ranks must wait for things in the same order, or they could deadlock.
+        """
         return block()
 
     def call_from_xla(self, function: Callable[[], object]) -> None:
@@ -103,7 +106,10 @@ class Engine:
         return reduced(_numeric(tensor))
 
     def reducescatter(self, tensor: Any, op: Operation = SUM, divisor: int = 1) -> tf.Tensor:
-        """This rank's rows of what `allreduce` gives. The first ranks take those that are left over."""
+        """Return this rank's rows of the `allreduce`.
+
+        If they divide unevenly, the first ranks get one more.
+        """
         tensor, size, rank = tf.stop_gradient(_numeric(tensor)), self.world.size, self.world.rank
         rows = self.rows_for_each(tensor)
         arrived = self._alltoall(tensor, rows, rows[rank] * np.ones(size, np.int32))
@@ -114,7 +120,7 @@ class Engine:
     def alltoall(self, tensor: Any, rows: tf.Tensor | None = None) -> tuple[tf.Tensor, Any]:
         """Send the next `rows[r]` rows to each rank r. Return what arrives, and how many rows from each.
 
-        Without `rows`, all ranks must have as many, which they share out equally.
+        If `rows` is None, every rank must have the same number of rows, and sends an equal part to each rank.
         """
         tensor = tf.stop_gradient(_numeric(tensor))
         if rows is None:
@@ -136,7 +142,7 @@ class Engine:
         return self._broadcast(tf.stop_gradient(_numeric(tensor)), root)
 
     def rows_for_each(self, tensor: tf.Tensor) -> Any:
-        """The tensor's rows, divided among the ranks. They are plain numbers if its shape is known."""
+        """Return how many of the tensor's rows each rank gets, as plain numbers if its shape is known."""
         size = self.world.size
         return (shape_of(tensor)[0] + np.arange(size - 1, -1, -1, dtype=np.int32)) // size
 
@@ -154,7 +160,7 @@ class Engine:
 
 
 def _widened(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
-    """In a type that every engine adds in, and in which a mean of integers does not overflow."""
+    """Cast to a type that every engine can add, and in which a mean of integers does not overflow."""
     if tensor.dtype.is_integer and (divisor > 1 or tensor.dtype.size < 4):
         return tf.cast(tensor, tf.uint64 if tensor.dtype == tf.uint64 else tf.int64)
     return tf.cast(tensor, tf.float32) if tensor.dtype in HALVES else tensor

@@ -7,8 +7,8 @@
 - oneDNN's filter gradient of a strided 1x1 convolution is wrong, or crashes, where the channels do not fill
   its vectors (seen in TensorFlow 2.22, with AVX2 and AVX-512). The pixels in use are picked out first.
 
-Other graphs may be on their way into an exported model, so the first two apply only within
-`avoiding_slow_kernels`, under a gradient tape, and eagerly.
+The first two workarounds change a graph's ops, which must not end up in an exported model. So they apply only
+within `avoiding_slow_kernels`, under a gradient tape, and in eager code.
 """
 
 import functools
@@ -37,7 +37,10 @@ def use_on_this_rank(on_cpu: bool) -> None:
 
 @contextmanager
 def avoiding_slow_kernels(*, single_rows: bool = False) -> Iterator[None]:
-    """With `single_rows`, a batch that is traced here may be cut so that a rank runs on one row of it."""
+    """Apply the workarounds to whatever is traced within the block.
+
+    Pass `single_rows` if the traced batch may later be divided so that a rank runs on only one row.
+    """
     tokens = _inside.set(True), _single_rows.set(single_rows)
     try:
         yield
@@ -47,7 +50,10 @@ def avoiding_slow_kernels(*, single_rows: bool = False) -> Iterator[None]:
 
 
 def on_two_rows_or_more(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
-    """For a graph that is exported, and keeps its plain ops: a batch of one runs as two."""
+    """Call `function`, padding a batch of one to two rows.
+
+    This avoids the slow convolution in an exported graph, which must keep its plain ops.
+    """
     count = tf.shape(rows)[0]
     return function(tf.concat([rows, rows[: tf.cast(count == 1, tf.int32)]], 0))[:count]
 
@@ -111,7 +117,8 @@ def filter_gradient(
     original: Callable, input: Any, filter_sizes: Any, *args: Any, **options: Any
 ) -> tf.Tensor:
     strides, sides = options.get("strides", [1]), tf.get_static_value(filter_sizes)
-    if sides is None and filter_sizes.op.type == "ShapeN":  # Beside a batch whose size is unknown.
+    # With an unknown batch size, TensorFlow gets the filter's shape from a `ShapeN` op.
+    if sides is None and filter_sizes.op.type == "ShapeN":
         shape = filter_sizes.op.inputs[filter_sizes.value_index].shape
         sides = shape.as_list() if shape.is_fully_defined() else None
     is_risky = _on_cpu and max(strides) > 1 and sides is not None and max(sides[:-2]) == 1 and sides[-2] % 16

@@ -45,9 +45,9 @@ class _Status(ctypes.Structure):
 class CustomCalls:
     """Each call takes a value from the one before it as an operand.
 
-    The ranks compile apart, and XLA is free to order independent calls differently on each, which would
-    deadlock them. The value passes through a variable, so the order also holds across branches, loops and
-    functions, with XLA or without it.
+    Each rank compiles its own program, and XLA is free to order independent calls differently on each, which
+    would deadlock them. The value passes through a variable, so the order also holds across branches, loops
+    and functions, with XLA or without it.
     """
 
     def __init__(self, *, on_gpu: bool) -> None:
@@ -62,7 +62,8 @@ class CustomCalls:
 
     def register(self, address: int) -> str:
         """Return the name of the C function at this address, which must stay valid."""
-        # A graph that was exported with such a call must not find a function in another process.
+        # The name is random, so that a graph exported with this call cannot reach some other function when
+        # another process loads it.
         name, library = f"hvdtrain_{secrets.token_hex(8)}".encode(), _tensorflow()
         registry = ctypes.CFUNCTYPE(ctypes.c_void_p)((_REGISTRY, library))()
         texts = [ctypes.byref(_String(each, len(each))) for each in (name, self._platform)]

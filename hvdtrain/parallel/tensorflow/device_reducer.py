@@ -26,7 +26,7 @@ class _BucketSum(NamedTuple):
 
 
 class DeviceReducer(Reducer):
-    """An engine supplies three collectives, in which a rank goes by its place in the world's ring."""
+    """An engine's subclass supplies three collectives, which number the ranks by their place in the ring."""
 
     def __init__(self, world: World, layout: Layout, wire: WireFormat) -> None:
         self._layout, self._place = layout, world.ring.index(world.rank)
@@ -68,8 +68,8 @@ class DeviceReducer(Reducer):
         for bucket, variable in self._residuals.items():
             left = variable if uncompressed else sums[bucket.index].residual
             variable.assign(tf.where(finite, left, 0.0), read_value=False)
-        # The ranks decode with programs of their own. The update must not be fused with those, or XLA
-        # might round it differently on each rank.
+        # Each rank decodes with a different compiled program. The update must not be fused with the decoding,
+        # or XLA might round it differently on each rank.
         return unpack(self._layout, compat.fusion_barrier([each.total for each in sums])), finite
 
     def residual(self) -> np.ndarray:
@@ -96,7 +96,8 @@ class DeviceReducer(Reducer):
         if route.grouped:
             terms = self._alltoall(bucket, route.within, terms)
         shard, sent = timed("encode", route.encode_theirs, terms)
-        # The residual must come from the very codes that left. XLA might compute them twice, in two ways.
+        # The residual must be computed from exactly the codes that were sent. Without the barrier, XLA might
+        # compute the codes twice, and round them differently.
         (sent,) = compat.fusion_barrier([sent])
         total, own = timed("reduce", route.encode_own, shard, self._alltoall(bucket, route.out, sent))
         if route.grouped:

@@ -1,8 +1,9 @@
-"""The compressed sum of one bucket on a device: who sends what, and the work between the moves.
+"""The compressed sum of one bucket on a device: what each rank sends, and what it computes in between.
 
-The ranks of a node group cut the bucket into shards, and each sums one in fp32. The holders of a shard, one
-on each host, then sum it in stripes, as `exchange/routes/stripes.py` describes, and pass its codes on to
-their groups. So each host sends as many bytes to the others as on the mpi engine.
+The ranks of one host, called a node group, cut the bucket into shards, and each rank sums one shard in fp32.
+Each shard then has one holder on every host. Those holders sum it in stripes, as `exchange/routes/stripes.py`
+describes, and pass its codes on to their groups. So each host sends as many bytes to the others as on the mpi
+engine.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,14 +30,18 @@ class Move(NamedTuple):
 
 
 class DeviceStripes:
-    """`groups` lists the ranks in rising order. The public functions are XLA's, and run in this order."""
+    """One rank's part in the compressed sum of a bucket.
+
+    `groups` lists each host's ranks, in rising order. `gather`, `encode_theirs`, `encode_own` and `decode`
+    are compiled by XLA, and are called in that order.
+    """
 
     def __init__(self, wire: WireFormat, blocks: int, groups: list[list[int]], rank: int) -> None:
         self._wire, self._blocks = wire, blocks
         group = next(each for each in groups if rank in each)
         place, width = group.index(rank), min(map(len, groups))
         shards = divide(blocks, width)
-        # A rank that the smallest host has no counterpart for holds no shard.
+        # There are as many shards as the smallest host has ranks. A larger host's further ranks hold none.
         column = [each[place] for each in groups] if place < width else [rank]
         self._shard = shards[place] if place < width else slice(0, 0)
         rows = self._shard.stop - self._shard.start
@@ -90,7 +95,8 @@ class DeviceStripes:
         """Return the flat sums, whether they are finite, and what this rank's codes left out."""
         sums, residual, own = decode(self._wire, records), None, self._own
         if self._wire.feedback:
-            # From the records as they left: XLA may compute a code twice, and round it two ways.
+            # Decode the records that were really sent. XLA may compute a code twice, and round it
+            # differently.
             theirs, middle = decode(self._wire, sent), total - sums[self._shard][own]
             below, above = shard[: own.start] - theirs[: own.start], shard[own.stop :] - theirs[own.start :]
             margins = [self._shard.start, self._blocks - self._shard.stop]

@@ -33,7 +33,7 @@ class Devices:
     shared_gpu: bool = False
     #: CUDA's own number for this rank's card. TensorFlow calls that card GPU:0, whatever this number is.
     cuda_index: int | None = None
-    #: As in (8, 0). Another vendor's card has none.
+    #: For example (8, 0). It is None unless the card is NVIDIA's.
     compute_capability: tuple[int, int] | None = None
 
     @property

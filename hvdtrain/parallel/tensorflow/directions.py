@@ -1,8 +1,11 @@
-"""Optimizers that run before the codes: each rank steps its own copy, and the ranks average the directions.
+"""Optimizers that run before compression.
 
-Error feedback repays a code's error in later steps, which works only if the weights move in proportion to
-what is sent. Momentum after the codes would amplify the error tenfold before it is repaid. Adam after them
-would take the error for variance, and magnify it wherever a gradient is small for its block.
+Each rank computes an update direction, and the ranks average them.
+
+Error feedback sends what compression left out in later steps. That works only if the weights move in
+proportion to what is sent. Momentum applied after compression would amplify the error tenfold before it is
+corrected. Adam applied after compression would mistake the error for variance, and magnify it wherever a
+gradient is small compared with the rest of its block.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,8 +23,11 @@ Estimate = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
 
 
 def runs_before(wire: WireFormat, *, momentum: bool) -> bool:
-    """Whether SGD with `momentum`, or else an adaptive optimizer, should come before this format."""
-    # From 4 bits up, Adam after the codes loses nothing, and it has the true second moment.
+    """Whether the optimizer should run before compression to this format.
+
+    `momentum` is true for SGD with momentum, and false for an adaptive optimizer.
+    """
+    # From 4 bits up, Adam loses nothing by running after compression, where it has the true second moment.
     return wire.feedback if momentum else wire.low_bit
 
 
@@ -33,9 +39,9 @@ class Proposal(NamedTuple):
 
 
 class LocalMomentum:
-    """The mean of the ranks' velocities is the velocity of one big machine."""
+    """SGD with momentum on each rank. The mean of the ranks' velocities equals that of a single machine."""
 
-    #: What a checkpoint calls the codes' residual. Adam's is in other units, and must not be taken for it.
+    #: The name of the residual in a checkpoint. Adam's residual is in other units, so it has another name.
     residual_name = "residual"
 
     def __init__(
@@ -55,10 +61,11 @@ class LocalMomentum:
 
 
 class LocalAdam:
-    """The mean of the ranks' first moments is that of one big machine. The second moment is estimated.
+    """Adam on each rank. The mean of the first moments equals a single machine's. The second is estimated.
 
-    A rank's gradient has N times the variance of the global one, so its square alone would make the steps
-    up to sqrt(N) times too short. It weighs 1/N instead, and the square of the first moment the rest.
+    A rank's gradient has N times the variance of the global one, so its square alone would make the steps up
+    to sqrt(N) times too short. So the second moment gives that square a weight of 1/N, and gives the
+    remaining weight to the square of the first moment.
     """
 
     residual_name = "direction-residual"
@@ -73,7 +80,7 @@ class LocalAdam:
         betas: tuple[float, float] = (BETA_1, BETA_2),
         epsilon: float = EPSILON,
     ) -> None:
-        """`updates` counts the earlier ones. A variable is advanced with the moments."""
+        """`updates` is the number of updates so far. If it is a variable, each commit increments it."""
         self.per_rank: Sequence[tf.Variable] = [*first, *second]
         self._estimate, self._moments = estimate, list(zip(first, second, strict=True))
         self._updates, self._betas = updates, betas

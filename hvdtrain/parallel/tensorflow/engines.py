@@ -70,7 +70,7 @@ def horovod_problem() -> str | None:
         horovod = load_horovod()
     except Exception as error:  # a build for another TensorFlow fails with TensorFlow's own error types
         return f"Horovod does not load ({error})"
-    # A site's own build serves, unless it is one of these.
+    # Any build of Horovod will do, unless it is too old or lacks MPI.
     if not hasattr(horovod, "Product"):
         return "its Horovod is older than 0.26"
     return None if horovod.mpi_built() else "its Horovod was built without MPI"

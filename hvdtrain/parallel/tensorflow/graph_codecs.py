@@ -84,7 +84,10 @@ def _flips(seed: tf.Tensor) -> tf.Tensor:
 
 
 def _hadamard(values: tf.Tensor) -> tf.Tensor:
-    """As two small products. On signs they are exact in any precision that a GPU may use for float32."""
+    """The Hadamard transform, as two small matrix products.
+
+    On values of 1 and -1 they are exact, in any precision that a GPU may use for float32.
+    """
 
     def matrix(size: int) -> np.ndarray:
         return np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)], np.float32)

@@ -1,4 +1,8 @@
-"""Errors that are both ours and the type that Horovod raises, and that keep their type in a `tf.function`."""
+"""Errors that keep their type when they are raised inside a `tf.function`.
+
+Each is both an `HvdtrainError` and the TensorFlow error that Horovod would raise, so a script can catch
+either.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -40,7 +44,7 @@ def on_host(function: Callable[..., Any], inputs: Sequence[Any], result: Any, na
 
 
 def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that a graph calls: the graph's caller gets its `HvdtrainError` as it was raised."""
+    """Wrap a function that a graph calls, so that the graph's caller gets its `HvdtrainError` unchanged."""
 
     def remembering(*values: tf.Tensor) -> Any:
         try:

@@ -72,7 +72,8 @@ class HorovodEngine(Engine):
 
     def _in_order(self, collective: Callable[..., tf.Tensor], tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Horovod's ops are stateless, so TensorFlow could otherwise fold, prune or reorder them."""
-        if tensor.dtype == tf.bfloat16:  # Where nothing is added, its bits can pass for float16.
+        # Horovod has no bfloat16. These collectives only move data, so the bits can travel as float16.
+        if tensor.dtype == tf.bfloat16:
             return tf.bitcast(self._in_order(collective, tf.bitcast(tensor, tf.float16), name), tf.bfloat16)
         result = named(collective, after(self._token.read_value(), tensor), name)
         note_in_flight(result)

@@ -28,7 +28,8 @@ _numbers = itertools.count()
 
 def named(collective: Callable[..., Any], tensor: tf.Tensor, name: str) -> tf.Tensor:
     """Call one of Horovod's ops, which it matches by name. It refuses a name that is already in flight."""
-    # Horovod ignores the scopes, which differ from rank to rank. In a new one, the name gets no suffix.
+    # Scopes differ from rank to rank, so Horovod is told to ignore them. A new scope keeps TensorFlow from
+    # adding a suffix to make the name unique.
     with tf.name_scope("horovod"):
         return compat.keep(tf.nest.flatten(collective(tensor, name=name, ignore_name_scope=True))[0])
 
@@ -38,7 +39,7 @@ class _SumInProgress:
 
     def __init__(self, token: tf.Tensor) -> None:
         self.token, self.words_sent = token, 0
-        #: By bucket: the tensor that Horovod takes first, and the result of its latest collective.
+        #: For each bucket: the input of its first collective, and the result of its latest one.
         self.starts: dict[Bucket, tf.Tensor] = {}
         self.results: dict[Bucket, tf.Tensor] = {}
 

@@ -1,4 +1,4 @@
-"""Loads the real Horovod for the engine, even where a script's `import horovod` gives it our stand-in."""
+"""Loads the real Horovod for the engine, even where `import horovod` gives a script our replacement."""
 
 import functools
 import importlib
@@ -24,10 +24,11 @@ def load_horovod() -> Any:
 
 @contextmanager
 def _without_the_stand_in() -> Iterator[None]:
-    """The stand-in is found through a folder of this package on `sys.path`.
+    """Within the block, `import horovod` finds the real package instead of our replacement.
 
-    What the block imports under Horovod's name leaves `sys.modules` afterwards. It goes on working, because
-    the functions that the engine calls import nothing more of Horovod's.
+    The replacement is found through a folder of this package on `sys.path`, which the block removes. The real
+    modules are taken out of `sys.modules` again afterwards. They go on working, because the functions that
+    the engine calls import nothing more of Horovod's.
     """
     path, package = list(sys.path), os.path.dirname(hvdtrain.__file__) + os.sep
     others = [each for each in path if not str(each).startswith(package)]

@@ -1,7 +1,7 @@
 """The mpi engine: TensorFlow ops that hand host memory to the exchange.
 
-An op that blocks takes no resource, so tf.function keeps all such ops in program order. Every rank
-therefore blocks on the same thing next, which rules out deadlock even with one inter-op thread.
+The ops that block have no resource among their inputs, so tf.function keeps them all in program order. Every
+rank therefore blocks on the same thing next, which rules out deadlock even with one inter-op thread.
 """
 
 import time
@@ -39,7 +39,7 @@ class MpiEngine(Engine):
     compiles = False
 
     def __init__(self, world: World, devices: Devices) -> None:
-        # Importing this loads MPI, which one process does without.
+        # Importing this loads MPI, which a single process does not need.
         from hvdtrain.exchange.transport.mpi import MpiTransport
 
         super().__init__(world, "mpi")
@@ -101,7 +101,10 @@ class _Reducer(Reducer):
             return [tf.slice(flat, [offset], [size]) for offset, size in ranges], finite
 
     def _at_once(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
-        """One op, which copies. For a small model the ops cost more than the exchange."""
+        """Sum in a single op, which copies its data.
+
+        For a small model, more ops would cost more than that.
+        """
         (bucket,) = self._layout.buckets
 
         def exchange(source: np.ndarray) -> tuple[np.ndarray, bool]:

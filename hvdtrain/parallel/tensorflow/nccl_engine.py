@@ -27,7 +27,8 @@ from hvdtrain.patches import compat
 class NcclEngine(Engine):
     """`host` is the engine that carries what only the hosts need to know, such as the lengths of tensors."""
 
-    # Up to 128 MB. Nothing travels under backprop here, so each further bucket would only add its latency.
+    # Buckets of up to 128 MB. No transfer overlaps with backprop here, so more buckets would only add
+    # latency.
     bucket_scale, overlaps, compiles = 64, False, True
 
     def __init__(self, host: Engine, custom_calls: CustomCalls, ops: NcclOps) -> None:
@@ -77,7 +78,11 @@ class NcclEngine(Engine):
     def _move_rows(
         self, describe: Callable[..., Call], tensor: tf.Tensor, rows: Any, *more: Any
     ) -> tf.Tensor:
-        """`describe` gets the `rows` that come from each rank, and the bytes in a row."""
+        """Run a collective that moves rows between the ranks.
+
+        `describe` gets the tensor's size in bytes, the number of `rows` from each rank, the bytes in a row,
+        and anything in `more`.
+        """
         row_shape = shape_of(tensor)[1:]
         row_size = tensor.dtype.size * (tf.reduce_prod if tf.is_tensor(row_shape) else np.prod)(row_shape)
         flat = self._ops.run(describe, tensor, rows, row_size, *more)
@@ -97,7 +102,7 @@ class _Reducer(DeviceReducer):
         self._compiled_sum = xla.compiled(super().sum)
 
     def sum(self, tensors: list[tf.Tensor], uncompressed: bool) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """All of it is one XLA program, or a part of the step's."""
+        """Run the whole sum as one XLA program, or as part of the step's program if that is compiled."""
         with tf.device(self._device):
             return self._compiled_sum(list(map(tf.stop_gradient, tensors)), uncompressed)
 

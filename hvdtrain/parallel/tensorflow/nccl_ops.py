@@ -15,18 +15,20 @@ from hvdtrain.parallel.tensorflow import xla
 from hvdtrain.parallel.tensorflow.custom_calls import CustomCalls, set_failure
 from hvdtrain.patches import compat
 
-#: The lengths to which a tensor is padded if its own is known only when the op runs.
+#: The lengths to which a tensor is padded if its length is not known until the op runs.
 _CAPACITIES = [2**power for power in range(12, 31)]
-#: In an eager call, a larger tensor than this gets a program of its own, which spares the padding's memory.
+#: In an eager call, a tensor larger than this is not padded, to save memory. It gets a program of its own.
 _LARGEST_PADDED = 2**26
 
 
 class NcclOps:
-    """XLA compiles a program for one length of tensor, and a call's table is fixed when it is traced.
+    """Runs NCCL's collectives on tensors, inside XLA or outside it.
 
-    That suits a training step. An eager call, or one on a tensor whose shape varies, would compile a
-    program for every new length. There Python fills in a table as the op runs, and the tensor is padded to
-    one of a few lengths. The padding does not travel, so the other ranks need not know which way was taken.
+    XLA compiles a program for one length of tensor, and a call's table (see `exchange/nccl/calls.py`) is
+    fixed when it is traced. That suits a training step. But an eager call, or one on a tensor whose shape
+    varies, would compile a program for every new length. For those, Python fills in the table as the op runs,
+    and the tensor is padded to one of a few lengths. The padding is not sent, so the other ranks need not
+    know whether this rank has padded.
     """
 
     def __init__(self, communicator: Communicator, calls: CustomCalls, ranks: int, *, on_gpu: bool) -> None:
@@ -63,8 +65,8 @@ class NcclOps:
             call = describe(int(length) * dtype.size, *(each.tolist() for each in given))
             return np.array(self._fill_table(call, int(length), dtype), np.int32)
 
-        # The table is free once the call before has been queued. Only shapes go to Python, so the host
-        # does not wait for the device.
+        # The one shared table can be overwritten once the previous call has been queued. Only shapes go to
+        # Python, so the host does not wait for the device.
         dtype, given = flat.dtype, [tf.size(flat), *counts]
         numbers = self._calls.in_turn(lambda: tf.numpy_function(fill_table, given, tf.int32, name="describe"))
         choice, padding, length = tf.unstack(tf.reshape(numbers, [3]))

@@ -27,7 +27,7 @@ PATIENCE_SECONDS = 120.0
 def start_nccl(host: Engine, devices: Devices) -> NcclEngine:
     """Collective. If the engine fails on any rank, every rank raises an `HvdtrainError` with the reason."""
     world, on_gpu = host.world, devices.gpu is not None
-    # What a rank can try alone comes first, so that the others do not wait for it in NCCL.
+    # Run the local checks first. If one fails, no other rank is then left waiting for this one inside NCCL.
     with _failing_together(world):
         custom_calls = CustomCalls(on_gpu=on_gpu)
         _check_custom_calls(custom_calls)

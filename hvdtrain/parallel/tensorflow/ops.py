@@ -41,7 +41,7 @@ def shape_of(tensor: tf.Tensor) -> Any:
 
 
 def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """One pass and no temporary: a sum is finite only if all its terms are."""
+    """Test each tensor's sum, which is finite only if all its terms are. That needs no temporary tensor."""
     return tf.reduce_all(tf.math.is_finite([0.0, *map(tf.reduce_sum, tensors)]))
 
 
@@ -65,7 +65,10 @@ def on_host(function: Callable[..., Any], inputs: Sequence[Any], types: Any, nam
 
 
 def clock(given: tf.Tensor) -> tf.Tensor:
-    """`time.perf_counter`, once a small tensor is computed. `tf.timestamp` refuses deterministic runs."""
+    """Read `time.perf_counter` once `given` has been computed.
+
+    `tf.timestamp` cannot be used, because it raises an error when ops must be deterministic.
+    """
     # Stateless, so that it waits for no other op. Its input keeps it from being folded into a constant.
     now = tf.numpy_function(lambda _: time.perf_counter(), [given], tf.float64, stateful=False)
     return tf.reshape(now, [])
@@ -90,7 +93,11 @@ def note_in_flight(result: tf.Tensor) -> None:
 
 
 def in_flight() -> list[tf.Tensor]:
-    """What an op must wait for before it blocks on the other ranks, or it might hold the only thread."""
+    """Return the results of the collectives that may still be running.
+
+    An op that blocks on the other ranks must wait for these first, or it might take the only thread that
+    could finish them.
+    """
     if tf.executing_eagerly():
         return []
     graph = tf.compat.v1.get_default_graph()

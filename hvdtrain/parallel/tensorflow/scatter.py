@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from hvdtrain.patches import compat
 
-#: A term keeps so many bits below the largest of its sum. That leaves room in 64 bits for 4 million terms.
+#: Each term is stored with 40 bits of precision, relative to the largest term of its sum. That leaves room in
+#: 64 bits for 4 million terms.
 _FIXED_POINT = 2.0**40
 
 

@@ -1,8 +1,8 @@
 """Moves a step's inputs to the GPU, and its results back, without making the training thread wait.
 
-TensorFlow starts a copy in either direction only after all the work that is queued on the GPU when it is
-asked for. So an input must be sent before the step ahead of it is queued, and a result must be asked for
-before the step behind it is. Other threads do both.
+TensorFlow starts a copy in either direction only after all the work that was already queued on the GPU. So a
+step's input must be sent before the previous step is queued, and its result must be requested before the next
+step is queued. Background threads do both.
 """
 
 from collections import deque

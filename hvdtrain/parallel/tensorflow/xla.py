@@ -1,4 +1,4 @@
-"""What it takes for a step that communicates to compile with XLA, and to run without the host's waiting."""
+"""Helpers for compiling a step that communicates with XLA, and for keeping the host from waiting on it."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -9,13 +9,13 @@ import tensorflow as tf
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.patches import compat
 
-#: While `try_to_compile` traces a function, the reasons why XLA should not have it.
+#: While `try_to_compile` traces a function, this collects the reasons not to compile it.
 _obstacles: ContextVar[list[str] | None] = ContextVar("obstacles_to_xla", default=None)
 
 
 def try_to_compile(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str | None]:
     """Trace a function for XLA. Return it, and a reason not to call it if there is one."""
-    # The trace runs to its end whatever it meets, or the variables that it creates would get no values.
+    # The trace must finish even if it finds such a reason, or the variables that it creates get no values.
     token = _obstacles.set(obstacles := [])
     try:
         traced = compiled(function).get_concrete_function(*arguments)
@@ -27,13 +27,13 @@ def try_to_compile(function: Callable[..., Any], *arguments: Any) -> tuple[Any, 
 
 
 def avoid(reason: str) -> None:
-    """Say that the code that is being traced should not be compiled, where the choice is ours."""
+    """Record a reason not to compile the code that is being traced. Only `try_to_compile` heeds it."""
     if (obstacles := _obstacles.get()) is not None and compat.in_xla():
         obstacles.append(reason)
 
 
 def refuse(reason: str) -> None:
-    """The same for code that must not be compiled. Where the script has asked for XLA, this raises."""
+    """Like `avoid`, for code that cannot be compiled. If the script itself asked for XLA, this raises."""
     if _obstacles.get() is None and compat.in_xla():
         raise HvdtrainError(
             f"XLA cannot compile this function, as {reason}. Pass jit_compile=False to tf.function(); "
@@ -47,7 +47,8 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 # To take a branch, the host must fetch the condition from the GPU, and so wait for all that is queued there.
-# Within XLA the next two therefore compute both cases, which it fuses into one pass over the values.
+# Within XLA, `choose` and `only_if` therefore compute both cases and select one, which XLA fuses into one
+# pass over the values.
 
 
 def choose(condition: tf.Tensor, yes: Sequence[tf.Tensor], no: Callable[[], list[tf.Tensor]]) -> list[Any]:

@@ -12,7 +12,7 @@ from plotly.colors import qualitative
 
 from hvdtrain.reporting.report.history import ACTIVITIES, History, metrics_of
 
-#: A longer curve is drawn as the means of this many stretches, so the page's size does not follow the run's.
+#: A longer curve is averaged down to this many points, so that the page does not grow with the run.
 MOST_POINTS = 300
 _AXES = {"step": "step", "seconds": "wall time in training steps (s)"}
 
@@ -82,5 +82,5 @@ def new_figure() -> go.Figure:
 
 
 def as_label(name: str) -> str:
-    """Plotly reads tags and entities in any label."""
+    """Escape a name, because Plotly interprets HTML tags and entities in every label."""
     return html.escape(name, quote=False)

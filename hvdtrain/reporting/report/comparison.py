@@ -36,7 +36,7 @@ def _outcome(run: History, speed: str) -> dict[str, str]:
 
 
 def _scores(run: History, accuracy: str) -> dict[str, str]:
-    """The latest of each. A script's epochs without validation are blank."""
+    """Return the latest validation score of each metric, skipping a script's epochs without validation."""
     cells = {}
     for name in run.metrics:
         scores = run.evaluations.get(f"val_{name}", np.empty(0))

@@ -51,7 +51,7 @@ def read_confusion(run: str) -> Confusion | None:
 
 
 def _shown(mistakes: Mistakes, classes: int) -> list[int]:
-    """Of too many classes, those of the commonest confusions, each pair side by side."""
+    """Choose the matrix's classes. If there are too many, take the most confused pairs, side by side."""
     if classes <= tables.MOST_CLASSES:
         return list(range(classes))
     confused = [label for *pair, _ in mistakes.confusions() for label in pair]
@@ -64,7 +64,7 @@ def _matrix(mistakes: Mistakes, names: list[str], shown: list[int]) -> go.Figure
     shares = counts / np.maximum([[scores[label].examples] for label in shown], 1)
     labels = [as_label(names[label]) for label in shown]
     figure = new_figure().add_heatmap(
-        # The root, or the diagonal would leave every mistake white.
+        # Take the square root. On a linear scale, the large diagonal would make every mistake look white.
         z=np.sqrt(shares).round(3).tolist(),
         text=[[str(count or "") for count in row] for row in counts.tolist()],
         texttemplate="%{text}" if len(shown) <= _MOST_WITH_NUMBERS else None,

@@ -35,7 +35,7 @@ class History:
 
     @property
     def speeds(self) -> np.ndarray:
-        """Each step's examples in a second."""
+        """The examples per second of each step."""
         return self.steps["examples_per_second" if self.is_script else "images_per_second"]
 
     def fits(self) -> list["History"]:
@@ -109,6 +109,6 @@ def _columns(path: Path, names: list[str], *, more: bool = False) -> Columns:
 
 
 def metrics_of(runs: Sequence[History]) -> list[str]:
-    """Those of any run, accuracy and loss first."""
+    """Return the names of the metrics that any of the runs has, with accuracy and loss first."""
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
