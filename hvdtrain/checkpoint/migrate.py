@@ -29,7 +29,7 @@ def _to_format_4(info: dict[str, Any]) -> dict[str, Any]:
         data = {name: [[*each[:3], None] for each in arrays] for name, arrays in identity["data"].items()}
         unknown = dict.fromkeys(("place", "stoppers", "weights", "initializers"))
         identity = identity | unknown | {"modules": {}, "details": {}, "data": data}
-    return info | {"fit": fit, "identity": identity}
+    return {"world_size": info.get("per_rank", {}).get("ranks")} | info | {"fit": fit, "identity": identity}
 
 
 def _to_format_3(step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:

@@ -129,7 +129,7 @@ def _begin(client: FitClient, run: Run, choice: Choice) -> bool:
     config |= {"seed": job.script.seed} if job.script else {}
     run.start(client, None, script=True, fit_number=number, **config)
     if run.options.writes_files:
-        job.everywhere(logs.to_file, job.world, folder.logs.absolute())
+        job.everywhere(logs.to_file, job.world, folder.logs.absolute(), True)
     return True
 
 

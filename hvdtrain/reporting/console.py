@@ -160,9 +160,10 @@ class Console(Listener):
         if summary["skipped_steps"] or summary["corrupt_images"]:
             steps, images = _many(summary["skipped_steps"], "step"), _many(summary["corrupt_images"], "read")
             log.info("skipped %s with non-finite gradients, and %s of corrupt images", steps, images)
+        model = self._run.folder.path / summary["model_file"]
         log.info(
             f"validation accuracy {summary['val_accuracy']:.2%} "
-            f"on {_many(summary['val_examples'], 'image')}; the model is {self._run.folder.model}"
+            f"on {_many(summary['val_examples'], 'image')}; the model is {model}"
         )
 
     def _show_bar(self, step: Step) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from hvdtrain.cluster import World
-from hvdtrain.masking import masked
+from hvdtrain.masking import masked, without_arguments
 
 _log = logging.getLogger("hvdtrain")
 #: Holds the records from before the run folder was ready.
@@ -42,6 +42,13 @@ class _Masking(logging.Formatter):
         return masked(super().format(record))
 
 
+class _MaskingArguments(_Masking):
+    """A script may give a secret's flag any name."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_arguments(super().format(record))
+
+
 def discard(stream: TextIO) -> None:
     """Point a broken stream at /dev/null.
 
@@ -61,7 +68,7 @@ def to_console(rank: int) -> None:
     logging.raiseExceptions = False  # Else a full disk prints a traceback for each record.
 
 
-def to_file(world: World, folder: Path) -> None:
+def to_file(world: World, folder: Path, is_script: bool = False) -> None:
     _log.removeHandler(_early)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +76,9 @@ def to_file(world: World, folder: Path) -> None:
     except OSError as error:
         _log.warning("%s has no log file, as it cannot write to %s: %s", world.host, folder, error.strerror)
         return
-    handler.setFormatter(_Masking("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(
+        (_MaskingArguments if is_script else _Masking)("%(asctime)s %(levelname)s %(message)s")
+    )
     for record in _early.buffer:
         handler.handle(record)
     _early.flush()

@@ -34,7 +34,7 @@ def test_a_loop_of_fits_with_frozen_weights_resumes_in_its_last(world):
 
     _, histories = fit("stored", capture)
     # The first two fits have lost their weights, and so are trained again.
-    assert taken == [*range(8), *range(8), 30, 31]
+    assert taken == [*range(16), 30, 31]
     stored = fits[3].read("shared") | fits[3].read(f"rank-{world.rank}")
     for name in (each for each in stored if not each.startswith("callbacks/")):
         np.testing.assert_equal(restored[name], stored[name])

@@ -11,7 +11,8 @@ CPU, GPU = Devices(None, False, 8), Devices("H100", True, 8)
 
 def test_the_first_line_has_the_hardware_the_work_and_the_format():
     assert first_line(Ranks(8, 2, GPU, True), "the step", 0.987, CODES[4]) == (
-        "8 ranks on 2 hosts (H100). 98% of the work of the step is shared, and gradients travel as 4-bit codes."
+        "8 ranks on 2 hosts (H100). 98% of the work of the step is shared, "
+        "and gradients travel as 4-bit codes."
     )
 
 

@@ -4,7 +4,6 @@ A copy must give what the original would. So the workers first build one batch t
 every later batch counts only if building it has changed nothing and has read the files that rank 0 has.
 """
 
-import copy
 import hashlib
 import io
 import itertools
@@ -27,6 +26,7 @@ from hvdtrain.cluster.world import name_ranks
 from hvdtrain.job import Job
 from hvdtrain.keras_client.batches import fingerprint
 from hvdtrain.keras_client.feeding import files
+from hvdtrain.keras_client.python_random import has_led_to_pythons_state
 from hvdtrain.patches import compat
 from hvdtrain.workers.errands import Answer, ErrandFailed
 from hvdtrain.workers.script_code import LIBRARIES, pickled_by_value
@@ -39,8 +39,6 @@ _MOST_BYTES = 1 << 28
 _BATCHES_AHEAD = 2
 #: The copies are made anew when the script changes the object. So many that serve only briefly end that.
 _MOST_FALSE_STARTS = 3
-#: Python's generator renews its state after each block of 624 draws. It is followed for so many blocks.
-_MOST_BLOCKS = 20_000
 #: Python's generator as it was before the script began, or when it was last found to have no seed.
 _unseeded = random.Random()
 _unseeded.setstate(random.getstate())
@@ -210,21 +208,12 @@ def _random_states() -> tuple:
 
 def _is_seeded(before: tuple) -> bool:
     """Whether a generator that has been drawn from since it had these states was given a seed."""
-    if compat.global_seed() is not None or (random.getstate() != before[0] and not _is_python_unseeded()):
+    if compat.global_seed() is not None or (
+        random.getstate() != before[0] and not has_led_to_pythons_state(_unseeded)
+    ):
         return True
     # NumPy forgets where its first state came from once `np.random.seed` has replaced it.
     return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
-
-
-def _is_python_unseeded() -> bool:
-    """It is if its state is one that the generator would have come to by itself since the script began."""
-    words, follower = random.getstate()[1][:-1], copy.copy(_unseeded)
-    for _ in range(_MOST_BLOCKS):
-        if follower.getstate()[1][:-1] == words:
-            _unseeded.setstate(follower.getstate())
-            return True
-        follower.getrandbits(32 * len(words))
-    return False
 
 
 # The rest runs on a worker.

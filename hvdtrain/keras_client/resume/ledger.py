@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from hvdtrain import job as jobs
 from hvdtrain.checkpoint import RunFolder, Store, cloud
+from hvdtrain.keras_client.python_random import has_led_to_pythons_state
 from hvdtrain.keras_client.resume import seeds
 from hvdtrain.keras_client.resume.identity import WEIGHTS_DIFFER, FitIdentity
 from hvdtrain.keras_client.resume.script_files import ScriptFiles
@@ -134,7 +135,7 @@ class Ledger:
             self._depart(seeds.fresh_seed())
 
     def take_back(self, run: Run) -> None:
-        """The fit has been interrupted. If the script lives on, as a kernel does, its next fit may resume it."""
+        """The fit was interrupted. If the script lives on, as a kernel does, its next fit may resume it."""
         if info := Store(run.folder.checkpoints_of(number := self._taken.pop())).newest_info():
             self._unused[number], self._may_start_elsewhere = info, True
 
@@ -189,6 +190,9 @@ class Ledger:
     def _accepts(self, difference: str, identity: FitIdentity, number: int, in_line: int) -> bool:
         info = self._unused[number]
         is_edited = identity.is_edited(info)
+        if difference.startswith("the seed") and not is_edited:  # The skipped code may have set another.
+            is_unique = identity.is_in_place(info) and self._places.count(info["identity"]["place"]) == 1
+            return is_unique and (number != in_line or self._has_departed)
         if difference == WEIGHTS_DIFFER and not is_edited:
             # Training again may round differently, and a script that skips fits draws other first weights.
             has_skipped = number != in_line and identity.is_in_place(info) and not _has_ended(info)
@@ -303,7 +307,7 @@ def _has_our_seed() -> bool:
     script = jobs.current().script
     if not script or script.seed is None or script.is_seed_given:
         return False
-    return seeds.has_led_to_pythons_state(_followers().setdefault(script.seed, random.Random(script.seed)))
+    return has_led_to_pythons_state(_followers().setdefault(script.seed, random.Random(script.seed)))
 
 
 _followers: Callable[[], dict[int, random.Random]] = jobs.per_job(dict)

@@ -23,7 +23,8 @@ def current_place() -> dict[str, str]:
     """Both entries are digests, because a loop may run over secrets."""
     frame: Any = inspect.currentframe()
     lines, rounds = [], []
-    while frame := frame.f_back:
+    # What lies below `hvdtrain run` itself depends on how the job was launched.
+    while (frame := frame.f_back) and not frame.f_globals.get("__name__", "").startswith("hvdtrain.runner."):
         if not frame.f_code.co_filename.startswith(LIBRARIES):
             lines.append((frame.f_code.co_name, frame.f_lineno))
             names = _counters(frame.f_code, frame.f_lasti)

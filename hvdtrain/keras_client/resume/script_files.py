@@ -150,6 +150,15 @@ class ScriptFiles:
             self._kept.close()
             self._keeps = self._is_repeating = False
 
+    def before_reading(self, given: Any) -> None:
+        """The script may read back a file that it has just appended to."""
+        is_a_path = isinstance(given, str | os.PathLike)
+        if self._appended and self._is_repeating and is_a_path and os.getpid() == self._pid:
+            with self._lock:
+                if not self._is_busy and Path(os.path.realpath(given)) in self._appended:
+                    with self._unseen():
+                        self._drop_repeated_lines()
+
     def hear(self, event: str, arguments: tuple) -> None:
         """Called before a file is opened to write, replaced or deleted."""
         given = arguments[1] if event == "os.rename" else arguments[0]
@@ -245,7 +254,12 @@ def _watch(key: Path, files: ScriptFiles) -> None:
 
 
 def _audit(event: str, arguments: tuple) -> None:
-    if event in _EVENTS and (event != "open" or arguments[2] & _WRITES) and not _is_our_call():
+    if event not in _EVENTS:
+        return
+    if event == "open" and not arguments[2] & _WRITES:
+        for files in list(_watching.values()):
+            files.before_reading(arguments[0])
+    elif not _is_our_call():
         for files in list(_watching.values()):
             files.hear(event, arguments)
 

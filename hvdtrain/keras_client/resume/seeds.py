@@ -1,6 +1,5 @@
 """Python's, NumPy's and TensorFlow's generators in a script that is run again."""
 
-import copy
 import random
 import secrets
 from collections.abc import Mapping
@@ -10,20 +9,6 @@ import numpy as np
 
 from hvdtrain.keras_client.resume.packing import packed, unpacked
 from hvdtrain.patches import compat
-
-#: Python's generator renews its state after each block of 624 draws. It is followed for so many blocks.
-_MOST_BLOCKS = 20_000
-
-
-def has_led_to_pythons_state(generator: random.Random) -> bool:
-    """Whether drawing from `generator` leads to the state that `random` has now. If so, it is moved there."""
-    words, follower = random.getstate()[1][:-1], copy.copy(generator)
-    for _ in range(_MOST_BLOCKS):
-        if follower.getstate()[1][:-1] == words:
-            generator.setstate(follower.getstate())
-            return True
-        follower.getrandbits(32 * len(words))
-    return False
 
 
 def fresh_seed() -> int:
