@@ -203,6 +203,6 @@ def test_folders_of_others_are_refused(world):
         Path("theirs/metrics.csv").write_text("mine")
     model = hvd.distribute(dense_model(), output_dir="theirs")
     model.compile("sgd", "mse")
-    with pytest.raises(InputError, match="output_dir .*theirs holds results that hvdtrain did not write"):
+    with pytest.raises(InputError, match=r"output_dir .*theirs holds results that hvdtrain did not write"):
         model.fit(X, Y)
     assert Path("theirs/metrics.csv").read_text() == "mine"

@@ -101,7 +101,7 @@ def test_epoch_ends_periodic_saves_finished_runs_and_refusals(world):
         fit("unbroken", optimizer=keras.optimizers.Adam())
     with edited(), pytest.raises(InputError, match="layer 2 was BatchNormalization, and is now Dense"):
         fit("unbroken", build=dense_model)
-    with pytest.raises(InputError, match="cannot write to directory .*file: it is a file"):
+    with pytest.raises(InputError, match=r"cannot write to directory .*file: it is a file"):
         fit("file")
 
 
