@@ -32,7 +32,7 @@ class Driver:
         least = divisions.least_work(loop.job.devices)
         #: Small steps run faster in TensorFlow's own loop.
         self.is_negligible = not any(each.work.total() >= least for each in surveys)
-        if self.is_negligible and (trained := [each for each in surveys if each.markers]):
+        if self.is_negligible and (trained := [each for each in surveys if each.has_a_tape]):
             loop.reports.before_lone_call(loop.report, TOO_SMALL, Summary(0.0, 0, list(trained[0].work), ""))
 
     def __call__(self, function: Any, tensors: Sequence[tf.Tensor], plain: Callable[[], Any]) -> Any:
@@ -150,7 +150,10 @@ class _Driven:
         parameters = inner_graphs(ops[0])[0].inputs
         parts = parameters[counts[0] : len(parameters) - len(captures[0])]
         specs = tuple(tf.TensorSpec(None, each.dtype) for each in parts)
-        for element in tf.data.experimental.from_variant(inputs[0][0], specs):
+        options = tf.data.Options()
+        # Reading ahead of a `break` would use up the orders that a shuffle has for later passes.
+        options.experimental_optimization.inject_prefetch = False
+        for element in tf.data.experimental.from_variant(inputs[0][0], specs).with_options(options):
             for index, (op, graph) in enumerate(zip(ops, self._graphs, strict=True)):
                 results = graph([*states[index], *element, *captures[index]])
                 if op.type != "TakeWhileDataset":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -34,7 +35,9 @@ class Loop:
     def __init__(self, job: Job, tracing: Tracing, reports: Reports, function: Any) -> None:
         self.job, self.tracing, self.reports = job, tracing, reports
         self.report = reports.of(function.graph.name)
-        self.weights = list(function.trainable_variables)
+        self.weights: list[tf.Variable] = []
+        with suppress(AssertionError):  # A concrete function may outlive a variable, and still run.
+            self.weights += function.trainable_variables
 
 
 class Step:
@@ -52,7 +55,7 @@ class Step:
         self._shared = shared = SharedFunction(loop.job, function, tensors, is_constant, restarts=restarts)
         written = {id(tensors[place]) for place in inputs_written_by(function.graph)}
         moves_weights = any(id(each.handle) in written for each in loop.weights)
-        self._trains = bool(shared.survey.markers or (shared.survey.work and moves_weights))
+        self._trains = shared.survey.has_a_tape or bool(shared.survey.work and moves_weights)
         self._has_outer_markers = bool(markers_in(function.graph))
         self._wire: WireFormat | None = None
         self._calls = 0

@@ -211,6 +211,11 @@ def _list_difference(node: Node) -> tuple:
     return [value for value, _ in kept], [index for _, index in kept]
 
 
+def _split_texts(node: Node) -> tuple:
+    """The last output is the shape of the words, which have a row for each text."""
+    return None, None, [node.inputs[0].dims[0], None]
+
+
 def _cast(node: Node) -> Any:
     if tf.bool in (node.inputs[0].dtype, node.outputs[0].dtype) or node.inputs[0].facts.constant is None:
         raise NoRule
@@ -231,6 +236,8 @@ _FOLDS: dict[str, Callable[[Node], Any]] = {
     "ShapeN": lambda node: tuple(list(each.dims) for each in node.inputs),
     "Size": lambda node: sizes.product(node.inputs[0].dims),
     "Rank": lambda node: node.inputs[0].rank,
+    "StringSplit": _split_texts,
+    "StringSplitV2": _split_texts,
     "Cast": _cast,
     "Add": _elementwise(sizes.add),
     "AddV2": _elementwise(sizes.add),

@@ -38,6 +38,8 @@ class Survey(NamedTuple):
     worked_rows: list[int]
     #: Those that would become an exchange of gradients.
     markers: list[Marker]
+    #: Whether it takes gradients of weights from a tape.
+    has_a_tape: bool
 
 
 class Division(NamedTuple):
@@ -64,6 +66,7 @@ def least_work(devices: Devices) -> int:
 
 def survey(block: Block, shapes: Shapes) -> Survey:
     """`shapes` has those of the block's first inputs. The block serves for nothing else afterwards."""
+    has_a_tape = any(node.marker and node.marker.only_if_read for node in block.all_nodes())
     passes.drop_idle_markers(block, waits=True)
     planner = Planner(None, in_xla=False)
     for index, value in enumerate(block.inputs):
@@ -77,7 +80,7 @@ def survey(block: Block, shapes: Shapes) -> Survey:
         elif node.type in _DRAWS:
             drawn[_first_size(node.outputs[0])] += node.outputs[0].estimate()
     markers = [node.marker for node in block.all_nodes() if node.marker]
-    return Survey(work, _by_weight(drawn), _by_weight(worked), markers)
+    return Survey(work, _by_weight(drawn), _by_weight(worked), markers, has_a_tape)
 
 
 def candidates(found: Survey, shapes: Shapes, may_vary: Sequence[bool], fewest: int) -> Iterator[Division]:

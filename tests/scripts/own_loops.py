@@ -285,7 +285,7 @@ def written_for_a_strategy():
 
     results = [(distributed_step(each), scores(each)) for each in data]
     made = strategy.distribute_datasets_from_function(lambda context: batches(10))
-    return results, epoch(data), epoch(data), epoch(made), error.result(), model.get_weights()
+    return results, epoch(data), epoch(data), distributed_step(next(iter(made))), error.result(), model.get_weights()
 
 
 @sharing("step")

@@ -186,6 +186,19 @@ class _Range(Rule):
         return [Facts((limit,)) if (start, step) == (0, 1) and isinstance(limit, sizes.Product) else None]
 
 
+@rule("RaggedTensorToTensor")
+class _Unragged(Rule):
+    """Every rank makes all of it. The rule says how many rows it has, so that later ops can be shared."""
+
+    def infer(self) -> Sequence[Facts | None]:
+        node, shape = self.node, self.node.outputs[0].static_shape
+        wanted, partition = known_entries(node.inputs[0]).ravel().tolist(), node.inputs[3]
+        if not shape or wanted[0] != -1:
+            return [None]
+        is_counted = node.attr("row_partition_types")[0] == b"FIRST_DIM_SIZE"
+        return [Facts((partition.sizes[0] if is_counted else sizes.subtract(partition.dims[0], 1), *shape[1:]))]
+
+
 @rule("Pad PadV2 MirrorPad MirrorPadGrad")
 def _pad(node: Node) -> Rule:
     widths: Any = known_entries(node.inputs[1]).tolist()
