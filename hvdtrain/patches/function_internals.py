@@ -52,6 +52,18 @@ def is_compiled(function: Any) -> bool:
     return bool(attribute and attribute.b)
 
 
+@contextmanager
+def outside_xla() -> Iterator[None]:
+    """While a compiled function is being called, TensorFlow takes any graph that is built for a part of it."""
+    graph = tf.compat.v1.get_default_graph()
+    context = graph._get_control_flow_context()
+    graph._set_control_flow_context(None)
+    try:
+        yield
+    finally:
+        graph._set_control_flow_context(context)
+
+
 def output_count(function: Any) -> int:
     """A gradient through a concrete function adds further outputs to its graph."""
     return len(function._output_shapes)

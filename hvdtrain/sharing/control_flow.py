@@ -1,11 +1,14 @@
 """A rank's ops for loops, branches and compiled calls."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from hvdtrain.sharing.graph import BRANCHES, LOOPS, Block, Node
+from hvdtrain.patches import compat
+from hvdtrain.sharing.graph import BRANCHES, LOOPS, Block, Node, function_names
 from hvdtrain.sharing.layouts import REPLICATED, Want
 from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.schedule import Schedule
@@ -19,8 +22,31 @@ def wanted_outputs(node: Node) -> Iterator[tuple[Block, Sequence[Want]]]:
 
 def emit(node: Node, schedules: list[Schedule], rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     """`schedules` has one for each of the node's blocks."""
-    if node.type in LOOPS:
-        return _emit_loop(node, schedules, rank, inputs)
+    with _in_turn() if any(each.communicates for each in schedules) else nullcontext():
+        return (_emit_loop if node.type in LOOPS else _emit_branches)(node, schedules, rank, inputs)
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Keep the collectives within a loop or a branch in order with those around it.
+
+    tf.function chains the stateful ops that take no variable, as the mpi engine's do. A loop that takes one is
+    left out of that chain, so it goes between two ops that are in it.
+    """
+    if compat.in_xla():
+        yield
+        return
+    graph, before = tf.compat.v1.get_default_graph(), tf.numpy_function(np.bool_, [], tf.bool)
+    count = len(graph.get_operations())
+    with tf.control_dependencies([before]):
+        yield
+    with tf.control_dependencies([op for op in graph.get_operations()[count:] if function_names(op)]):
+        tf.numpy_function(np.bool_, [], tf.bool)
+
+
+def _emit_branches(
+    node: Node, schedules: list[Schedule], rank: Rank, inputs: list[tf.Tensor]
+) -> list[tf.Tensor]:
     before, round_trips = rank.round_trips, []
 
     def branch(schedule: Schedule) -> Callable[[], list[tf.Tensor]]:

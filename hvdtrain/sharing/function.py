@@ -125,7 +125,8 @@ class SharedFunction:
         if (verdict := self._verdicts.get(call.shapes)) is None:
             if len(self._verdicts) >= _MOST_SHAPES:
                 self._verdicts.clear()
-            verdict = self._verdicts[call.shapes] = self._judge(call)
+            with function_internals.outside_xla():
+                verdict = self._verdicts[call.shapes] = self._judge(call)
         return verdict
 
     def prepare(self, call: Arguments, verdict: Verdict) -> Prepared:
@@ -250,7 +251,7 @@ class SharedFunction:
         streams.create(trace.block)
         arguments = job, trace, *self._describe(call, verdict.division, results), streams, []
         try:
-            with job.world.long_phase("sharing the step"):
+            with job.world.long_phase("sharing the step"), function_internals.outside_xla():
                 return job.everywhere(Program, *arguments, verdict.is_cautious, keeps=True, is_checked=True)
         except CannotSend as error:
             self._obstacle = str(error)

@@ -84,6 +84,22 @@ def adversaries_that_draw_their_batch():
     return losses, sample(), sample(), generator.get_weights(), critic.get_weights()
 
 
+@sharing("step")
+def a_critic_that_steps_in_a_loop():
+    generator, critic, optimizers, update = gan()
+    for model, optimizer in zip((generator, critic), optimizers, strict=True):
+        optimizer.build(model.trainable_variables)
+
+    @tf.function
+    def step(real):
+        """The last batch norm needs nothing from the loop, and still must not overtake those within it."""
+        for _ in tf.range(2):
+            update(critic, optimizers[1], real)
+        return update(generator, optimizers[0], real)
+
+    return [step(X[:12]) for _ in range(4)], critic.get_weights()
+
+
 @sharing("accumulate", "evaluate")
 def accumulating_and_evaluating():
     model, optimizer, error = network(), keras.optimizers.Adam(0.01), keras.metrics.MeanAbsoluteError()
@@ -285,7 +301,14 @@ def written_for_a_strategy():
 
     results = [(distributed_step(each), scores(each)) for each in data]
     made = strategy.distribute_datasets_from_function(lambda context: batches(10))
-    return results, epoch(data), epoch(data), distributed_step(next(iter(made))), error.result(), model.get_weights()
+    return (
+        results,
+        epoch(data),
+        epoch(data),
+        distributed_step(next(iter(made))),
+        error.result(),
+        model.get_weights(),
+    )
 
 
 @sharing("step")
@@ -354,8 +377,22 @@ def between_fits_and_in_their_callbacks():
 
 
 @sharing("step")
+def texts_and_ragged_tensors():
+    words = layers.TextVectorization(vocabulary=list("abcdef"), output_sequence_length=6)
+    train = trainer(model := network())
+
+    @tf.function
+    def step(texts, numbers):
+        return train(tf.cast(words(texts), tf.float32) / 8, numbers.to_tensor(shape=[None, 2]))
+
+    batch = tf.constant(["a b", "c", "d e f"] * 3), tf.ragged.constant([[1.0], [2.0, 3.0], []] * 3)
+    return step(*batch), step(*batch), model.get_weights()
+
+
+@sharing("step")
 def keras_2():
-    tf_keras = pytest.importorskip("tf_keras")
+    import tf_keras
+
     tf_keras.utils.set_random_seed(0)
     old = tf_keras.layers
     stack = [old.Reshape((3, 2, 1)), old.Conv2D(8, 2, use_bias=False), old.BatchNormalization(momentum=0.5)]

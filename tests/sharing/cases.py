@@ -532,9 +532,11 @@ DRAWS = {
             t.two + tf.random.stateless_uniform(tf.shape(t.two), _SEED),
             tf.cast(t.m, tf.float64) + tf.random.stateless_normal(tf.shape(t.m), _SEED, dtype=tf.float64),
             t.labels + tf.range(t.rows),
+            t.m[:, :1] + tf.RaggedTensor.from_row_splits(t.m[:, 0], tf.range(t.rows + 1)).to_tensor(),
         ],
         whole="""StatelessTruncatedNormalV2 TruncatedNormal RandomUniformInt StatelessRandomUniformIntV2
-        StatelessRandomUniformFullIntV2 StatelessRandomUniformV2 StatelessRandomNormalV2 Range""",
+        StatelessRandomUniformFullIntV2 StatelessRandomUniformV2 StatelessRandomNormalV2 Range
+        RaggedTensorToTensor""",
     ),
 }
 

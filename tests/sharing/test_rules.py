@@ -76,7 +76,7 @@ def test_no_rule_lacks_a_case():
         }
 
     never_split = {"Range", "RandomUniformInt", "TruncatedNormal", "StatelessTruncatedNormalV2"}
-    never_split |= {"StatelessRandomUniformIntV2", "StatelessRandomUniformFullIntV2"}
+    never_split |= {"StatelessRandomUniformIntV2", "StatelessRandomUniformFullIntV2", "RaggedTensorToTensor"}
     assert never_split <= named("whole")
     assert set(RULES) - named("split") == {*never_split, *images.RNNS, *images.RNN_GRADIENTS}
     assert named("terms") == {*linear.LINEAR_IN, *linear.ADDITIVE}

@@ -196,7 +196,9 @@ class _Unragged(Rule):
         if not shape or wanted[0] != -1:
             return [None]
         is_counted = node.attr("row_partition_types")[0] == b"FIRST_DIM_SIZE"
-        return [Facts((partition.sizes[0] if is_counted else sizes.subtract(partition.dims[0], 1), *shape[1:]))]
+        return [
+            Facts((partition.sizes[0] if is_counted else sizes.subtract(partition.dims[0], 1), *shape[1:]))
+        ]
 
 
 @rule("Pad PadV2 MirrorPad MirrorPadGrad")
