@@ -17,6 +17,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "contrastive": {},
     "resnet, on arrays": {},
     "photos, from a PyDataset": {},
+    "resnet, in Keras 2": {},
+    "gan, in its own loop": {},
     "dense": {},
     "dense, with a batch callback": {},
     "dense, with AUC and a batch callback": {},
@@ -25,12 +27,15 @@ MODELS: dict[str, dict[str, Any]] = {
     "dense, evaluating with a batch callback": {},
     "large": {},
 }
+#: These are shared by `hvdtrain run` alone.
+ONLY_UNDER_RUN = ("resnet, in Keras 2", "gan, in its own loop")
 _ROWS = {
     "photos": 32,
     "transformer": 128,
     "lstm": 256,
     "resnet": 128,
     "contrastive": 256,
+    "gan": 128,
     "dense": 32,
     "large": 32,
 }
@@ -83,7 +88,59 @@ def batches(name: str, count: int, folder: Path) -> Any:
     return tf.data.Dataset.from_tensors((x, y)).repeat(count)
 
 
+def gan_step() -> Any:
+    """A DCGAN's step in a script with no `fit`: two models, two optimizers and drawn noise."""
+    import keras
+    import tensorflow as tf
+    from keras import layers
+
+    generator = keras.Sequential([keras.Input((100,)), layers.Dense(4096), layers.Reshape((4, 4, 256))])
+    for width in (128, 64, 3):
+        generator.add(layers.BatchNormalization())
+        generator.add(layers.ReLU())
+        generator.add(layers.Conv2DTranspose(width, 4, 2, "same", activation="tanh" if width == 3 else None))
+    stack = [layers.Conv2D(width, 4, 2, "same", activation="relu") for width in (64, 128, 256)]
+    critic = keras.Sequential(
+        [keras.Input((32, 32, 3)), *stack, layers.Flatten(), layers.Dropout(0.3), layers.Dense(1)]
+    )
+    optimizers = [keras.optimizers.Adam(2e-4, 0.5) for _ in (generator, critic)]
+
+    @tf.function
+    def step(images: tf.Tensor, labels: tf.Tensor) -> None:
+        with tf.GradientTape(persistent=True) as tape:
+            drawn = generator(tf.random.normal([_ROWS["gan"], 100]), training=True)
+            real, fake = critic(images, training=True), critic(drawn, training=True)
+            losses = [tf.nn.softplus(-fake), tf.nn.softplus(fake) + tf.nn.softplus(-real)]
+            losses = [tf.reduce_mean(each) for each in losses]
+        weights = [generator.trainable_weights, critic.trainable_weights]
+        gradients = [tape.gradient(loss, own) for loss, own in zip(losses, weights, strict=True)]
+        for optimizer, own_gradients, own in zip(optimizers, gradients, weights, strict=True):
+            optimizer.apply(own_gradients, own)
+
+    return step
+
+
+def _resnet_in_keras_2() -> Any:
+    """ResNet-20."""
+    import tf_keras
+    from tf_keras import layers
+
+    def normalized(x: Any, width: int, side: int, stride: int) -> Any:
+        return layers.BatchNormalization()(layers.Conv2D(width, side, stride, "same", use_bias=False)(x))
+
+    x = layers.ReLU()(normalized(images := tf_keras.Input((32, 32, 3)), 16, 3, 1))
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = width // x.shape[-1]
+        branch = normalized(layers.ReLU()(normalized(x, width, 3, stride)), width, 3, 1)
+        x = layers.ReLU()(layers.Add()([branch, x if stride == 1 else normalized(x, width, 1, stride)]))
+    model = tf_keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+    model.compile("adam", tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
 def build(name: str) -> Any:
+    if "Keras 2" in name:
+        return _resnet_in_keras_2()
     import keras
     import tensorflow as tf
     from keras import layers

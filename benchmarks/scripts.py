@@ -10,6 +10,7 @@ model to see its own.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import os
@@ -26,14 +27,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import ROOT, launch, spread, table, two_hosts
-from benchmarks.script_models import MODELS, batches, build, write_photos
+from benchmarks.script_models import MODELS, ONLY_UNDER_RUN, batches, build, gan_step, write_photos
 from hvdtrain.cluster import launched_rank
 
 WARMUP = 3
 #: By a contender's name, the models that it runs, if not all.
 CONTENDERS = {
     "plain Keras": None,
-    "distribute": None,
+    "distribute": tuple(name for name in MODELS if name not in ONLY_UNDER_RUN),
     "hvdtrain run": None,
     "Horovod's tape": ("transformer", "resnet"),
     # Plain Keras on both hosts at once, each with half of the batch. They exchange nothing.
@@ -41,13 +42,21 @@ CONTENDERS = {
 }
 
 
-def median_seconds(fit: Any, data: Any) -> tuple[float, float]:
-    """Of a call's batches, and the seconds until the first has ended."""
-    import keras
-
+def median_seconds(fit: Any, data: Any, package: str = "keras") -> tuple[float, float]:
+    """Of a call's batches, and the seconds until the first has ended. `package` is the model's Keras."""
+    keras = importlib.import_module(package)
     ends, timer = [time.perf_counter()], keras.callbacks.Callback()
     timer.on_train_batch_end = lambda *_, **__: ends.append(time.perf_counter())
     fit(data, verbose=0, callbacks=[timer])
+    return float(np.median(np.diff(ends[WARMUP + 1 :]))), ends[1] - ends[0]
+
+
+def own_loop_seconds(step: Any, data: Any) -> tuple[float, float]:
+    """The same, for a loop of the script's own."""
+    ends = [time.perf_counter()]
+    for batch in data:
+        step(*batch)
+        ends.append(time.perf_counter())
     return float(np.median(np.diff(ends[WARMUP + 1 :]))), ends[1] - ends[0]
 
 
@@ -96,7 +105,11 @@ def measure(contender: str, names: list[str], steps: int, folder: Path, compress
         horovod.tensorflow.init()
     results = {}
     for name in names:
-        model, data = build(name), batches(name, WARMUP + steps, folder)
+        data = batches(name, WARMUP + steps, folder)
+        if "own loop" in name:
+            results[name] = own_loop_seconds(gan_step(), data)
+            continue
+        model = build(name)
         if contender == "Horovod's tape":
             results[name] = with_horovod(model, data), 0.0
             continue
@@ -116,7 +129,7 @@ def measure(contender: str, names: list[str], steps: int, folder: Path, compress
         elif isinstance(data, dict):
             results[name] = later_epochs_seconds(model, data)
         else:
-            results[name] = median_seconds(method, data)
+            results[name] = median_seconds(method, data, "tf_keras" if "Keras 2" in name else "keras")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if not launched_rank():
         (folder / "result.json").write_text(
@@ -187,7 +200,7 @@ def main() -> None:
             {},
         )
         if flags.commit:
-            contenders[name := f"distribute at {flags.commit}"] = None
+            contenders[name := f"distribute at {flags.commit}"] = CONTENDERS["distribute"]
             programs[name] = _program_at(flags.commit, Path(folder))
         for _ in range(flags.rounds):
             for contender, only in contenders.items():

@@ -39,6 +39,17 @@ def test_the_transformer_on_a_text_file(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_gan_in_its_own_loop(tmp_path):
+    command = [HVDTRAIN, "run", "--seed", 0, "--output-dir", "run", EXAMPLES / "gan_loop.py"]
+    result = run_ranks(2, *command, cwd=tmp_path, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, *_, last = map(float, re.findall(r"distance to a real digit (\S+)", result.stdout))
+    assert last < 0.7 * first
+    (step,) = json.loads((tmp_path / "run/config.json").read_text())["shared"]
+    assert step["work"] > 0.99
+
+
+@pytest.mark.slow
 def test_fine_tuning(tmp_path):
     command = [sys.executable, EXAMPLES / "fine_tune.py", "--image-size", 32, "--epochs", 2]
     result = run_ranks(2, *command, cwd=tmp_path, timeout=600)

@@ -66,6 +66,8 @@ class Reports:
     def before_lone_call(self, report: Report, verdict: Verdict, summary: Summary | None) -> None:
         """`summary` is None unless the call trains."""
         patience = 0 if summary else _PATIENCE
+        if self._job.workers and self._job.workers.are_lost:  # No later call will be shared.
+            report.poor_calls = patience
         if self._job.workers and self._is_time_to_explain(report, is_poor=True, patience=patience):
             unused = self._unused_flags() if summary else ""
             log.warning("rank 0 runs %s alone, because %s%s", report.name, verdict.reason, unused)
@@ -121,7 +123,7 @@ class Reports:
         elif wire == FP32:
             reason = "they come from no GradientTape"
         else:
-            reason = "fewer bits need them to go straight to a Keras 3 optimizer, with no loss scaling"
+            reason = "fewer bits need them to go straight to a Keras optimizer, with no loss scaling"
         log.warning("the gradients of %s travel as %s, because %s", report.name, wire.label, reason)
 
     def _explain_flags(self, name: str) -> None:

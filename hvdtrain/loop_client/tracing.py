@@ -5,10 +5,10 @@ than under `python`, whether or not its calls are then shared.
 """
 
 import contextvars
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -21,6 +21,7 @@ from hvdtrain.keras_client.state import DistributeOptions
 from hvdtrain.parallel.fused_batch_norm import batch_norm_for_sharing
 from hvdtrain.patches import compat, patching
 from hvdtrain.patches.function_internals import hooked
+from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import markers
 from hvdtrain.updates import marking
 from hvdtrain.updates.gradients import GradientReducer
@@ -28,7 +29,7 @@ from hvdtrain.updates.optimizer import OptimizerExchange, innermost
 
 
 class _SumsFirst(OptimizerExchange):
-    """For an optimizer that can run before the codes only if it is wrapped. The script's are left alone."""
+    """For a loss scaler. To run before the codes, the script's optimizer within it would need changes."""
 
     def needs_own_gradients(self, optimizer: keras.Optimizer, variables: Sequence[Any]) -> bool:
         return False
@@ -55,10 +56,11 @@ class Tracing:
             stack.enter_context(patching.replaced(self, "_trace", trace))
             stack.enter_context(marking.tracing(trace))
             stack.enter_context(hooked(compat.TRACE_CONTEXT, _as_outside_any_step))
-            stack.enter_context(hooked((keras.Optimizer, "apply"), self._apply))
-            stack.enter_context(hooked((keras.layers.BatchNormalization, "__call__"), self._normalize))
-            if self._has_own_statistics and (keras_2 := sys.modules.get("tf_keras")):
-                stack.enter_context(hooked((keras_2.layers.BatchNormalization, "call"), self._normalize_2))
+            stack.enter_context(hooked((marking, "apply"), _apply_with_a_fallback))
+            for kind in classes("layers.BatchNormalization"):
+                # Keras 2 fuses batch norm by itself.
+                if kind is keras.layers.BatchNormalization or self._has_own_statistics:
+                    stack.enter_context(hooked((kind, "__call__"), self._normalize))
             yield
 
     def decide(self, wire: WireFormat) -> None:
@@ -90,22 +92,11 @@ class Tracing:
 
     def _exchange_for(self, optimizer: Any) -> OptimizerExchange:
         if optimizer not in self._exchanges:
-            if isinstance(optimizer, keras.Optimizer) and innermost(optimizer) is optimizer:
+            if innermost(optimizer) is optimizer:
                 self._exchanges[optimizer] = OptimizerExchange(self._reducer(), 1, False)
             else:
                 self._exchanges[optimizer] = _SumsFirst(self._tape_reducer(), 1, False)
         return self._exchanges[optimizer]
-
-    def _apply(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        """An optimizer that runs before the codes is only marked. An unshared call needs its ops too."""
-        if not (trace := marking.current()) or trace.is_applying:
-            return original(*args, **kwargs)
-        graph = tf.compat.v1.get_default_graph()
-        count, result = len(markers.markers_in(graph)), original(*args, **kwargs)
-        if not any(each.update for each in list(markers.markers_in(graph).values())[count:]):
-            return result
-        with markers.fallback(), patching.replaced(trace, "is_applying", True):
-            return original(*args, **kwargs)
 
     def _scope_of(self, layer: Any) -> str:
         if layer.synchronized or not self._has_own_statistics:
@@ -119,12 +110,17 @@ class Tracing:
         with batch_norm_for_sharing(layer, self._scope_of if self._has_own_statistics else None):
             return original(layer, *args, **kwargs)
 
-    def _normalize_2(self, original: Callable, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keras 2 fuses batch norm by itself."""
-        if not markers.is_marking():
-            return original(layer, *args, **kwargs)
-        with tf.name_scope(self._scope_of(layer)):
-            return original(layer, *args, **kwargs)
+
+def _apply_with_a_fallback(
+    original: Callable, trace: marking.SharedTrace, *arguments: Any, **named: Any
+) -> Any:
+    """An optimizer that runs before the codes is only marked. A call that is not shared needs its ops too."""
+    graph, apply = tf.compat.v1.get_default_graph(), partial(original, trace, *arguments, **named)
+    count, result = len(markers.markers_in(graph)), apply()
+    if not any(each.update for each in list(markers.markers_in(graph).values())[count:]):
+        return result
+    with markers.fallback(), patching.replaced(trace, "is_applying", True):
+        return apply()
 
 
 def _as_outside_any_step(original: Callable, *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,7 @@ def is_compiled(function: Any) -> bool:
 
 @contextmanager
 def outside_xla() -> Iterator[None]:
-    """While a compiled function is being called, TensorFlow takes any graph that is built for a part of it."""
+    """During a call of a compiled function, TensorFlow takes any new graph for a part of that function."""
     graph = tf.compat.v1.get_default_graph()
     context = graph._get_control_flow_context()
     graph._set_control_flow_context(None)
@@ -103,7 +103,7 @@ def as_distributed(dataset: Any) -> Any:
 
 @contextmanager
 def looping_over_distributed_datasets() -> Iterator[None]:
-    """AutoGraph's loop over a plain data set draws the same random numbers in each pass. This one does not."""
+    """AutoGraph's loop over a plain data set repeats its random numbers in each pass. This one does not."""
     loops = control_flow.for_loop_registry._registry
     plain = loops[tf.data.Dataset]
 

@@ -30,8 +30,8 @@ def emit(node: Node, schedules: list[Schedule], rank: Rank, inputs: list[tf.Tens
 def _in_turn() -> Iterator[None]:
     """Keep the collectives within a loop or a branch in order with those around it.
 
-    tf.function chains the stateful ops that take no variable, as the mpi engine's do. A loop that takes one is
-    left out of that chain, so it goes between two ops that are in it.
+    tf.function chains the stateful ops that take no variable, as the mpi engine's do. A loop that takes one
+    is left out of that chain, so it goes between two ops that are in it.
     """
     if compat.in_xla():
         yield

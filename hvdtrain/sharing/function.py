@@ -249,7 +249,7 @@ class SharedFunction:
         job, trace = self._job, Trace(self._read(), call.bound, [], [])
         self.builds += 1
         streams.create(trace.block)
-        arguments = job, trace, *self._describe(call, verdict.division, results), streams, []
+        arguments: Any = job, trace, *self._describe(call, verdict.division, results), streams, []
         try:
             with job.world.long_phase("sharing the step"), function_internals.outside_xla():
                 return job.everywhere(Program, *arguments, verdict.is_cautious, keeps=True, is_checked=True)

@@ -88,7 +88,7 @@ def test_no_seed_is_needed_and_a_loop_of_its_own_is_named(tmp_path):
     (share,) = re.findall(r"SHARE OF THE LOSS (\S+)", said)
     assert float(share) < 0.05 and (tmp_path / "calls.txt").exists()
     assert "ORDER 1 8 4 0 7 2 5 6 3" in said, "a seed of ours has changed the order that `python` gives"
-    assert len(re.findall(r"unseeded.py:\d+ updates weights outside fit", said)) == 1
+    assert len(re.findall(r"unseeded.py:\d+ computes gradients eagerly.*@tf.function", said)) == 1
 
 
 @pytest.mark.extra
