@@ -31,7 +31,7 @@ class Driver:
         surveys = [each.survey() for each in self._graph.calls() if is_heavy(each.piece.ops)]
         least = divisions.least_work(loop.job.devices)
         #: Small steps run faster in TensorFlow's own loop.
-        self.is_negligible = not any(each.work.total() >= least for each in surveys)
+        self.is_negligible = not any(each.effort >= least for each in surveys)
         if self.is_negligible and (trained := [each for each in surveys if each.has_a_tape]):
             loop.reports.before_lone_call(loop.report, TOO_SMALL, Summary(0.0, 0, list(trained[0].work), ""))
 

@@ -11,15 +11,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdtrain.errors import HvdtrainError
 from hvdtrain.job import Job
 from hvdtrain.keras_client.state import is_any_stepping
 from hvdtrain.loop_client.drivers import Driver
-from hvdtrain.loop_client.pieces import reads_data
+from hvdtrain.loop_client.pieces import is_heavy, reads_data
 from hvdtrain.loop_client.reports import Reports
 from hvdtrain.loop_client.steps import Loop, Step
 from hvdtrain.loop_client.tracing import Tracing
 from hvdtrain.patches import compat, function_internals
 from hvdtrain.patches.function_internals import hooked
+from hvdtrain.sharing.markers import markers_in
 
 #: A concrete function of the script's keeps what runs it here, so that both are collected together.
 _RUNNER = "hvdtrain_runner"
@@ -67,14 +69,11 @@ class _Hooks:
 
     def call(self, original: Callable, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         runner = vars(function).get(_RUNNER)
-        # Under a tape, TensorFlow must keep what the gradient will need.
-        if (
-            runner is None
-            or compat.is_taped()
-            or not (tf.executing_eagerly() and self._is_the_scripts_turn())
-        ):
+        if runner is None or (isinstance(runner, Step) and runner.is_known_to_be_small(tensor_inputs)):
             return original(function, tensor_inputs, captured_inputs)
-        if self._tracing.is_under_way:  # The function that is being traced has stepped out of its graph.
+        # Under a tape, TensorFlow must keep what the gradient will need.
+        is_recorded = compat.is_taped() or self._tracing.is_under_way or not tf.executing_eagerly()
+        if is_recorded or not self._is_the_scripts_turn():
             return original(function, tensor_inputs, captured_inputs)
         given = (each.handle if isinstance(each, tf.Variable) else each for each in tensor_inputs)
         self._is_running = True
@@ -103,7 +102,20 @@ class _Hooks:
         return is_free and not is_any_stepping()
 
     def _first_call(self, function: Any, tensors: list[tf.Tensor], plain: Callable[[], Any]) -> Any:
-        loop = Loop(self._job, self._tracing, self._reports, function)
+        """Decide what runs this call and the later ones. With None, TensorFlow runs them as they are."""
+        runner = None
+        if markers_in(function.graph) or is_heavy(function.graph.get_operations()):
+            loop = Loop(self._job, self._tracing, self._reports, function)
+            try:
+                runner = self._runner_for(loop, function, tensors)
+            except HvdtrainError:
+                raise
+            except Exception as error:  # A graph from TensorFlow 1, for one, has cycles.
+                self._reports.unreadable(loop.report, error)
+        vars(function)[_RUNNER] = runner
+        return runner(function, tensors, plain) if runner else plain()
+
+    def _runner_for(self, loop: Loop, function: Any, tensors: list[tf.Tensor]) -> Step | Driver | None:
         captured = set(map(id, function.graph.external_captures))
         first = len(tensors) - len(function.captured_inputs)
         is_constant = [place >= first and id(each) in captured for place, each in enumerate(tensors)]
@@ -112,9 +124,7 @@ class _Hooks:
             runner = Driver(loop, function, is_constant)
         else:
             runner = Step(loop, function, tensors, is_constant, restarts=False)
-        # A call that will always be too small costs only the look at this attribute from now on.
-        vars(function)[_RUNNER] = None if runner.is_negligible else runner
-        return plain() if runner.is_negligible else runner(function, tensors, plain)
+        return None if runner.is_negligible else runner
 
 
 def _is_traced_for_the_script() -> bool:

@@ -10,7 +10,7 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client.state import DistributeOptions
 from hvdtrain.loop_client.run_folder import LoopFolder
 from hvdtrain.loop_client.tracing import Tracing
-from hvdtrain.sharing.function import Verdict
+from hvdtrain.sharing.function import Verdict, cannot_read
 from hvdtrain.sharing.step import WELL_SHARED
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.workers.script_code import script_line
@@ -41,6 +41,7 @@ class Reports:
         self._folder = LoopFolder(job, options) if options.run else None
         self._reports: dict[str, Report] = {}
         self._latest: Report | None = None
+        self._subjects: set[str] = set()
 
     def of(self, name: str) -> Report:
         place = f"{name} ({script_line()})"
@@ -87,11 +88,22 @@ class Reports:
         if self._folder:
             self._folder.write(None, FP32)
 
+    def unreadable(self, report: Report, error: Exception) -> None:
+        if self._job.workers and self._is_first(f"the graph of {report.name}"):
+            log.warning(
+                "rank 0 runs %s alone, because %s%s", report.name, cannot_read(error), self._unused_flags()
+            )
+
     def drifted(self, report: Report, count: int) -> None:
-        if self._job.is_first_warning("drift in an own loop"):
+        if self._is_first("drift"):
             log.warning(
                 "%s left %d weights different on some ranks, which now have rank 0's", report.name, count
             )
+
+    def _is_first(self, subject: str) -> bool:
+        is_first = subject not in self._subjects
+        self._subjects.add(subject)
+        return is_first
 
     def _is_time_to_explain(self, report: Report, *, is_poor: bool, patience: int = 0) -> bool:
         """Once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
@@ -114,7 +126,7 @@ class Reports:
 
     def _explain_wire(self, report: Report, wire: WireFormat) -> None:
         wanted = self._tracing.wire
-        if wire == wanted or not self._job.is_first_warning(f"the wire format of {report.name}"):
+        if wire == wanted or not self._is_first(report.name):
             return
         if wanted is None:
             reason = (
@@ -128,7 +140,7 @@ class Reports:
 
     def _explain_flags(self, name: str) -> None:
         options = self._options
-        if not self._job.is_first_warning("flags in an own loop"):
+        if not self._is_first("flags"):
             return
         strategy = options.async_strategy and f"--strategy {options.async_strategy['name']}"
         given = [strategy, options.scale_up and "--scale-up", options.balance and "--balance"]

@@ -13,7 +13,7 @@ from hvdtrain.job.tally import Sharing, tally
 from hvdtrain.loop_client.reports import Reports
 from hvdtrain.loop_client.tracing import Tracing
 from hvdtrain.parallel.replica import Replica
-from hvdtrain.patches import function_internals
+from hvdtrain.patches import compat, function_internals
 from hvdtrain.sharing.function import TOO_SMALL, Arguments, Prepared, SharedFunction, Verdict
 from hvdtrain.sharing.markers import markers_in
 from hvdtrain.sharing.step import Rehearsal
@@ -25,6 +25,7 @@ from hvdtrain.workers import CannotSend
 
 #: The ranks compare their weights after so many calls of a training step, and whenever that number doubles.
 _FIRST_CHECK = 16
+_MOST_SMALL_SHAPES = 4096
 _ONE_RANK = Verdict(None, "there are no other ranks")
 _LOST = Verdict(None, "the other ranks cannot go on after the error in a step")
 
@@ -59,6 +60,9 @@ class Step:
         self._has_outer_markers = bool(markers_in(function.graph))
         self._wire: WireFormat | None = None
         self._calls = 0
+        #: The shapes of the arguments with which a call has been left to TensorFlow, with nothing to report.
+        self._small: set[tuple] = set()
+        self._arguments = len(tensors) - len(function.captured_inputs)
         #: The number of programs when the last call had ended. The first call has been traced for.
         self._builds = -1
         stays_small = not shared.survey.work or (
@@ -77,6 +81,8 @@ class Step:
             result = function_internals.packed_outputs(function, prepared())
             self._check_replicas()
         elif verdict is TOO_SMALL and not self._trains:
+            if not shared.draws_from_streams and len(self._small) < _MOST_SMALL_SHAPES:
+                self._small.add(tuple(map(compat.shape_tuple, tensors[: self._arguments])))
             return self._run_alone(function, call, plain)
         else:
             self._report_alone(verdict)
@@ -85,6 +91,10 @@ class Step:
         is_new, self._builds = shared.builds != self._builds, shared.builds
         tally().count(began, Sharing(report.name, work, self._wire), traced=is_new)
         return result
+
+    def is_known_to_be_small(self, arguments: Sequence[tf.Tensor]) -> bool:
+        """A quick test, as a script may make such calls by the million."""
+        return bool(self._small) and tuple(map(compat.shape_tuple, arguments)) in self._small
 
     def restart_draws(self) -> None:
         self._shared.streams.restart()

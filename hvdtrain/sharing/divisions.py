@@ -21,9 +21,9 @@ from hvdtrain.sharing.summary import is_shared, work_in
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
-#: A call with fewer multiplications than this ends before the ranks could have exchanged a message.
-_LEAST_WORK, _LEAST_WORK_ON_A_GPU = 1 << 22, 1 << 30
-#: Sending a value takes at least as long as so many multiplications.
+#: So many multiplications take about a millisecond. Sharing a call costs at least that.
+_LEAST_WORK, _LEAST_WORK_ON_A_GPU = 1 << 25, 1 << 32
+#: Sending a value, or passing it through a light op, takes at least as long as so many multiplications.
 _WORK_PER_VALUE = 16
 _DRAWS = frozenset({*draws.STATELESS, *draws.STATELESS.values()})
 
@@ -33,6 +33,8 @@ class Survey(NamedTuple):
 
     #: The multiplications in its products, convolutions and RNNs, by the type of op.
     work: Counter[str]
+    #: Those, and as many more as its light ops on the inputs are worth.
+    effort: int
     #: The first sizes of its random draws, and of the results of those ops. The largest come first.
     drawn_rows: list[int]
     worked_rows: list[int]
@@ -70,17 +72,19 @@ def survey(block: Block, shapes: Shapes) -> Survey:
     passes.drop_idle_markers(block, waits=True)
     planner = Planner(None, in_xla=False)
     for index, value in enumerate(block.inputs):
-        planner.assume(value, Facts(shapes[index] if index < len(shapes) else None))
+        is_given = index < len(shapes) and value.dtype != tf.resource
+        planner.assume(value, Facts(shapes[index], has_rows=True) if is_given else Facts())
     planner.plan(block)
-    work, drawn, worked = Counter[str](), Counter[int](), Counter[int]()
+    work, effort, drawn, worked = Counter[str](), 0, Counter[int](), Counter[int]()
     for node, amount in work_in(block):
+        effort += amount if node.type in HEAVY else _WORK_PER_VALUE * amount
         if node.type in HEAVY:
             work[node.type] += amount
             worked[_first_size(node.outputs[0])] += amount
         elif node.type in _DRAWS:
             drawn[_first_size(node.outputs[0])] += node.outputs[0].estimate()
     markers = [node.marker for node in block.all_nodes() if node.marker]
-    return Survey(work, _by_weight(drawn), _by_weight(worked), markers, has_a_tape)
+    return Survey(work, effort if work else 0, _by_weight(drawn), _by_weight(worked), markers, has_a_tape)
 
 
 def candidates(found: Survey, shapes: Shapes, may_vary: Sequence[bool], fewest: int) -> Iterator[Division]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from hvdtrain.errors import HvdtrainError
 from hvdtrain.job import Job
 from hvdtrain.patches import compat, function_internals
 from hvdtrain.sharing import divisions
@@ -32,6 +33,9 @@ _LEAST_SHARE = 0.25
 #: Finding a division takes about as long as a trace. A trace gets so many searches, and so many programs.
 _MOST_SEARCHES, _MOST_PROGRAMS = 16, 64
 _MOST_SHAPES = 4096
+#: A trace's calls may grow, and its random numbers must then go on. Keeping track of those slows a small call,
+#: so that is done only if so many times the first call's work would be shared.
+_MOST_GROWTH = 256
 
 
 class Verdict(NamedTuple):
@@ -98,7 +102,12 @@ class SharedFunction:
         #: What the first call does.
         self.survey = divisions.survey(block, self._first_shapes)
         self.streams = Streams(keeps_kernels=restarts or not self.is_static)
-        self._needs_streams = restarts or (not self.is_static and bool(self.survey.work))
+        may_grow = not self.is_static and self.survey.effort * _MOST_GROWTH >= divisions.least_work(
+            job.devices
+        )
+        self._needs_streams = restarts or may_grow
+        if self._has_streams and not (self.is_static or self._needs_streams):
+            self._obstacle = "its seeded random numbers began there, in a far smaller call"
         self._verdicts: dict[Shapes, Verdict] = {}
         self._searched: dict[tuple, Verdict] = {}
         self._programs: dict[tuple, tuple[Program, Deliverer]] = {}
@@ -118,15 +127,21 @@ class SharedFunction:
 
     def is_too_small(self, call: Arguments) -> bool:
         """The work is taken to grow with the inputs, as a new survey would cost more than a small call."""
-        work = self.survey.work.total() * _values_in(call.shapes) / _values_in(self._first_shapes)
+        work = self.survey.effort * _values_in(call.shapes) / _values_in(self._first_shapes)
         return work < divisions.least_work(self._job.devices)
 
     def judge(self, call: Arguments) -> Verdict:
         if (verdict := self._verdicts.get(call.shapes)) is None:
             if len(self._verdicts) >= _MOST_SHAPES:
                 self._verdicts.clear()
-            with function_internals.outside_xla():
-                verdict = self._verdicts[call.shapes] = self._judge(call)
+            try:
+                with function_internals.outside_xla():
+                    verdict = self._judge(call)
+            except HvdtrainError:
+                raise
+            except Exception as error:  # Nothing has run yet, and TensorFlow can still make the call.
+                verdict = Verdict(None, cannot_read(error))
+            self._verdicts[call.shapes] = verdict
         return verdict
 
     def prepare(self, call: Arguments, verdict: Verdict) -> Prepared:
@@ -257,6 +272,11 @@ class SharedFunction:
             self._obstacle = str(error)
             self._verdicts.clear()
             raise
+
+
+def cannot_read(error: Exception) -> str:
+    """The reason for a graph that we have failed on. A script that works under `python` must still do so."""
+    return f"hvdtrain cannot follow its graph ({type(error).__name__}: {error})"
 
 
 def _obstacle_in(block: Block) -> str:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,7 @@ from hvdtrain.exchange.formats import FP16
 from hvdtrain.job.tally import Tally
 from hvdtrain.keras_client.state import summaries_by_folder
 from hvdtrain.loop_client import share_own_loops
+from hvdtrain.loop_client.pieces import Pieces, inner_graphs
 from hvdtrain.parallel.tensorflow import auto_wire
 from hvdtrain.runner.libraries import stand_in_for_strategies
 from hvdtrain.sharing import divisions
@@ -29,6 +31,27 @@ from tests.scripts.own_loops import LOOPS, X, Y, batches, network, trainer
 from tests.scripts.serving import as_a_script, ranks, warnings
 
 THREE = ranks(3)
+
+
+def test_a_function_is_cut_only_where_it_reads_data():
+    """What stores the loss waits for the end of the step, and the noise is drawn within the step."""
+
+    @tf.function
+    def two_steps(iterator):
+        losses = tf.TensorArray(tf.float32, 2)
+        for index in tf.range(2):
+            noise = tf.random.normal([6, 6]) @ tf.ones([6, 6])
+            rows = next(iterator)[0] @ noise
+            losses = losses.write(index, tf.reduce_sum(rows))
+            tf.print(rows @ noise)
+        return losses.stack()
+
+    graph = two_steps.get_concrete_function(iter(batches())).graph
+    ((loop,),) = [each.ops for each in Pieces(graph, 1).pieces if each.is_driven]
+    pieces = Pieces(inner_graphs(loop)[1], len(loop.outputs)).pieces
+    kinds = [(each.is_local, [op.type for op in each.ops]) for each in pieces]
+    assert [kinds[0], kinds[2]] == [(True, ["IteratorGetNext"]), (True, ["TensorListSetItem"])]
+    assert len(kinds) == 3 and not kinds[1][0] and kinds[1][1].count("MatMul") == 3
 
 
 @contextmanager
@@ -94,7 +117,12 @@ def wide_loop(optimizer, package=keras, clips=False, rows=(20, 20, 2, 20, 20)):
         optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
         return loss
 
-    return [step(X[:count], Y[:count]) for count in rows]
+    losses = []
+    for count in rows:
+        before = model.get_weights()[0]
+        losses.append(step(X[:count], Y[:count]))
+        assert (model.get_weights()[0] != before).any()
+    return losses
 
 
 def keras_2_loop():
@@ -104,7 +132,7 @@ def keras_2_loop():
 
 
 WIRES = {
-    "fp16": ("fp16", "fp16", lambda: wide_loop(keras.optimizers.SGD(0.02))),
+    "8 bits": ("q8", "q8", lambda: wide_loop(keras.optimizers.SGD(0.02))),
     "Adam before the codes": ("q1", "q1", lambda: wide_loop(keras.optimizers.Adam(2e-3))),
     "Keras 2 before the codes": ("q2", "q2", keras_2_loop),
     "clipped gradients": ("q2", "q4", lambda: wide_loop(keras.optimizers.SGD(0.02), clips=True)),
@@ -119,9 +147,8 @@ def test_the_gradients_take_the_wire_format(world, kind):
     losses, calls, said = run(script, compression=wanted)
     if world.is_chief:
         assert [(each.work > 0.9, each.wire.name) for each in calls if each.work] == [(True, used)] * 4
-        assert losses[-1] < 0.9 * losses[0] and np.abs(losses - expected).max() > 0
-        # The last but one shows that the step on rank 0 has moved the weights too.
-        np.testing.assert_allclose(losses[3:], expected[3:], atol=0.1 * losses[0])
+        assert losses[0] - losses[-1] > 0.75 * (expected[0] - expected[-1]) > 0
+        assert np.abs(losses - expected).max() > 1e-6, "the gradients were not rounded"
         assert len(said) == (wanted != used) and all("travel as 4-bit codes" in each for each in said)
 
 
@@ -139,12 +166,13 @@ def test_auto_chooses_a_format_and_its_trial_leaves_no_trace(world):
 @on(extra(THREE))
 def test_what_is_not_worth_sharing_stays_on_rank_0(world):
     def script():
-        wide = network(keras.layers.Dense(1024), keras.layers.Dense(1024))
-        predict, flip = tf.function(lambda x: wide(x)), tf.function(lambda x: x[:, ::-1] * 2)
+        wide = network(keras.layers.Dense(1024), keras.layers.Dense(2048))
+        predict = tf.function(lambda x: wide(x), input_signature=[tf.TensorSpec([None, 6])])
+        flip = tf.function(lambda x: x[:, ::-1] * 2)
         small, epoch = tf.function(trainer(network())), trainer(network())
         in_a_loop = tf.function(lambda data: data.reduce(0.0, lambda total, batch: total + epoch(*batch)))
         results = [small(X, Y), small(X, Y), in_a_loop(batches()), flip(tf.ones([4096, 2048]))[0, 0]]
-        return results, predict(X[:1]), predict(X)
+        return results, predict(X[:1]), predict(X[:1]), predict(X)
 
     calls, said = compare(world, script, however_small=False, compression="fp16")
     assert [(each.name.split()[0], each.work > 0) for each in calls] == [
@@ -153,6 +181,33 @@ def test_what_is_not_worth_sharing_stays_on_rank_0(world):
     ]
     line = r"rank 0 runs \S+ \(test_own_loops.py:\d+\) alone, because it has too little.*--compression"
     assert len(said) == 2 and all(re.match(line, each) for each in said), said
+
+
+@on(extra(THREE))
+def test_a_graph_that_cannot_be_shared_runs_on_rank_0_and_says_why(world):
+    def with_cycles(x):
+        tf.compat.v1.disable_control_flow_v2()
+        try:
+            return tf.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, x @ X[:6]), (0, x))[1]
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
+
+    def script():
+        definition = tf.Graph()
+        with definition.as_default():
+            name = with_cycles(tf.compat.v1.placeholder(tf.float32, X.shape, "x")).name
+        imported = tf.compat.v1.wrap_function(
+            lambda: tf.import_graph_def(definition.as_graph_def(), name=""), []
+        )
+        old, train, lock = imported.prune("x:0", name), trainer(network()), tf.CriticalSection()
+        calling, locking = (
+            tf.function(lambda x: old(x)),
+            tf.function(lambda: lock.execute(partial(train, X, Y))),
+        )
+        return calling(X), locking()
+
+    _, (cycles, mutex) = compare(world, script)
+    assert "cannot follow its graph" in cycles and "only rank 0 can run its op MutexLock" in mutex
 
 
 @on(extra(THREE))
@@ -215,12 +270,12 @@ import json, keras, numpy as np, tensorflow as tf
 keras.utils.set_random_seed(0)
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 with strategy.scope():
-    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(512, "relu"), keras.layers.Dense(4)])
+    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(3000, "relu"), keras.layers.Dense(4)])
     optimizer = keras.optimizers.SGD(0.01)
 
 def step(x, y):
     with tf.GradientTape() as tape:
-        logits = model(x + tf.random.normal(x.shape))
+        logits = model(x + tf.random.normal(tf.shape(x)))
         loss = tf.nn.compute_average_loss(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
     optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     return loss
@@ -243,7 +298,8 @@ try:
     score(x, np.append(y[1:], 9))
 except tf.errors.InvalidArgumentError as error:
     results.append("label value of 9" in error.message)
-results += [train(strategy.experimental_distribute_dataset(data)), strategy.cluster_resolver.task_type is None]
+results.append(train(strategy.experimental_distribute_dataset(data)))
+results.append(strategy.cluster_resolver.task_type is None)
 print("RESULT", json.dumps(list(map(float, results))))
 """
 
@@ -255,6 +311,8 @@ def test_a_script_for_a_real_strategy_and_an_error_in_a_workers_row(tmp_path):
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
     ours = run_ranks(2, HVDTRAIN, "run", "--output-dir", "run", "script.py", cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
+    assert "RESULT" in ours.stdout, ours.stderr
     results = [json.loads(re.findall(r"RESULT (.*)", each.stdout)[0]) for each in (plain, ours)]
     assert results[0][3] == results[0][5] == 1
     np.testing.assert_allclose(results[1], results[0], rtol=1e-4)
