@@ -33,7 +33,7 @@ _LEAST_SHARE = 0.25
 #: Finding a division takes about as long as a trace. A trace gets so many searches, and so many programs.
 _MOST_SEARCHES, _MOST_PROGRAMS = 16, 64
 _MOST_SHAPES = 4096
-#: A trace's calls may grow, and its random numbers must then go on. Keeping track of those slows a small call,
+#: A trace's calls may grow, and its random numbers must then go on. Keeping track slows a small call,
 #: so that is done only if so many times the first call's work would be shared.
 _MOST_GROWTH = 256
 
