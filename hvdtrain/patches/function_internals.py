@@ -52,6 +52,18 @@ def is_compiled(function: Any) -> bool:
     return bool(attribute and attribute.b)
 
 
+@contextmanager
+def outside_xla() -> Iterator[None]:
+    """During a call of a compiled function, TensorFlow takes any new graph for a part of that function."""
+    graph = tf.compat.v1.get_default_graph()
+    context = graph._get_control_flow_context()
+    graph._set_control_flow_context(None)
+    try:
+        yield
+    finally:
+        graph._set_control_flow_context(context)
+
+
 def output_count(function: Any) -> int:
     """A gradient through a concrete function adds further outputs to its graph."""
     return len(function._output_shapes)
@@ -91,7 +103,7 @@ def as_distributed(dataset: Any) -> Any:
 
 @contextmanager
 def looping_over_distributed_datasets() -> Iterator[None]:
-    """AutoGraph's loop over a plain data set draws the same random numbers in each pass. This one does not."""
+    """AutoGraph's loop over a plain data set repeats its random numbers in each pass. This one does not."""
     loops = control_flow.for_loop_registry._registry
     plain = loops[tf.data.Dataset]
 
