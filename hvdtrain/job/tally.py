@@ -51,7 +51,15 @@ class Tally:
     def mark(self) -> Mark:
         return Mark(time.perf_counter(), Meter.all_wait_seconds)
 
-    def count(self, began: Mark, step: Sharing, *, input_seconds: float = 0.0, traced: bool = False) -> None:
+    def count(
+        self,
+        began: Mark,
+        step: Sharing,
+        *,
+        input_seconds: float = 0.0,
+        is_input_shared: bool = False,
+        traced: bool = False,
+    ) -> None:
         """Take note of a call that has just ended. `traced` says that it had to trace or build a program."""
         times, now = self._times, self.mark()
         seconds, waited = now.clock - began.clock, now.waited - began.waited
@@ -62,7 +70,8 @@ class Tally:
             computing = max(seconds - waited - input_seconds, 0)
             divided = step.work * max(computing - _FIXED_SECONDS, 0)
             times.waiting_for_ranks += waited
-            times.waiting_for_input += input_seconds
+            times.waiting_for_input += 0 if is_input_shared else input_seconds
+            times.waiting_for_shared_input += input_seconds if is_input_shared else 0
             times.shared += divided
             times.unshared += (1 - step.work) * computing
             times.calling += step.work * computing - divided

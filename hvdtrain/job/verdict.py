@@ -33,6 +33,8 @@ class Times:
     waiting_for_ranks: float = 0.0
     waiting_for_input: float = 0.0
     tracing: float = 0.0
+    #: Waiting for input of which each rank makes a part.
+    waiting_for_shared_input: float = 0.0
 
 
 def first_line(ranks: Ranks, step: str, work: float, wire: WireFormat | None) -> str:
@@ -50,14 +52,14 @@ def last_line(ranks: Ranks, times: Times, seconds: float, wire: WireFormat | Non
         "in work that was not shared": times.unshared,
         "in the fixed cost of each step": times.calling,
         "waiting for other ranks": times.waiting_for_ranks,
-        "waiting for input": times.waiting_for_input,
+        "waiting for input": times.waiting_for_input + times.waiting_for_shared_input,
         "tracing": times.tracing,
         "in the script's other code": outside,
     }
     shares = [(round(100 * each / seconds), name) for name, each in parts.items()]
     spent = ", ".join(f"{share}% {name}" for share, name in sorted(shares, reverse=True) if share)
-    # One rank would have done all ranks' shared work, and perhaps made all their input too.
-    divided = times.shared + times.waiting_for_input * bool(times.shared)
+    # One rank would have done all ranks' parts of the work and of the input.
+    divided = times.shared + times.waiting_for_shared_input
     alone = seconds - times.waiting_for_ranks + (ranks.size - 1) * divided
     has_gained = alone > _LEAST_GAIN * seconds
     verdict = "" if has_gained else f" The run gained nothing from its {ranks.size} ranks."
@@ -76,11 +78,16 @@ def _best_change(ranks: Ranks, times: Times, seconds: float, outside: float, wir
         for_waiting = "use " + option("--strategy local", 'strategy="local"')
     else:
         for_waiting = "use " + option("--compression auto", 'compression="auto"')
+    for_unshared = "remove the cause of the unshared work, which a warning above names"
+    has_shared = times.shared or times.calling
     scale_up = option("--scale-up", "scale_up=True")
     loss, change = max(
         (times.waiting_for_ranks, for_waiting),
-        (times.waiting_for_input, "make the input faster, as with tf.data's prefetch and parallel maps"),
-        (times.unshared, "remove the cause of the unshared work, which a warning above names"),
+        (
+            times.waiting_for_input + times.waiting_for_shared_input,
+            "make the input faster, as with tf.data's prefetch and parallel maps",
+        ),
+        (times.unshared, for_unshared),
         (times.calling, f"give each step more work, with larger batches or {scale_up}"),
         (
             times.tracing,
@@ -88,7 +95,9 @@ def _best_change(ranks: Ranks, times: Times, seconds: float, outside: float, wir
         ),
         (outside, "shorten the script's other code, such as its imports, data preparation and callbacks"),
     )
-    if ranks.devices.shared_gpu:
+    if not has_shared:
+        change = for_unshared
+    elif ranks.devices.shared_gpu:
         change = "give each rank a GPU of its own"
     elif ranks.hosts == 1 and not ranks.devices.gpu and loss < times.shared:
         change = "add hosts or GPUs: these ranks only divided the cores that one process would have used"

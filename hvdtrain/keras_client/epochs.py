@@ -64,6 +64,8 @@ class Source:
     #: Under `hvdtrain run`, whether each pass has the same rows, so that a host should keep those it gets.
     rows_come_again: bool = False
     watch: InputWatch | None = None
+    #: Tells whether each rank now makes only a part of the input.
+    is_shared: Callable[[], bool] = bool
 
 
 class Epochs:
@@ -205,7 +207,9 @@ def iterator_for(
     iterator.runs_python = pipelines.runs_python(given) if is_pipeline else not are_arrays(given)
     # Each of these leaves rank 0 without the same rows in every run.
     is_whole = state and not (
-        state.options.is_sharded(kind) or decoder or overrides(model, f"make_{kind}_function")
+        state.options.is_sharded(kind)
+        or (decoder and decoder.can_narrow)
+        or overrides(model, f"make_{kind}_function")
     )
     if read and is_whole and data.get("workers", 1) <= 1 and can_be_followed(given):
         read.follow(given, goes_on=kind == "train" and fit_internals.goes_on_between_epochs(iterator))
@@ -233,7 +237,14 @@ def _iterator_for(model: keras.Model, state: ModelState | None, kind: str, **dat
     contents, length = _contents(given, data), fit_internals.batches_in(iterator)
     known = (*contents, length) if contents is not None and length and not randomness else None
     watch = InputWatch(job, decoder.explain_the_wait) if decoder else None
-    iterator.source = Source(known, randomness, contents is None, decoder, watch=watch)
+    iterator.source = Source(
+        known,
+        randomness,
+        contents is None,
+        decoder,
+        watch=watch,
+        is_shared=lambda: bool(decoder and decoder.is_narrow),
+    )
     return iterator
 
 
@@ -248,7 +259,7 @@ def _iterator_for_all_ranks(model: keras.Model, state: ModelState, kind: str, da
     # What is predicted is seldom seen again.
     come_again = feed.rows_come_again and kind != "predict"
     watch = InputWatch(job, feed.explain_the_wait, rows_come_again=come_again)
-    iterator.source = Source(rows_come_again=come_again, watch=watch)
+    iterator.source = Source(rows_come_again=come_again, watch=watch, is_shared=feed.is_shared)
     return iterator
 
 

@@ -77,6 +77,10 @@ class ShardedDecoder:
         for node in plan.later:
             self.dataset = pipelines.moved(node, self.dataset)
 
+    @property
+    def can_narrow(self) -> bool:
+        return self._narrow is not None
+
     def explain_the_wait(self) -> str:
         return self.fallback_reason and f"which every rank decodes in full because of {self.fallback_reason}"
 

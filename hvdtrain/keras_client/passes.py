@@ -117,7 +117,7 @@ class Pass:
         prepared = self.prepare(function, items, call, request, clock, uploaded)
         with nullcontext() if self._is_async else self._agreement.stepping():
             result = outer(prepared if self._kind == "predict" else iter(prepared))
-        function.count(mark, waited)
+        function.count(mark, waited, is_input_shared=self._source.is_shared())
         if self._source.watch and self._kind == "train" and self._calls > 1:
             self._source.watch.count(time.perf_counter() - began, waited, self._bytes_sent() - sent)
         return Stepped(result, sum(each.rows for each in prepared), waited, *self._agreement.take_results())

@@ -108,12 +108,18 @@ class StepFunction:
             results = self._run_each(batches)
         return concatenate(results) if self._kind == "predict" and len(results) > 1 else results[-1]
 
-    def count(self, began: Mark, input_seconds: float = 0.0) -> None:
+    def count(self, began: Mark, input_seconds: float = 0.0, *, is_input_shared: bool = False) -> None:
         """Report a call that has just ended to the tally."""
         if self._has_traced or not self._sharing:
             wire = wire_of(self._model) if self._kind == "train" else None
             self._sharing = Sharing(self._name, self._work if self.is_shared else 0.0, wire)
-        tally().count(began, self._sharing, input_seconds=input_seconds, traced=self._has_traced)
+        tally().count(
+            began,
+            self._sharing,
+            input_seconds=input_seconds,
+            is_input_shared=is_input_shared,
+            traced=self._has_traced,
+        )
         self._has_traced = False
 
     @property

@@ -27,7 +27,7 @@ def fit(folder, on_step=lambda model: None):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4), Noise(), keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.01), "mse")
-    hvd.distribute(model, output_dir=folder, checkpoint_every=2, keep_checkpoints=1)
+    hvd.distribute(model, output_dir=folder, checkpoint_every=2, keep_checkpoints=2)
     losses, data = [], tf.data.Dataset.from_tensor_slices((X, X[:, :1])).shuffle(32).batch(8)
     callback = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda batch, logs: on_step(model),

@@ -120,6 +120,17 @@ def test_what_cannot_come_back_is_named_and_the_earlier_file_is_kept(world):
         assert [each.read_text() for each in Path("run/kept").rglob("count.txt")] == ["1"]
 
 
+def test_a_second_model_that_a_callback_updates_comes_back_and_an_unbuilt_one_stays_a_model(world):
+    def script():
+        average, model = line(), keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        follow = Lambda(on_epoch_end=lambda epoch, logs: average.set_weights(model.get_weights()))
+        model.fit(X, Y, verbose=0, callbacks=[follow])
+        np.testing.assert_equal(average.get_weights(), model.get_weights())
+
+    assert run(script) == run(script) == (None, [])
+
+
 def test_a_fit_whose_weights_were_dropped_is_trained_again(world):
     def script():
         model = line()

@@ -23,6 +23,8 @@ def test_the_first_line_has_the_hardware_the_work_and_the_format():
         (Ranks(4, 2, GPU, True), Times(shared=50, waiting_for_ranks=45), True, "use --compression auto"),
         (Ranks(4, 2, GPU, False), Times(shared=10, waiting_for_ranks=85), False, 'use compression="auto"'),
         (Ranks(4, 2, GPU, True), Times(shared=40, waiting_for_input=55), True, "make the input faster"),
+        (Ranks(4, 2, CPU, True), Times(shared=1, waiting_for_input=90), False, "make the input faster"),
+        (Ranks(4, 2, CPU, True), Times(shared=1, waiting_for_shared_input=90), True, "make the input faster"),
         (Ranks(4, 2, GPU, True), Times(unshared=95), False, "unshared work"),
         (Ranks(4, 2, CPU, True), Times(shared=1, calling=90), False, "larger batches or --scale-up"),
         (Ranks(4, 2, CPU, True), Times(shared=1, tracing=5), False, "the script's other code"),

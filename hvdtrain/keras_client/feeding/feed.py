@@ -37,6 +37,9 @@ class Feed:
         self.rows_come_again = True
         return arrays.dataset_of(adapter)
 
+    def is_shared(self) -> bool:
+        return bool(self._shared and not self._shared.fallback_reason)
+
     def explain_the_wait(self) -> str:
         """Why rank 0 makes all of the input, if sharing that could help."""
         reason = self._reason or (self._shared.fallback_reason if self._shared else "")

@@ -39,7 +39,7 @@ def steering(callbacks: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         for namespace in reach.namespaces:
             values = namespace.read().items()
             details |= {
-                f"{key} in {namespace.name} of {label}": float(x) for key, x in values if _is_setting(x)
+                f"{key} in {namespace.owner} of {label}": float(x) for key, x in values if _is_setting(x)
             }
     return arguments, details
 

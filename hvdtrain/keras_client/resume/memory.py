@@ -3,7 +3,7 @@
 import io
 import zlib
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -25,35 +25,37 @@ _CONTAINERS = (list, tuple, set, deque, dict)
 class Memory:
     """Only values that have changed are stored, which leaves out a callback's settings and data."""
 
-    def __init__(self, callbacks: Iterable[Any], saved_anyway: Collection[Any]) -> None:
-        """Create it once `on_train_begin` has run. `saved_anyway` has the model's own variables."""
-        self._namespaces = Reach(callbacks).namespaces
-        self._saved_anyway = set(map(id, saved_anyway))
+    def __init__(self, callbacks: Iterable[Any], saved_anyway: Callable[[], Iterable[Any]]) -> None:
+        """Create it once `on_train_begin` has run. `saved_anyway` gives the model's own variables."""
+        self._namespaces, self._list_saved = Reach(callbacks).namespaces, saved_anyway
+        self._saved_anyway = set(map(id, saved_anyway()))
+        #: Each value's mark and its id.
         self._at_first = {
-            each.name: {key: self._mark(value) for key, value in each.read().items()}
+            (each.name, key): (self._mark(value), id(value))
             for each in self._namespaces
+            for key, value in each.read().items()
         }
 
     def capture(self, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         """Return JSON, and add to `arrays`. Under `lost` are the names of what cannot be stored."""
         values: dict[str, dict[str, Any]] = {}
-        lost = []
+        lost, self._saved_anyway = [], set(map(id, self._list_saved()))
         for namespace in self._namespaces:
             for key, value in namespace.read().items():
-                if self._mark(value) == self._at_first[namespace.name].get(key, ()):
+                mark, identity = self._at_first.get((namespace.name, key), (None, None))
+                if self._mark(value) == mark or isinstance(value, io.IOBase):
                     continue
                 try:
-                    plain = packed(self._as_plain(value), f"callbacks/{namespace.name}", arrays)
+                    # A rerun can fill a layer that it has, but cannot make one.
+                    plain = self._as_plain(value) if id(value) == identity else value
+                    plain = packed(plain, f"callbacks/{namespace.name}", arrays)
                     values.setdefault(namespace.name, {})[key] = plain
                 except (TypeError, RecursionError):
-                    lost += (
-                        []
-                        if isinstance(value, io.IOBase)
-                        else [f"{key} in {namespace.name.rpartition('-')[0]}"]
-                    )
+                    lost.append(f"{key} in {namespace.owner}")
         return {"values": values, "lost": lost}
 
     def restore(self, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        self._saved_anyway = set(map(id, self._list_saved()))
         for namespace in self._namespaces:
             now = namespace.read()
             for key, value in saved.get("values", {}).get(namespace.name, {}).items():
@@ -61,11 +63,9 @@ class Memory:
 
     def _weights_of(self, thing: Any) -> list[Any] | None:
         """Those of a layer or a model that only a callback changes, such as an average of the weights."""
-        if not (
-            isinstance(thing, classes("layers.Layer", "metrics.Metric")) and getattr(thing, "built", True)
-        ):
+        if not isinstance(thing, classes("layers.Layer", "metrics.Metric")):
             return None
-        return [each for each in thing.variables if id(each) not in self._saved_anyway]
+        return [each for each in thing.variables if _is_variable(each) and id(each) not in self._saved_anyway]
 
     def _as_plain(self, value: Any) -> Any:
         weights = self._weights_of(value)

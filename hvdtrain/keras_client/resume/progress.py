@@ -20,7 +20,6 @@ from hvdtrain.keras_client.resume.script_files import ScriptFiles
 from hvdtrain.keras_client.state import ModelState, state_of
 from hvdtrain.keras_client.steps import StepFunction, functions_of
 from hvdtrain.patches import optimizer_internals
-from hvdtrain.patches.weights import only_variables
 from hvdtrain.trainer.client import Snapshot
 from hvdtrain.trainer.run import Run
 from hvdtrain.updates.optimizer import build_optimizer, innermost, optimizers_of
@@ -53,8 +52,10 @@ class FitProgress:
     def begin(self) -> None:
         """Call this once the callbacks have begun. What they change from here on is their state."""
         self.callbacks.begin()
-        own = [*variables.named_variables(self._model).values(), *only_variables(self._model.weights)]
-        self._memory = Memory(self.callbacks.others, own)
+        self._memory = Memory(self.callbacks.others, self._variables)
+
+    def _variables(self) -> list[Any]:
+        return [*variables.named_variables(self._model).values(), *self._model.variables]
 
     def snapshot(self, step: int, *, mid_epoch: bool) -> Snapshot:
         model = self._model

@@ -1,12 +1,12 @@
 """What a callback can reach: its attributes, the script's functions that it calls, and their variables."""
 
 import argparse
-import functools
 import inspect
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -19,10 +19,12 @@ _KERAS_SETS = ("model", "_model", "params", "validation_data")
 
 
 class Namespace(NamedTuple):
-    """Named values that code can change: an object's attributes, a function's closure, or some globals."""
+    """Named values that code can change: an object's attributes, a variable of a closure, or a global."""
 
     #: The same in every run of the script.
     name: str
+    #: The class, function or module that it belongs to.
+    owner: str
     read: Callable[[], dict[str, Any]]
     write: Callable[[str, Any], None]
 
@@ -32,8 +34,8 @@ class Reach:
         self.namespaces: list[Namespace] = []
         #: The script's own code that the callbacks may run.
         self.code: list[types.CodeType] = []
-        self._seen: set[int] = set()
-        self._names = Counter[str]()
+        self._seen: set[Hashable] = set()
+        self._names = Counter[tuple[str, str]]()
         for callback in callbacks:
             if is_stock(type(callback)):  # A LambdaCallback or a LearningRateScheduler holds functions.
                 for each in filter(callable, _attributes_of(callback).values()):
@@ -47,7 +49,7 @@ class Reach:
         self._seen.add(id(thing))
         if isinstance(thing, types.MethodType):
             self._visit(thing.__self__)
-        elif isinstance(thing, functools.partial):
+        elif isinstance(thing, partial):
             given = dict(enumerate(thing.args)) | thing.keywords
             self._add("partial", lambda: {str(name): each for name, each in given.items()}, _cannot_write)
             self._visit(thing.func)
@@ -71,22 +73,29 @@ class Reach:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self.code += (codes := list(_with_inner_code(function.__code__)))
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        used, module = {name for code in codes for name in code.co_names}, function.__globals__
-        self._add(
-            function.__qualname__,
-            lambda: {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()},
-            lambda name, value: setattr(cells[name], "cell_contents", value),
-        )
-        self._add(
-            f"globals of {function.__qualname__}",
-            lambda: {name: module[name] for name in sorted(used) if name in module},
-            module.__setitem__,
-        )
+        # A variable is named after where it lives, so that another callback before this one renames nothing.
+        owner, module = function.__qualname__.rpartition(".<locals>")[0], function.__globals__
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen.add(id(cell))
+                self._add(owner, partial(_read_cell, name, cell), partial(_write_cell, cell), name)
+        for name in sorted({name for code in codes for name in code.co_names}):
+            if (id(module), name) not in self._seen:
+                self._seen.add((id(module), name))
+                self._add(
+                    module.get("__name__", ""), partial(_read_global, module, name), module.__setitem__, name
+                )
 
-    def _add(self, name: str, read: Callable[[], dict[str, Any]], write: Callable[[str, Any], None]) -> None:
-        self._names[name] += 1
-        self.namespaces.append(Namespace(f"{name}-{self._names[name]}", read, write))
+    def _add(
+        self,
+        owner: str,
+        read: Callable[[], dict[str, Any]],
+        write: Callable[[str, Any], None],
+        variable: str = "",
+    ) -> None:
+        self._names[owner, variable] += 1
+        label = f"{variable} in {owner}" if variable else owner
+        self.namespaces.append(Namespace(f"{label}-{self._names[owner, variable]}", owner, read, write))
         for value in read().values():
             self._visit(
                 getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
@@ -99,8 +108,23 @@ def _attributes_of(thing: Any) -> dict[str, Any]:
 
 
 def _of_attributes(thing: Any) -> tuple[Callable[[], dict[str, Any]], Callable[[str, Any], None]]:
-    write = functools.partial(setattr, thing) if isinstance(thing, type) else vars(thing).__setitem__
-    return functools.partial(_attributes_of, thing), write
+    write = partial(setattr, thing) if isinstance(thing, type) else vars(thing).__setitem__
+    return partial(_attributes_of, thing), write
+
+
+def _read_cell(name: str, cell: types.CellType) -> dict[str, Any]:
+    try:
+        return {name: cell.cell_contents}
+    except ValueError:  # The variable has no value yet.
+        return {}
+
+
+def _write_cell(cell: types.CellType, name: str, value: Any) -> None:
+    cell.cell_contents = value
+
+
+def _read_global(module: dict[str, Any], name: str) -> dict[str, Any]:
+    return {name: module[name]} if name in module else {}
 
 
 def _cannot_write(name: str, value: Any) -> None:
