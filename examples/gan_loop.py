@@ -16,7 +16,9 @@ data = tf.data.Dataset.from_tensor_slices(digits).shuffle(len(digits)).batch(BAT
 generator = keras.Sequential(
     [
         keras.Input((NOISE,)),
-        layers.Dense(4 * 4 * 32, "relu"),
+        layers.Dense(4 * 4 * 32, use_bias=False),
+        layers.BatchNormalization(momentum=0.9),
+        layers.ReLU(),
         layers.Reshape((4, 4, 32)),
         layers.Conv2DTranspose(32, 4, 2, "same", activation="relu"),
         layers.Conv2D(1, 3, padding="same", activation="sigmoid"),
@@ -25,21 +27,21 @@ generator = keras.Sequential(
 discriminator = keras.Sequential(
     [
         keras.Input((8, 8, 1)),
-        layers.Conv2D(32, 3, activation="relu"),
-        layers.Conv2D(32, 3, 2, activation="relu"),
+        layers.Conv2D(16, 3, padding="same", activation="elu"),
+        layers.Conv2D(32, 4, 2, "same", activation="elu"),
         layers.Flatten(),
-        layers.Dropout(0.2),
+        layers.Dense(64, "elu"),
         layers.Dense(1),
     ]
 )
-optimizers = {model: keras.optimizers.Adam(2e-3, 0.5) for model in (generator, discriminator)}
+optimizers = {model: keras.optimizers.Adam(1e-3, 0.5) for model in (generator, discriminator)}
 
 
 @tf.function
 def train_step(images):
     with tf.GradientTape(persistent=True) as tape:
-        fake = discriminator(generator(tf.random.normal([BATCH, NOISE])), training=True)
-        real = discriminator(images, training=True)
+        fake = discriminator(generator(tf.random.normal([BATCH, NOISE]), training=True))
+        real = discriminator(images)
         losses = {
             generator: tf.reduce_mean(tf.nn.softplus(-fake)),
             discriminator: tf.reduce_mean(tf.nn.softplus(fake) + tf.nn.softplus(-real)),
@@ -57,8 +59,8 @@ def report(epoch):
 
 
 report(0)
-for epoch in range(1, 31):
+for epoch in range(1, 21):
     for images in data:
         train_step(images)
-    if epoch % 10 == 0:
+    if epoch % 5 == 0:
         report(epoch)

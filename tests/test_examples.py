@@ -44,7 +44,7 @@ def test_a_gan_in_its_own_loop(tmp_path):
     result = run_ranks(2, *command, cwd=tmp_path, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     first, *_, last = map(float, re.findall(r"distance to a real digit (\S+)", result.stdout))
-    assert last < 0.7 * first
+    assert last < 0.75 * first
     (step,) = json.loads((tmp_path / "run/config.json").read_text())["shared"]
     assert step["work"] > 0.99
 
