@@ -140,7 +140,7 @@ WIRES = {
 
 
 @on(extra(THREE))
-@pytest.mark.parametrize("kind", WIRES)
+@pytest.mark.parametrize("kind", [slow(each) if "Keras 2" in each else each for each in WIRES])
 def test_the_gradients_take_the_wire_format(world, kind):
     wanted, used, script = WIRES[kind]
     expected = world.on_chief(lambda: seeded(script))
