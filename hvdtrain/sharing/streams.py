@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from hvdtrain.parallel.tensorflow.ops import on_host
 from hvdtrain.patches import compat
 from hvdtrain.sharing.graph import STATEFUL_DRAWS, Block, Node
 
@@ -94,7 +95,7 @@ class Streams:
                 kernels[key] = copy.get_concrete_function(*map(tf.TensorSpec.from_tensor, op.inputs))
             return compat.call_flat(kernels[key], list(given))
 
-        results = tf.py_function(draw, inputs, [each.dtype for each in op.outputs])
+        results = on_host(draw, inputs, [each.dtype for each in op.outputs], "draw")
         return list(map(tf.ensure_shape, results, [each.shape for each in op.outputs]))
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from hvdtrain.sharing.graph import Block, Node
 from hvdtrain.sharing.layouts import REPLICATED, Split
 from hvdtrain.sharing.rules import arithmetic
+from hvdtrain.workers.script_code import name_line
 
 #: These only describe or rename memory.
 _FREE = ("Shape", "Size", "Rank", "Reshape", "ExpandDims", "Squeeze", "TensorList", "Optional", "EnsureShape")
@@ -71,5 +72,5 @@ def _first_cause(node: Node) -> Node:
 
 def _describe(node: Node) -> str:
     own = [frame for frame in node.op.traceback or () if not frame.filename.startswith(_LIBRARIES)]
-    place = f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    place = f", at {name_line(own[-1].filename, own[-1].lineno)}" if own else ""
     return f"{node.type} ({node.op.name}{place})"

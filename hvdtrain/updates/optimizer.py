@@ -79,7 +79,7 @@ def note_use(optimizer: keras.Optimizer) -> None:
     job = jobs.current()
     if optimizer not in used_optimizers():
         used_optimizers()[optimizer] = next(_optimizer_numbers())
-    if not (tf.executing_eagerly() or job.fits):
+    if not (tf.executing_eagerly() or job.fits or job.script):
         _traced_optimizers().add(optimizer)
 
 

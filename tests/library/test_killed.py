@@ -9,7 +9,7 @@ import pytest
 from tests.launch import ROOT, run_ranks
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_killed_in_each_stage_it_ends_as_the_unbroken_one_does(tmp_path):
     def run(*arguments):
         return run_ranks(
