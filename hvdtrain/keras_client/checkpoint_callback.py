@@ -79,7 +79,7 @@ class _OwnLoopClient(FitClient):
         nothing = Epochs(
             model, None, fit_internals.epochs_of(model, x=tf.data.Dataset.range(1).batch(1).take(0)), "train"
         )
-        super().__init__(model, None, keras.callbacks.CallbackList(), nothing, range(epochs), None, 1, checks)
+        super().__init__(model, None, keras.callbacks.CallbackList(), nothing, range(epochs), None, checks)
         self.ended: Logs = None
 
     def step(self, batch: Any) -> StepResult:

@@ -11,24 +11,25 @@ import keras
 import numpy as np
 
 from hvdtrain import job as jobs
-from hvdtrain.errors import Interrupted
 from hvdtrain.exchange.meter import Meter
 from hvdtrain.horovod_api.fit_callbacks import Logs
 from hvdtrain.job.sync import Request, SyncPriority, SyncResult
 from hvdtrain.keras_client import running_fit
 from hvdtrain.keras_client.data_read import DataRead
 from hvdtrain.keras_client.description import describe_fit, wire_of
-from hvdtrain.keras_client.epochs import Call, Epochs, iterator_for, take
+from hvdtrain.keras_client.epochs import Call, Epochs, take
 from hvdtrain.keras_client.passes import Pass, Stepped
 from hvdtrain.keras_client.resume.callback_state import as_json, from_json
 from hvdtrain.keras_client.resume.first_step import FirstStep
 from hvdtrain.keras_client.resume.identity import FitIdentity
-from hvdtrain.keras_client.resume.ledger import Choice, ledger_of
+from hvdtrain.keras_client.resume.ledger import Choice
 from hvdtrain.keras_client.resume.progress import FitProgress
-from hvdtrain.keras_client.resume.replay import Replay
+from hvdtrain.keras_client.resume.replay import read_again
+from hvdtrain.keras_client.resume.second_look import refuse_another_fit
 from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
+from hvdtrain.keras_client.validation import Validation
 from hvdtrain.patches import fit_internals
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import variables_of
@@ -50,13 +51,12 @@ class FitClient:
         callbacks: keras.callbacks.CallbackList,
         data: Epochs,
         planned: range,
-        validation: dict[str, Any] | None,
-        validation_freq: Any,
+        validation: Validation | None,
         checks_replicas: bool,
     ) -> None:
         self.model, self.state, self.planned = model, state, planned
         self._callbacks, self._data = callbacks, data
-        self._validation, self._validation_freq, self._checks = validation, validation_freq, checks_replicas
+        self._validation, self._checks = validation, checks_replicas
         self._job = job = jobs.current()
         self.replica, self.position, self._running = job.replica, Position(), job.fits[-1]
         self.progress = FitProgress(model, callbacks.callbacks, planned.start)
@@ -67,7 +67,7 @@ class FitClient:
         self._run: Run | None = None
         self.identity: FitIdentity | None = None
         #: What a stored fit has read, if its data are streams.
-        self.data_read = {"batches": DataRead(), "validation batches": DataRead()}
+        self.data_read = dict[str, DataRead]()
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
         self._has_diverged = False
@@ -122,7 +122,8 @@ class FitClient:
         if info["world_size"] == self._job.world.size and not info.get("diverged"):
             for name, read in self.data_read.items():
                 read.expect(info["fit"]["read"].get(name))
-        if first := self._read_finished_epochs():
+        sample = read_again(self._data, self._validation, range(self.planned.start, progress.epoch))
+        if first := sample and FirstStep(model, self.state, self._data.source, *sample):
             self._record_first_batch(first)
         progress.restore_callbacks()
         if finished:
@@ -131,19 +132,6 @@ class FitClient:
         elif first:  # The epoch's callbacks may yet change what the step does.
             model.train_function = None
             model.make_train_function()
-
-    def _read_finished_epochs(self) -> FirstStep | None:
-        """Validation is read too, as it may draw on the same shuffle or stream."""
-        replay, sample = Replay(), None
-        with self._job.world.long_phase("reading the finished epochs' data"):
-            for epoch in range(self.planned.start, self.progress.epoch):
-                first_of_the_epoch = replay.read_epoch(self._data)
-                sample = sample or first_of_the_epoch
-                if self._is_validation_due(epoch):
-                    validation = Epochs(self.model, self.state, self._validation_epochs(), "test")
-                    replay.read_epoch(validation)
-                    validation.end()
-        return sample and FirstStep(self.model, self.state, self._data.source, *sample)
 
     def _resume_turns(self, info: dict[str, Any]) -> None:
         """Under `scale_up` a step has a batch for each rank, and the stored run may have had other ranks."""
@@ -161,27 +149,8 @@ class FitClient:
             self._refuse_another_fit()
 
     def _refuse_another_fit(self) -> None:
-        """Raise if the batches, or the step on them, show that the stored fit is another than this."""
-        run, identity = self._run, self.identity
-        if not (run and run.found and identity and run.found.info.get("identity")):
-            return
-        info, world = run.found.info, self._job.script_world
-
-        def differences() -> list[str]:
-            found = identity.differences(info, is_first_fit=run.options.fit == 1)
-            changed = [name for name, read in self.data_read.items() if read.differs]
-            found += [
-                f"the data have changed: the {name} are not those of the stored run" for name in changed
-            ]
-            mended = ("the data",) if info.get("diverged") else ()
-            return [
-                each for each in found if each not in self._choice.accepted and not each.startswith(mended)
-            ]
-
-        if found := world.on_chief(differences):
-            if self._job.script:
-                raise ledger_of(run.options.folder).reject(run, identity, found)
-            raise run.refusal(found)
+        if self._run and self.identity:
+            refuse_another_fit(self._run, self.identity, self._choice, self.data_read)
 
     def batches(self) -> Generator[Call, None, None]:
         model, progress, done = self.model, self.progress, self.position.consumed
@@ -282,8 +251,10 @@ class FitClient:
             return None
         self._awaits_validation, model, epoch = False, self.model, self.progress.epoch
         logs = sync_epoch_end(model, self.state, self.progress.logs)
-        if self._validation and self._is_validation_due(epoch):
-            logs |= {f"val_{name}": value for name, value in self._validate(self._validation).items()}
+        if self._validation and self._validation.is_due(epoch):
+            may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)
+            scores = self._validation.run(self._running, self._callbacks, may_give_up=may_give_up)
+            logs |= {f"val_{name}": value for name, value in scores.items()}
         self._callbacks.on_epoch_end(epoch, logs)
         self._last_logs = logs
         if self._data.has_run_out:
@@ -349,10 +320,8 @@ class FitClient:
             running_fit.check_weights(self.model, "the replica check of fit")
 
     def check_finite(self) -> None:
-        model, slots = (
-            self.model,
-            [v for each in optimizers_of(self.model).values() for v in variables_of(each)],
-        )
+        model = self.model
+        slots = [variable for each in optimizers_of(model).values() for variable in variables_of(each)]
         step = min(filter(None, self._job.script_world.allgather(self._bad_step)), default=None)
         when = f"at step {step}" if step else f"by step {self.steps_taken}"
         self._job.everywhere(
@@ -411,39 +380,6 @@ class FitClient:
         self._job.clean_up(
             self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
         )
-
-    def _is_validation_due(self, epoch: int) -> bool:
-        return bool(self._validation) and fit_internals.is_validation_due(
-            self.model, epoch, self._validation_freq
-        )
-
-    def _validation_epochs(self) -> Any:
-        """Keras makes one iterator for all of a fit's validations."""
-        assert self._validation
-        if fit_internals.validation_epochs(self.model) is None:
-            data = {
-                name.replace("steps", "steps_per_epoch"): value for name, value in self._validation.items()
-            }
-            read = self.data_read["validation batches"] if self._run else None
-            fit_internals.set_validation_epochs(
-                self.model, iterator_for(self.model, self.state, "test", read, **data)
-            )
-        return fit_internals.validation_epochs(self.model)
-
-    def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Through the model's own `evaluate`, in which a subclass may prepare the data."""
-        self._validation_epochs()
-        self._running.validating, cached = True, {fit_internals.CACHED_VALIDATION: True}
-        trained = [each.numpy() for each in fit_internals.metric_variables(self.model)]
-        self._running.may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)
-        try:
-            return self.model.evaluate(**given, callbacks=self._callbacks, return_dict=True, **cached)
-        except Interrupted:  # The checkpoint is then that of the epoch's last step.
-            for variable, value in zip(fit_internals.metric_variables(self.model), trained, strict=True):
-                variable.assign(value)
-            raise
-        finally:
-            self._running.may_give_up = False
 
     def _sync(self, place: str, request: Request = Request.NONE) -> SyncResult:
         request |= Request.INTERRUPT if self._job.world.interrupted else Request.NONE

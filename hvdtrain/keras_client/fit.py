@@ -14,6 +14,7 @@ from hvdtrain.keras_client.fitting import fitting
 from hvdtrain.keras_client.resume.identity import FitIdentity
 from hvdtrain.keras_client.scale_up import scaled_rate
 from hvdtrain.keras_client.state import ModelState
+from hvdtrain.keras_client.validation import Validation
 from hvdtrain.patches import fit_internals
 from hvdtrain.trainer.run import RunOptions
 from hvdtrain.updates.optimizer import optimizers_of
@@ -64,9 +65,12 @@ def fit(
     job, planned = jobs.current(), range(initial_epoch, epochs)
     # A fit within a callback is a part of that callback's work, and is not stored.
     options = options if len(job.fits) == 1 else None
-    read = DataRead() if options else None
+    read = {"batches": DataRead(), "validation batches": DataRead()} if options else {}
     data = Epochs(
-        model, state, iterator_for(model, state, "train", read, planned=planned, **given, **loading), "train"
+        model,
+        state,
+        iterator_for(model, state, "train", read.get("batches"), planned=planned, **given, **loading),
+        "train",
     )
 
     job.synchronizer.sync("the start of fit")
@@ -79,9 +83,12 @@ def fit(
             scaled_rate(optimizer, steps)
         steps = data.batches_per_epoch
     callbacks = callback_list(model, callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
-    client = FitClient(model, state, callbacks, data, planned, validation, validation_freq, checks_replicas)
+    validates = validation and Validation(
+        model, state, validation, validation_freq, read.get("validation batches")
+    )
+    client = FitClient(model, state, callbacks, data, planned, validates or None, checks_replicas)
     if read:
-        client.data_read["batches"] = read
+        client.data_read = read
         arguments = {key: given[key] for key in ("batch_size", "shuffle", "class_weight", "steps_per_epoch")}
         arguments |= {"epochs": epochs, "validates": bool(validation), "validation_steps": validation_steps}
         arguments |= {"validation_split": validation_split, "validation_freq": validation_freq}

@@ -1,5 +1,6 @@
 """Runs the script on rank 0 as `python` would, with the other ranks as the workers of all its models."""
 
+import inspect
 import os
 import random
 import secrets
@@ -28,6 +29,7 @@ from hvdtrain.trainer.settings import flag
 if TYPE_CHECKING:
     from hvdtrain.job import Job
 
+_SEARCHES = ("optuna", "hyperopt")
 #: What stays in place until the process ends. Collecting it would undo it.
 _KEPT: list[ExitStack] = []
 
@@ -190,6 +192,12 @@ def _choose_seed(chosen: dict[str, Any]) -> int | None:
     return chosen["seed"]
 
 
+def _is_a_search_drawing() -> bool:
+    """A search that keeps its own trials would propose the same ones again in each rerun."""
+    packages = (each.frame.f_globals.get("__name__", "").partition(".")[0] for each in inspect.stack(0))
+    return next((each for each in packages if each not in ("hvdtrain", "numpy")), "") in _SEARCHES
+
+
 @contextmanager
 def _one_seed(seed: int) -> Iterator[None]:
     """NumPy's `default_rng()` with no seed takes its entropy from it too."""
@@ -203,7 +211,7 @@ def _one_seed(seed: int) -> Iterator[None]:
 
     def draw(original: Callable[[int], int], bits: int) -> int:
         is_script = threading.current_thread() is threading.main_thread() and os.getpid() == pid
-        return entropy.getrandbits(bits) if is_script else original(bits)
+        return entropy.getrandbits(bits) if is_script and not _is_a_search_drawing() else original(bits)
 
     with patching.patched([(np.random.bit_generator, "randbits")], draw):
         yield

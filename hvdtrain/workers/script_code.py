@@ -27,6 +27,16 @@ LIBRARIES = (
 _pickling = threading.RLock()
 
 
+def is_library(file: str) -> bool:
+    """A cluster's modules and `pip install --target` put libraries in folders on PYTHONPATH too."""
+    return file.startswith((*LIBRARIES, *_folders_with_packages(tuple(sys.path[1:]))))
+
+
+@functools.lru_cache(1)
+def _folders_with_packages(path: tuple[str, ...]) -> list[str]:
+    return [os.path.abspath(each) + os.sep for each in path if any(Path(each).glob("*.dist-info"))]
+
+
 def script_line() -> str:
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
@@ -67,4 +77,4 @@ def _script_modules(imported: int, working_folder: str) -> list[str]:
     folders = tuple(os.path.abspath(each) + os.sep for each in (sys.path[0], working_folder))
     modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is ModuleType]
     found = ((name, vars(each).get("__file__") or "") for name, each in modules if each.__name__ == name)
-    return [name for name, file in found if file.startswith(folders) and not file.startswith(LIBRARIES)]
+    return [name for name, file in found if file.startswith(folders) and not is_library(file)]

@@ -234,11 +234,13 @@ class Ledger:
         return self._highest + 1
 
     def _avoid_a_twin(self, identity: FitIdentity) -> None:
-        """Under `python`, a model that follows a skipped one would get first weights of its own."""
+        """Under `python`, a fit that follows a skipped one of the same kind would not repeat it."""
         script = jobs.current().script
         if not (script and script.can_start_again and self._has_our_seed and self._reseeds_after is None):
             return
-        if not self._has_departed and any(map(identity.starts_like, self._unused.values())):
+        alike = (each for each in self._unused.values() if identity.starts_like(each))
+        twins = (each for each in alike if not identity.differences(each, is_first_fit=False))
+        if not self._has_departed and any(twins):
             assert script.seed is not None
             log.warning(
                 "the script has skipped a fit that this run holds, so the run's seed would give the next one "

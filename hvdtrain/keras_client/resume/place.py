@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from hvdtrain.workers.script_code import LIBRARIES, script_modules
+from hvdtrain.workers.script_code import is_library, script_modules
 
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
 
@@ -25,7 +25,7 @@ def current_place() -> dict[str, str]:
     lines, rounds = [], []
     # What lies below `hvdtrain run` itself depends on how the job was launched.
     while (frame := frame.f_back) and not frame.f_globals.get("__name__", "").startswith("hvdtrain.runner."):
-        if not frame.f_code.co_filename.startswith(LIBRARIES):
+        if not is_library(frame.f_code.co_filename):
             lines.append((frame.f_code.co_name, frame.f_lineno))
             names = _counters(frame.f_code, frame.f_lasti)
             values = (frame.f_locals.get(name, frame.f_globals.get(name)) for name in names)

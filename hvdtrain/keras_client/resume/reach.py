@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from hvdtrain.patches.keras_classes import classes, is_stock
-from hvdtrain.workers.script_code import LIBRARIES
+from hvdtrain.workers.script_code import is_library
 
 #: Keras sets these on every callback.
 _KERAS_SETS = ("model", "_model", "params", "validation_data")
@@ -56,7 +56,7 @@ class Reach:
         elif isinstance(thing, tf.types.experimental.PolymorphicFunction):
             self._visit(thing.python_function)
         elif isinstance(thing, types.FunctionType):
-            if not thing.__code__.co_filename.startswith(LIBRARIES):
+            if not is_library(thing.__code__.co_filename):
                 self._visit_function(thing)
         elif isinstance(thing, type):
             for each in filter(_is_the_scripts, thing.__mro__):
@@ -135,7 +135,7 @@ def _is_the_scripts(kind: type) -> bool:
     """A notebook's class has a module with no file. So has a built-in, but it has no Python methods."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file:
-        return not file.startswith(LIBRARIES)
+        return not is_library(file)
     return kind.__module__ == "__main__" or any(map(inspect.isfunction, vars(kind).values()))
 
 

@@ -8,6 +8,7 @@ from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request
 from hvdtrain.keras_client.batches import gathered
 from hvdtrain.keras_client.epochs import Call, Epochs
+from hvdtrain.keras_client.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,20 @@ STREAM_REPLAY_SECONDS = 1800.0
 _CALLS_PER_SYNC = 50
 
 
-class Replay:
+def read_again(data: Epochs, validation: Validation | None, epochs: range) -> tuple[Call, Any] | None:
+    """Return the first call and its batch. Validation is read too, as it may draw on the same shuffle."""
+    replay, first = _Replay(), None
+    with jobs.current().world.long_phase("reading the finished epochs' data"):
+        for epoch in epochs:
+            first_of_the_epoch = replay.read_epoch(data)
+            first = first or first_of_the_epoch
+            if validation and validation.is_due(epoch):
+                replay.read_epoch(validation_data := validation.data())
+                validation_data.end()
+    return first
+
+
+class _Replay:
     def __init__(self) -> None:
         self._began, self._calls = time.monotonic(), 0
         #: The limits that have passed. All ranks agree on them.
