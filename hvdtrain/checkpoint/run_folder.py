@@ -55,7 +55,7 @@ class RunFolder:
     def open_files(self) -> list[Path]:
         """What a job holds open as it runs. Each stands for all paths that start with it."""
         tables = [self.metrics, self.epochs, self.times]
-        return [*tables, self._lock, self.checkpoints, self.tensorboard / "events", self.logs / "rank-"]
+        return [*tables, self._lock, self.checkpoints, self.tensorboard, self.logs / "rank-"]
 
     def stored_fits(self) -> list[int]:
         """The numbers of a script's fits that may have checkpoints."""

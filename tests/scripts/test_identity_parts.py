@@ -52,6 +52,22 @@ def test_a_library_on_the_path_keeps_its_own_state(tmp_path, monkeypatch):
     assert list(memory.capture({})["values"].values()) == [{"own": [3]}]
 
 
+def test_objects_in_a_list_get_their_state_back():
+    def made():
+        averages = [types.SimpleNamespace(total=np.zeros(2)) for _ in range(2)]
+        callback = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, logs: averages[1].total.fill(epoch)
+        )
+        return averages, callback, Memory([callback], list)
+
+    _, callback, memory = made()
+    callback.on_epoch_end(3, {})
+    saved = memory.capture(arrays := {})
+    averages, _, memory = made()
+    memory.restore(saved, arrays)
+    assert [each.total.tolist() for each in averages] == [[0, 0], [3, 3]]
+
+
 @pytest.mark.parametrize(("module", "is_a_search"), [("optuna.samplers", True), ("__main__", False)])
 def test_our_seed_does_not_reach_a_searchs_sampler(module, is_a_search):
     draw = types.FunctionType((lambda: _is_a_search_drawing()).__code__, globals() | {"__name__": module})

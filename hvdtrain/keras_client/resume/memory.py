@@ -16,8 +16,8 @@ from hvdtrain.patches.keras_classes import classes
 
 #: A container with more entries is taken to be unchanged for as long as its length is.
 _MOST_ENTRIES = 20_000
-#: Of a larger array, only a sample of so many values is looked at.
-_MOST_VALUES = 1 << 20
+#: Where a value's arrays hold more numbers than the first, each is known by a sample of the second size.
+_MOST_VALUES, _SAMPLED = 1 << 20, 64
 _MOST_DEPTH = 8
 _CONTAINERS = (list, tuple, set, deque, dict)
 
@@ -50,7 +50,7 @@ class Memory:
                     plain = self._as_plain(value) if id(value) == identity else value
                     plain = packed(plain, f"callbacks/{namespace.name}", arrays)
                     values.setdefault(namespace.name, {})[key] = plain
-                except (TypeError, RecursionError):
+                except (TypeError, ValueError, RuntimeError):
                     lost.append(f"{key} in {namespace.owner}")
         return {"values": values, "lost": lost}
 
@@ -71,7 +71,7 @@ class Memory:
         weights = self._weights_of(value)
         return value if weights is None else weights
 
-    def _mark(self, value: Any, depth: int = 0) -> Hashable:
+    def _mark(self, value: Any, depth: int = 0, budget: int = _MOST_VALUES) -> Hashable:
         """Something that differs once the value has changed."""
         value = self._as_plain(value)
         if value is None or isinstance(value, str | int | float | np.generic):
@@ -80,14 +80,15 @@ class Memory:
             if len(value) > _MOST_ENTRIES or depth > _MOST_DEPTH:
                 return id(value), len(value)
             entries = list(value.items() if isinstance(value, dict) else value)
-            return tuple(self._mark(each, depth + 1) for each in entries), type(value)
+            return tuple(self._mark(each, depth + 1, budget // len(entries)) for each in entries), type(value)
         is_changeable = isinstance(value, np.ndarray) or (
             _is_variable(value) and id(value) not in self._saved_anyway
         )
         if not is_changeable:  # A pandas table can grow in place.
-            return id(value), str(getattr(value, "shape", "") if hasattr(value, "to_numpy") else "")
+            return id(value), str(getattr(value, "shape", "") if hasattr(type(value), "to_numpy") else "")
         array = np.asarray(value)
-        return array.shape, zlib.crc32(array.flat[:: array.size // _MOST_VALUES | 1].tobytes())
+        values = array if array.size <= budget else array.flat[:: array.size // _SAMPLED | 1]
+        return array.shape, zlib.crc32(values.tobytes())
 
     def _filled(self, old: Any, new: Any) -> Any:
         """Return `new`, or `old` with its contents. The script may hold that object under other names."""

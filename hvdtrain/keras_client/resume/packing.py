@@ -24,7 +24,7 @@ def packed(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
             return {label: packed(list(value), name, arrays)}  # type: ignore[call-overload]
     if value is None or (isinstance(value, str | int | float) and not isinstance(value, np.generic)):
         return value
-    is_array = isinstance(value, np.ndarray | np.generic) or hasattr(value, "numpy")
+    is_array = isinstance(value, np.ndarray | np.generic) or hasattr(type(value), "numpy")
     if not is_array or (array := np.array(value)).dtype.kind in "OSUMmc":
         raise TypeError(f"it holds a {type(value).__name__}")
     kind_of_array = {"tensor": True} if isinstance(value, tf.Tensor) else {}

@@ -16,6 +16,8 @@ from hvdtrain.workers.script_code import is_library
 
 #: Keras sets these on every callback.
 _KERAS_SETS = ("model", "_model", "params", "validation_data")
+#: A longer list, or a longer chain of objects, is taken for data, and not for a callback's helpers.
+_MOST_MEMBERS, _MOST_DEPTH = 16, 8
 
 
 class Namespace(NamedTuple):
@@ -34,6 +36,7 @@ class Reach:
         self.namespaces: list[Namespace] = []
         #: The script's own code that the callbacks may run.
         self.code: list[types.CodeType] = []
+        self._depth = 0
         self._seen: set[Hashable] = set()
         self._names = Counter[tuple[str, str]]()
         for callback in callbacks:
@@ -44,10 +47,20 @@ class Reach:
                 self._visit_object(callback)
 
     def _visit(self, thing: Any) -> None:
-        if id(thing) in self._seen or isinstance(thing, classes("layers.Layer", "optimizers.Optimizer")):
-            return
-        self._seen.add(id(thing))
-        if isinstance(thing, types.MethodType):
+        is_a_model_part = isinstance(thing, classes("layers.Layer", "optimizers.Optimizer"))
+        if not (is_a_model_part or id(thing) in self._seen or self._depth > _MOST_DEPTH):
+            self._seen.add(id(thing))
+            self._depth += 1
+            self._look_into(thing)
+            self._depth -= 1
+
+    def _look_into(self, thing: Any) -> None:
+        if type(thing) in (list, tuple, dict):
+            for each in (
+                (thing.values() if isinstance(thing, dict) else thing) if len(thing) <= _MOST_MEMBERS else ()
+            ):
+                self._visit(each)
+        elif isinstance(thing, types.MethodType):
             self._visit(thing.__self__)
         elif isinstance(thing, partial):
             given = dict(enumerate(thing.args)) | thing.keywords
