@@ -3,7 +3,7 @@
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hvdtrain.checkpoint.files import writing
@@ -13,6 +13,8 @@ _SECONDS_BETWEEN_FLUSHES = 10
 
 
 class TensorBoard(Listener):
+    _writer: Any = None
+
     def started(self, run: Started) -> None:
         import tensorflow as tf
 
@@ -45,6 +47,11 @@ class TensorBoard(Listener):
     def ended(self, summary: dict[str, Any]) -> None:
         with self._writing():
             self._writer.close()
+
+    def failed(self, error: BaseException) -> None:
+        if self._writer:
+            with suppress(self._tf.errors.OpError):
+                self._writer.close()
 
     def _scalars(self, step: int, values: dict[str, float]) -> None:
         self._write(

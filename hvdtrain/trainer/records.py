@@ -80,3 +80,6 @@ class Listener:
     def traced(self, spans: list[Span]) -> None: ...
 
     def ended(self, summary: dict[str, Any]) -> None: ...
+
+    def failed(self, error: BaseException) -> None:
+        """The run has ended with an error, which a script may catch. It may not have started."""

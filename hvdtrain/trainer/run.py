@@ -111,7 +111,9 @@ class Run:
             self._held = held.pop_all()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            self.listener.failed(error)
         self._held.close()
 
     def refusal(self, differences: list[str]) -> Exception:
