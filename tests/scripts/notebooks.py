@@ -12,6 +12,9 @@ y = np.hstack([x, -x])
 """
 #: Builds its batches on the workers too, from a class that they can get only by value.
 #: Only slow batches are worth that, and only if they write no file, so each leaves a named pipe.
+OWN_LOOP = """import tensorflow as tf
+with tf.GradientTape() as tape: loss = model(x)
+gradients = tape.gradient(loss, model.weights)"""
 DATASET = """
 import os, time
 class Batches(keras.utils.PyDataset):

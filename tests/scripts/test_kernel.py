@@ -17,7 +17,7 @@ from hvdtrain.errors import InputError
 from testbed.hosts import missing, start_hosts, wait_until
 from tests.launch import start_ranks
 from tests.launchers.runs import config, steps, succeeded
-from tests.scripts.notebooks import DATASET, MODEL, builders, write_notebook
+from tests.scripts.notebooks import DATASET, MODEL, OWN_LOOP, builders, write_notebook
 
 ENDLESS = """
 ready = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: epoch == 3 and print("ready"))
@@ -88,7 +88,7 @@ def started(*flags):
 def test_cells_train_on_all_ranks_through_errors_interrupts_and_a_restart(tmp_path):
     (tmp_path / "beside.py").write_text("WORD = 'found'")
     with started("--stall-timeout", "3") as kernel:
-        time.sleep(1)
+        wait_until(lambda: any(each.name() == "mpirun" for each in kernel.processes()), "mpirun")
         kernel.manager.interrupt_kernel()  # It is still starting.
         kernel.wait_until_ready()
         assert kernel.run(f"{MODEL}{DATASET}import beside; print(beside.WORD)") == (None, "found\n")
@@ -102,8 +102,7 @@ def test_cells_train_on_all_ranks_through_errors_interrupts_and_a_restart(tmp_pa
         assert kernel.cpu_seconds() - before < 2, "a spinning rank would take all 4.5 s"
         assert kernel.run("model.fit(Batches(), epochs=2, verbose=0);") == (None, "")
         assert builders(tmp_path) == 2
-        own_loop = "pass\nmodel.optimizer.apply(model.weights, model.weights);"
-        assert "hvdtrain: warning: In[6]:2 updates weights outside fit" in kernel.run(own_loop)[1]
+        assert "hvdtrain: warning: In[6]:3 computes gradients eagerly" in kernel.run(OWN_LOOP)[1]
 
         earlier = kernel.processes()
         kernel.manager.restart_kernel()

@@ -11,10 +11,9 @@ from hvdtrain.errors import InputError
 from hvdtrain.runner.notebook import Cell, read_cells
 from tests.launch import HVDTRAIN, run_ranks, run_to_end, start_ranks, the_error
 from tests.launchers.runs import config, steps, succeeded
-from tests.scripts.notebooks import DATASET, MODEL, builders, write_notebook
+from tests.scripts.notebooks import DATASET, MODEL, OWN_LOOP, builders, write_notebook
 
 WAIT = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"
-OWN_LOOP = "pass\nmodel.optimizer.apply([0 * each for each in model.weights], model.weights)"
 SPAWN = """
 !echo pass > empty.py
 %run empty.py
@@ -65,7 +64,9 @@ def test_a_notebook_trains_and_its_failing_cell_ends_it(tmp_path):
     assert not re.search("hidden|skipped|too far", done.stdout)
     assert float(re.search(r"LOSS (\S+)", done.stdout)[1]) == pytest.approx(descended(16), rel=1e-5)
     assert builders(tmp_path) == 2
-    assert "my notebook.ipynb cell 6:2 updates weights" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert (
+        "my notebook.ipynb cell 6:3 computes gradients" in done.stderr and "ZeroDivisionError" in done.stderr
+    )
     lines = [each.strip() for each in done.stderr.rpartition("Traceback")[2].splitlines() if "^" not in each]
     assert lines[1:] == [
         *(f'File "{path} cell 11", line 2, in <module>', "fail()"),
