@@ -38,7 +38,8 @@ def any_rows(batch):
 def recorded_plans():
     """Collect each program's planned block.
 
-    Light ops are otherwise computed again from the whole batch, which would hide a wrong rule for them.
+    Two things are turned off that would hide a wrong rule: computing light ops again from the whole batch,
+    and planning a step anew for the shapes of its rows where the trace leaves them open.
     """
     blocks, summarize = [], program.summarize
 
@@ -46,7 +47,11 @@ def recorded_plans():
         blocks.append(block)
         return summarize(block, *rest)
 
-    with mock.patch.object(program, "summarize", record), mock.patch.object(lowering, "_MOST_RECOMPUTED", 0):
+    with (
+        mock.patch.object(program, "summarize", record),
+        mock.patch.object(lowering, "_MOST_RECOMPUTED", 0),
+        mock.patch("hvdtrain.sharing.step._has_open_sizes", return_value=False),
+    ):
         yield blocks
 
 
