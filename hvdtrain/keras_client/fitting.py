@@ -46,7 +46,9 @@ def fitting(client: FitClient, options: RunOptions | None) -> Iterator[Loop]:
         else:
             client.begin(None, choice)
         yield (loop := Loop(client, run))
-        if not loop.interrupted:
+        if loop.interrupted:
+            client.progress.callbacks.wait_for_saves()
+        else:
             client.end(has_diverged=loop.has_diverged)
         if run and is_writing:
             run.finish(client, interrupted=loop.interrupted, diverged=loop.has_diverged)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
 
@@ -141,6 +142,21 @@ FOR_SCRIPTS = (
 )
 
 PATCHES = (*FOR_ANY_STEP, *FOR_SCRIPTS)
+
+#: What rank 0 adds once a script has a run folder.
+FOR_RUN_FOLDERS = tuple(
+    Patch(
+        target,
+        f"hvdtrain.keras_client.resume.write_events.{hook}",
+        "A rerun must keep the files that it overwrites, and Python does not see those that C code opens.",
+        probes.probe_file_writers,
+    )
+    for target, hook in [
+        ((h5py.File, "__init__"), "open_hdf5"),
+        ((tf.io.gfile.GFile, "__init__"), "open_gfile"),
+        ((tf.io, "write_file"), "write_file"),
+    ]
+)
 
 _installed: set[Patch] = set()
 

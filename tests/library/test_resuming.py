@@ -117,11 +117,17 @@ def test_a_signal_to_one_rank_saves_on_all(world):
         if world.size - 1 == world.rank:
             signal.raise_signal(signal.SIGUSR1)
 
-    options = {"build": unbuilt_model, "passes": 3, "together": 2}
+    class SavingInTheBackground(keras.callbacks.Callback):
+        """`OrbaxCheckpoint` has this method."""
+
+        def wait_until_finished(self):
+            self.has_finished = True
+
+    options, saver = {"build": unbuilt_model, "passes": 3, "together": 2}, SavingInTheBackground()
     weights, losses = fit("unsignalled", **options)
     with pytest.raises(SystemExit) as stop:
-        fit("signalled", At(1, 2, signal_one), **options)
-    assert stop.value.code == 75
+        fit("signalled", At(1, 2, signal_one), saver, **options)
+    assert stop.value.code == 75 and saver.has_finished
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     signals._received = False  # as in a new process
     assert fit("signalled", **options) == (weights, losses)

@@ -1,6 +1,5 @@
 """Under `hvdtrain run`, a script's `import horovod` gives it our names, and the engine has the real one."""
 
-import importlib.util
 import json
 import random
 import re
@@ -22,8 +21,8 @@ def results(folder, *flags):
 
 
 @pytest.mark.extra
-def test_a_stock_script_trains_with_one_seed_on_all_ranks(tmp_path):
-    engine = "horovod" if importlib.util.find_spec("horovod") else "mpi"
+@pytest.mark.parametrize("engine", ["nccl", pytest.param("horovod", marks=pytest.mark.horovod)])
+def test_a_stock_script_trains_with_one_seed_on_all_ranks(tmp_path, engine):
     first, second = results(tmp_path, "--engine", engine, "--seed", 3)
     assert first == second and first["arguments"] == ARGUMENTS
     assert first["drawn"][:2] == list(np.random.RandomState(3).rand(2))

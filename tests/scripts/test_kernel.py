@@ -87,7 +87,7 @@ def started(*flags):
 @pytest.mark.extra
 def test_cells_train_on_all_ranks_through_errors_interrupts_and_a_restart(tmp_path):
     (tmp_path / "beside.py").write_text("WORD = 'found'")
-    with started("--stall-timeout", "3") as kernel:
+    with started("--stall-timeout", "3", "--engine", "nccl") as kernel:
         wait_until(lambda: any(each.name() == "mpirun" for each in kernel.processes()), "mpirun")
         kernel.manager.interrupt_kernel()  # It is still starting.
         kernel.wait_until_ready()

@@ -2,9 +2,12 @@
 
 import json
 import os
+import sqlite3
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -118,6 +121,47 @@ def test_what_cannot_come_back_is_named_and_the_earlier_file_is_kept(world):
     if world.is_chief:
         assert "cannot hold seen in" in said[0] and "changed count.txt" in said[1]
         assert [each.read_text() for each in Path("run/kept").rglob("count.txt")] == ["1"]
+
+
+def test_files_that_c_code_writes_come_back_or_are_kept(world):
+    def execute(name, statements):
+        with closing(sqlite3.connect(name)) as database:
+            database.executescript(statements)
+
+    def note(epoch, logs):
+        with h5py.File("log.h5", "a") as file:
+            file[f"epoch {epoch}"] = logs["loss"]
+        with tf.io.gfile.GFile("log.txt", "a") as file:
+            file.write(f"{epoch}\n")
+        tf.io.write_file("latest.txt", str(epoch))
+        for name in ("emptied.db", "growing.db"):
+            execute(name, f"insert into epochs values ({epoch})")
+
+    def script(*others):
+        h5py.File("log.h5", "w").close()
+        with tf.io.gfile.GFile("log.txt", "w") as file:
+            file.write("epoch\n")
+        tf.io.write_file("latest.txt", "none")
+        execute("emptied.db", "drop table if exists epochs; create table epochs (number)")
+        execute("growing.db", "create table if not exists epochs (number)")
+        model = line()
+        model.fit(X, Y, 8, epochs=3, verbose=0, callbacks=[Lambda(on_epoch_end=note), *others])
+        model.save_weights("last.weights.h5")
+        with h5py.File("log.h5") as file:
+            return len(file), Path("log.txt").read_text(), Path("latest.txt").read_text()
+
+    run(lambda: script(At(2, 1, crash)))
+    for _ in ("resumed", "finished"):
+        result, said = run(script)
+        if world.is_chief:
+            assert result == (3, "epoch\n0\n1\n2\n", "2")
+            assert len(said) == 1 and "has changed emptied.db. " in said[0], said
+    if world.is_chief:
+        rows = []
+        for copy in sorted(Path("run/kept").rglob("*.db")):
+            with closing(sqlite3.connect(copy)) as database:
+                rows += database.execute("select * from epochs")
+        assert rows == [(0,), (1,), (2,)]
 
 
 def test_a_second_model_that_a_callback_updates_comes_back_and_an_unbuilt_one_stays_a_model(world):

@@ -149,7 +149,7 @@ def test_bad_flags_get_one_message(flags, message):
 def test_an_unseeded_script_outlives_a_host(tmp_path):
     script, store = HERE / "long_fit.py", Store(tmp_path / "run/checkpoints")
     with start_hosts(("head", "a", "b")) as hosts:
-        flags = ("-H", "a,b", "--host-timeout", 4, "--output-dir", tmp_path / "run")
+        flags = ("-H", "a,b", "--engine", "nccl", "--host-timeout", 4, "--output-dir", tmp_path / "run")
         job = hosts.start("head", "hvdtrain", "run", *flags, script, tmp_path / "struck.npy", 0.1)
         wait_until(lambda: max(store.steps(), default=0) >= 30, "three epochs", 120)
         hosts.cut("b")

@@ -271,8 +271,8 @@ def test_what_python_writes_within_a_step_reaches_the_workers(world):
     assert_like_plain_keras(script)
 
 
-@on(extra(ranks(2, "nccl")), slow(ranks(2, "horovod", one_thread=True)))
-def test_a_compiled_step_on_the_engines_for_gpus(world):
+@on(slow(ranks(2, "horovod", one_thread=True)))
+def test_a_compiled_step_on_the_horovod_engine(world):
     def script():
         return use(compiled(network(layers.BatchNormalization(), layers.Dropout(0.2)), jit_compile=True))
 

@@ -51,6 +51,12 @@ class CallbackState:
             if cut and (size := saved.get(name, {}).get("size")) is not None and _size(logger) > size:
                 os.truncate(logger.filename, size)
 
+    def wait_for_saves(self) -> None:
+        """An interrupted fit skips `on_train_end`, where `OrbaxCheckpoint` waits for its last save."""
+        for callback in self._given:
+            if wait := getattr(callback, "wait_until_finished", None):
+                wait()
+
     @property
     def log_files(self) -> list[Any]:
         """Those of the CSVLoggers."""

@@ -155,7 +155,7 @@ class Ledger:
 
     def _read(self, run: Run) -> None:
         if run.options.restart:
-            self.files.start_afresh()
+            self.files.forget_the_earlier_run()
         numbers = [] if run.options.restart else run.folder.stored_fits()
         stored = {each: Store(run.folder.checkpoints_of(each)).newest_info() for each in numbers}
         if stored.get(1) and "fit" not in stored[1]:

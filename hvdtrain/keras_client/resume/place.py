@@ -36,7 +36,13 @@ def current_place() -> dict[str, str]:
 def script_digest() -> str:
     """Of the main file and its arguments."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-    return digest((script.read_bytes() if script.is_file() else b"") + repr(sys.argv[1:]).encode())
+    return _slow_digest(repr(sys.argv[1:]), script.read_bytes() if script.is_file() else b"")
+
+
+@functools.lru_cache(maxsize=1)
+def _slow_digest(arguments: str, salt: bytes) -> str:
+    """The arguments may hold a password, and a quick hash would let a reader of the folder try guesses."""
+    return hashlib.scrypt(arguments.encode(), salt=salt, n=1 << 14, r=8, p=1, dklen=6).hex()
 
 
 def module_digests() -> dict[str, str]:

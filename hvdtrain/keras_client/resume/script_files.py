@@ -1,19 +1,13 @@
 """The files that the script itself writes, on rank 0. After a rerun they are those of an unbroken run.
 
-Python's audit events show each file as it is opened, so none of Python's functions is replaced.
-
 - A *log* is a file that is open at a checkpoint, or that was appended to during the fit. The checkpoint holds
   its content, and a rerun puts that back when it reaches the fit.
 - Lines that a rerun appends outside a fit, and that the earlier run had appended too, are taken off again.
-- Any other file that a rerun overwrites or deletes is kept aside first.
+- Any other file that a rerun changes or deletes is kept aside first.
 """
 
-import inspect
 import os
-import sys
-import sysconfig
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,15 +20,15 @@ import platformdirs
 from hvdtrain.keras_client.resume.kept_files import KeptFiles
 from hvdtrain.keras_client.resume.log_sizes import LogSizes
 from hvdtrain.keras_client.resume.open_files import OpenFiles, rewrite
+from hvdtrain.keras_client.resume.write_events import Change, watch
 from hvdtrain.workers.script_code import LIBRARIES
 
 #: A longer log is not stored. A rerun that would cut it keeps it aside, as it does any file.
 _LONGEST_LOG = 1 << 24
 #: A checkpoint names at most so many of the other files that its fit has written.
 _MOST_WRITTEN = 10_000
-_EVENTS = frozenset({"open", "os.rename", "os.remove", "shutil.rmtree"})
-_WRITES = os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+#: A larger file is not copied merely because it is opened for editing. Data sets are often opened so.
+_LARGEST_EDITED = 1 << 28
 _NEVER = ("/dev/", "/proc/", "/sys/", platformdirs.user_cache_dir() + os.sep, *LIBRARIES)
 
 
@@ -60,6 +54,8 @@ class ScriptFiles:
         self._may_lose, self._has_reused_a_fit = False, False
         #: The files that this process has written or deleted.
         self._touched: set[Path] = set()
+        #: Those that have got their earlier version back. They then change as in an unbroken run.
+        self._put_back: set[Path] = set()
         self._appended: dict[Path, _Appended] = {}
         #: What the current fit has written, each with whether it is a log.
         self._in_this_fit: dict[Path, bool] = {}
@@ -67,7 +63,7 @@ class ScriptFiles:
         #: elsewhere cannot write to any file that it likes.
         self._pending: dict[Path, bytes] = {}
         self._lock, self._is_busy, self._pid = threading.RLock(), False, os.getpid()
-        _watch(kept, self)
+        watch(kept, self)
 
     def ignore(self, path: str | os.PathLike[str]) -> None:
         """Leave a file to other code."""
@@ -107,11 +103,11 @@ class ScriptFiles:
         """The script has left the earlier run's path, or lacks something that a callback remembered."""
         self._may_lose = self._keeps = True
 
-    def start_afresh(self) -> None:
-        """The earlier run has been given up, and its files with it."""
+    def forget_the_earlier_run(self) -> None:
+        """After `--restart`, the script may overwrite the earlier run's files as it would under `python`."""
         with self._unseen():
             self._keeps = self._is_repeating = False
-            self._kept.close(keeps=False)
+            self._kept.close(needless=lambda path: True)
             self._sizes.clear()
 
     def capture(self, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -139,6 +135,7 @@ class ScriptFiles:
                 self._in_this_fit.setdefault(path, False)
                 if path in self._touched and path not in opened:
                     self._kept.put_back(path)
+                    self._put_back.add(path)
             for name, key in saved.get("logs", {}).items():
                 self._put_back_log(Path(name), arrays[key].tobytes(), opened)
 
@@ -147,48 +144,49 @@ class ScriptFiles:
         if os.getpid() == self._pid:
             self._drop_repeated_lines()
             self._open.flushed()
-            self._kept.close()
+            self._kept.close(needless=lambda path: path in self._put_back and not self._may_lose)
             self._keeps = self._is_repeating = False
 
-    def before_reading(self, given: Any) -> None:
-        """The script may read back a file that it has just appended to."""
-        is_a_path = isinstance(given, str | os.PathLike)
-        if self._appended and self._is_repeating and is_a_path and os.getpid() == self._pid:
-            with self._lock:
-                if not self._is_busy and Path(os.path.realpath(given)) in self._appended:
-                    with self._unseen():
-                        self._drop_repeated_lines()
-
-    def hear(self, event: str, arguments: tuple) -> None:
-        """Called before a file is opened to write, replaced or deleted."""
-        given = arguments[1] if event == "os.rename" else arguments[0]
-        is_relative_to_a_folder = event == "os.remove" and arguments[1] != -1
-        if (
-            not isinstance(given, str | bytes | os.PathLike)
-            or is_relative_to_a_folder
-            or os.getpid() != self._pid
-        ):
+    def before(self, change: Change, name: str) -> None:
+        """Called before the script opens, replaces or deletes a file."""
+        is_harmless = change is Change.NONE and not (self._appended and self._is_repeating)
+        if is_harmless or os.getpid() != self._pid:
             return
         with self._lock:
-            if self._is_busy or not self._is_the_scripts(path := Path(os.path.realpath(os.fsdecode(given)))):
+            if self._is_busy or not self._is_the_scripts(path := Path(os.path.realpath(name))):
                 return
             with self._unseen():
-                for each in path.rglob("*") if event == "shutil.rmtree" and self._keeps else [path]:
-                    self._before_change(
-                        each, arguments[2] if event == "open" else os.O_TRUNC, event != "open"
-                    )
+                if change is Change.NONE:
+                    if path in self._appended:  # The script must not read back a line twice.
+                        self._drop_repeated_lines()
+                elif change is Change.UNLINK_TREE:
+                    for each in path.rglob("*") if self._keeps else ():
+                        self._before_change(each, Change.UNLINK)
+                elif change in (Change.EDIT, Change.CONNECT):
+                    self._before_edit(path, change)
+                else:
+                    self._before_change(path, change)
 
-    def _before_change(self, path: Path, flags: int, is_unlinked: bool) -> None:
-        goes_on = not flags & os.O_TRUNC and bool(flags & os.O_APPEND)
+    def _before_edit(self, path: Path, change: Change) -> None:
+        if path.is_file() and path.stat().st_size > _LARGEST_EDITED:
+            return
+        if self._keeps and path not in self._touched:
+            self._kept.add(path, is_database=change is Change.CONNECT)
+        self._touched.add(path)
+        if change is Change.EDIT:  # A database is never put back, as other processes may be using it.
+            self._in_this_fit.setdefault(path, False)
+
+    def _before_change(self, path: Path, change: Change) -> None:
+        goes_on = change is Change.APPEND
         if goes_on and path in self._pending:
             self._restore_log(path, [])
         elif goes_on and self._is_repeating and path not in self._touched and path.is_file():
             self._appended[path] = _Appended(*[path.stat().st_size] * 2)
-        elif flags & os.O_TRUNC:
+        elif not goes_on:
             self._pending.pop(path, None)
             was_appended_to = self._appended.pop(path, None) is not None
             if self._keeps and (path not in self._touched or was_appended_to):
-                self._kept.add(path, is_unlinked=is_unlinked)
+                self._kept.add(path, is_unlinked=change is Change.UNLINK)
         if goes_on and self._is_training:
             self._sizes.note(self._fit, path)
         self._touched.add(path)
@@ -237,40 +235,3 @@ class ScriptFiles:
                 yield
             finally:
                 self._is_busy = was_busy
-
-
-#: One for each run folder.
-_watching: weakref.WeakValueDictionary[Path, ScriptFiles] = weakref.WeakValueDictionary()
-_is_auditing = False
-
-
-def _watch(key: Path, files: ScriptFiles) -> None:
-    """An audit hook cannot be removed, so there is one for the process."""
-    global _is_auditing
-    _watching[key] = files
-    if not _is_auditing:
-        _is_auditing = True
-        sys.addaudithook(_audit)
-
-
-def _audit(event: str, arguments: tuple) -> None:
-    if event not in _EVENTS:
-        return
-    if event == "open" and not arguments[2] & _WRITES:
-        for files in list(_watching.values()):
-            files.before_reading(arguments[0])
-    elif not _is_our_call():
-        for files in list(_watching.values()):
-            files.hear(event, arguments)
-
-
-def _is_our_call() -> bool:
-    """Whether the code that has called Python's library is hvdtrain's."""
-    frame: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-    while frame and _is_pythons_own(frame.f_code.co_filename):
-        frame = frame.f_back
-    return bool(frame) and frame.f_globals.get("__name__", "").startswith("hvdtrain.")
-
-
-def _is_pythons_own(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in file
