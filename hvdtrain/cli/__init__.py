@@ -1,1 +1,1 @@
-"""One file per command: flags in, settings out."""
+"""The command line. Each command has one file, which turns its flags into settings."""

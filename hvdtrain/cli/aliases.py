@@ -9,12 +9,13 @@ from hvdtrain.errors import InputError
 from hvdtrain.recipes import RECIPES
 from hvdtrain.trainer.values import TRUTH
 
-_SCALE_UP = "--scale-up"  # stands in until the whole line has been seen
+#: A placeholder for CNTK's flag, whose meaning depends on the other flags. `_resolve_scale_up` replaces it.
+_SCALE_UP = "--scale-up"
 _SCALE_UP_BATCH = "32"
 
 
 class _NeedsLauncher(ValueError):
-    """The old flag laid out a cluster, which is now the launcher's job."""
+    """The old flag described the layout of a cluster, which is now the launcher's job."""
 
     def __init__(self, ranks: str = "N", hosts: str = " -H HOST:SLOTS,...") -> None:
         super().__init__(f"-np {ranks}{hosts}")
@@ -22,9 +23,9 @@ class _NeedsLauncher(ValueError):
 
 @dataclass(frozen=True)
 class _Alias:
-    #: From the old flag's value to our arguments. A `ValueError` refuses it.
+    #: Turns the old flag's value into our arguments, or raises `ValueError` to refuse the value.
     rewrite: Callable[[str], list[str]]
-    #: A switch is absl's boolean: `--x`, `--x=False`, `--x False` or `--nox`.
+    #: Whether the flag is a boolean in absl's style: `--x`, `--x=False`, `--x False` or `--nox`.
     is_switch: bool = False
 
 
@@ -55,9 +56,9 @@ def _implied(*values: str) -> _Alias:
     return _choice({value: [] for value in values})
 
 
-def _refused(cure: str) -> _Alias:
+def _refused(advice: str) -> _Alias:
     def rewrite(value: str) -> list[str]:
-        raise ValueError(cure)
+        raise ValueError(advice)
 
     return _Alias(rewrite)
 
@@ -192,7 +193,7 @@ def _take_value(name: str, alias: _Alias, pending: list[str]) -> str:
 
 
 def _resolve_scale_up(arguments: list[str]) -> list[str]:
-    """As in CNTK, scaling up means 32 examples per rank, and loses to a batch size that is given."""
+    """As in CNTK, scaling up means 32 examples per rank, unless the user gives a batch size."""
     if _SCALE_UP not in arguments:
         return arguments
     rest = [word for word in arguments if word != _SCALE_UP]

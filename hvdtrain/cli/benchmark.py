@@ -20,7 +20,7 @@ from hvdtrain.trainer.settings import STRATEGY_OPTIONS, Settings, setting, switc
 
 log = logging.getLogger(__name__)
 
-#: The training flags that bear on a step's speed.
+#: The training flags that affect a step's speed.
 _SHARED = (
     *("data_dir", "dataset", "config_dir", "num_classes", "val_split", "image_size"),
     *("depth", "dropout", "precision", "xla", "sync_batch_norm"),
@@ -29,18 +29,19 @@ _SHARED = (
     *("compression", "quantization_bits", "engine", "strategy", *STRATEGY_OPTIONS, "stall_timeout"),
     *("output_dir", "timeline", "profile"),
 )
-#: A recipe's own rate can diverge on one batch that is repeated, and a skipped step is too quick.
+#: A recipe's own learning rate can diverge when one batch is repeated. The steps would then be skipped for
+#: their non-finite gradients, and would seem faster than they are.
 _HIGHEST_RATE = 0.005
-#: No step is cut short by the end of an epoch.
+#: An epoch size so large that no batch is cut short by the end of an epoch.
 _ENDLESS = 2**40
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkOptions:
-    model: str = setting("resnet", str, "NAME", "a recipe, or MODULE:RECIPE", section="benchmark")
-    num_batches: int = setting(100, values.integer(1), "N", "the steps to time")
-    num_warmup_batches: int = setting(10, values.integer(0), "N", "the steps before those")
-    display_every: int = setting(10, values.integer(1), "N", "print a row this often")
+    model: str = setting("resnet", str, "NAME", "a recipe's name, or MODULE:RECIPE", section="benchmark")
+    num_batches: int = setting(100, values.integer(1), "N", "the number of steps to time")
+    num_warmup_batches: int = setting(10, values.integer(0), "N", "the number of untimed steps to run first")
+    display_every: int = setting(10, values.integer(1), "N", "print the speed every N steps")
     forward_only: bool = switch("time inference only")
     json: str | None = setting(None, values.path, "FILE", "write the result as JSON")
 
@@ -112,7 +113,8 @@ def _benchmark(world: cluster.World, options: BenchmarkOptions, recipe: Recipe, 
     timed = measure(lambda: log.info("Done warm up\nStep\tImg/sec\ttotal_loss"), show_row)
     limit = timed if world.size == 1 or options.forward_only else benchmark.without_exchange()
     exposed = statistics.fmean(world.allgather(timed.exposed_seconds))
-    if not step.replica.engine.overlaps:  # Only the device knows how long it has waited.
+    # With such an engine the host cannot see how long the device has waited, so compare the two timings.
+    if not step.replica.engine.overlaps:
         exposed = max(timed.seconds - limit.seconds, 0.0)
     result = {
         **about,

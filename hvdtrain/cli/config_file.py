@@ -1,4 +1,4 @@
-"""`--config FILE.toml`: settings by the names of their flags."""
+"""Reads `--config FILE.toml`, in which each setting has the name of its flag."""
 
 import tomllib
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ from hvdtrain.errors import InputError
 from hvdtrain.trainer.settings import BATCH_SETTINGS, DECLARED
 
 _MOST_BYTES, _MOST_DOTS = 2**20, 500
-#: A flag from one of these groups replaces the whole group in the file.
+#: The settings in each group are alternatives. A flag for one of them overrides all of them in the file.
 _ALTERNATIVES = (BATCH_SETTINGS, ("compression", "quantization_bits"), ("data_dir", "dataset"))
 
 
-def under_flags(path: str, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the file's settings with the command line's on top."""
+def merge_with_flags(path: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the file's settings, overridden by those from the command line."""
     replaced = {name for group in _ALTERNATIVES if flags.keys() & set(group) for name in group}
     return {**{name: value for name, value in _read(path).items() if name not in replaced}, **flags}
 
@@ -52,9 +52,9 @@ def _table(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from None
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply: a line reads name = value") from None
+        raise InputError(f"{path} is nested too deeply: each line should read name = value") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it again with that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        hint = "A line reads name = value, with text in quotes and Windows paths in single quotes"
+        hint = "Each line should read name = value, with text in quotes and Windows paths in single quotes"
         raise InputError(f"{path} is not valid TOML: {error}. {hint}") from None

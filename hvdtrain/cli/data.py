@@ -14,10 +14,12 @@ def main(argv: list[str]) -> int:
     parser = Parser(prog="hvdtrain data", description="Check a data set, or fetch one.")
     actions = parser.add_subparsers(required=True, metavar="check|fetch")
     check = actions.add_parser("check", help="report a folder's format, counts, classes and bad files")
-    check.add_argument("data_dir", metavar="DIR", help="what you would give as --data-dir")
+    check.add_argument("data_dir", metavar="DIR", help="the folder that you would give as --data-dir")
     check.add_named(*_LIST_FLAGS)
     check.add_argument("--quick", action="store_true", help="build the index, but decode no images")
-    check.add_argument("--all-classes", action="store_true", help=f"list more than {_CLASSES_SHOWN} classes")
+    check.add_argument(
+        "--all-classes", action="store_true", help=f"list every class, not only the first {_CLASSES_SHOWN}"
+    )
     check.set_defaults(action=_check)
     fetch = actions.add_parser("fetch", help="download a data set, for compute nodes that are offline")
     fetch.add_argument("dataset", choices=["cifar10"])

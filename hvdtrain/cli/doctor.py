@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     depth.add_argument(
         "--self-test",
         action="store_true",
-        help="also train a small model with each engine and format, and compare it with the CPU's",
+        help="also train a small model with each engine and wire format, and compare the result with a CPU's",
     )
     parser.add_settings({"stall_timeout": DECLARED["stall_timeout"]}, {"stall_timeout": _STALL_SECONDS})
     parser.set_defaults(stall_timeout=_STALL_SECONDS)
@@ -86,7 +86,7 @@ def _examine(world: World, quick: bool) -> int:
         show(*_describe(host, local))
 
     findings = find_traps(hosts, ranks)
-    # Before the link is tried: if it hangs, the cure is already on the screen.
+    # Print these before testing the link, so that if that test hangs, the fix is already on the screen.
     show("Findings", *(map(_wrap, findings) if findings else ["  none"]))
     show("Launch with", *(f"  {line}" for line in launch_lines(hosts, ranks, launched=world.size > 1)))
     if len(hosts) > 1:
@@ -101,7 +101,9 @@ def _examine(world: World, quick: bool) -> int:
     from hvdtrain.doctor.link import measure_link
 
     link = measure_link(world)
-    wrong = f"WRONG for {name_ranks(link.wrong_ranks, world.hosts)}. Report this to the site."
+    wrong = (
+        f"WRONG for {name_ranks(link.wrong_ranks, world.hosts)}. Report this to the cluster's administrators."
+    )
     show(
         f"Link between {world.size} ranks on {len(hosts)} host{'s' * (len(hosts) > 1)}",
         f"  allreduce   {wrong if link.wrong_ranks else 'correct'}",

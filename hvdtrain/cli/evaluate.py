@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> int:
     parser = run_parser("evaluate", "Score a run's model on its validation data, on any number of ranks.")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--all-classes", action="store_true", help="list every class, however many")
-    parser.add_argument("--save", action="store_true", help="keep the mistakes in RUN, for the report")
+    parser.add_argument("--all-classes", action="store_true", help="list every class, however many there are")
+    parser.add_argument(
+        "--save", action="store_true", help="store the misclassified examples in RUN, for `hvdtrain report`"
+    )
     parser.add_named(*DATA_SETTINGS, "stall_timeout")
     return on_all_ranks(lambda: (parser.parse_args(argv),), _evaluate)
 
@@ -69,7 +71,11 @@ def _evaluate(world: cluster.World, flags: argparse.Namespace) -> int:
 
 
 def _other_data(world: cluster.World, run: "StoredRun", chosen: dict[str, Any]) -> "Dataset":
-    """Its validation images, or all of them if it has none. The run's own data are split as they were."""
+    """Open the data set that the flags name, for scoring.
+
+    Its validation images are scored, or all of its images if it has none. If it turns out to be the data set
+    that the run trained on, it is split as it was then, so that no training image is scored.
+    """
     from hvdtrain.data import open_dataset
     from hvdtrain.data.subsets import narrow
 

@@ -14,7 +14,9 @@ from hvdtrain.trainer import values
 def main(argv: list[str]) -> int:
     description = "Write a SavedModel that takes image files or pixels and gives class names."
     parser, path = run_parser("export", description), typed(values.path)
-    parser.add_argument("-o", "--output", type=path, metavar="DIR", help="default: RUN/saved_model")
+    parser.add_argument(
+        "-o", "--output", type=path, metavar="DIR", help="where to write it (default: RUN/saved_model)"
+    )
     flags = parser.parse_args(argv)
     logs.to_console(0)
     world = cluster.World()

@@ -1,4 +1,4 @@
-"""`hvdtrain kernel install`: its flags, and the entry by which Jupyter starts `hvdtrain run` as a kernel."""
+"""`hvdtrain kernel install`: write a kernel spec that makes Jupyter start `hvdtrain run` as its kernel."""
 
 import argparse
 import os
@@ -35,7 +35,8 @@ def main(argv: list[str]) -> int:
     require_the_extra("a Jupyter kernel")
 
     words = own.parse_known_args(argv[1:])[1]
-    # Jupyter starts a kernel in its notebook's folder. Of two flags, the last counts.
+    # Jupyter starts a kernel in its notebook's folder, so the hostfile needs an absolute path. It overrides
+    # the user's own --hostfile because it comes later.
     words += ["--hostfile", os.path.abspath(flags.hostfile)] if flags.hostfile else []
     size = f"{slots.total()} rank{'s' * (slots.total() > 1)}" if all(slots.values()) else ", ".join(slots)
     title = flags.display_name or f"Python ({flags.name}, {size})"
@@ -46,11 +47,15 @@ def main(argv: list[str]) -> int:
 def _own_flags() -> Parser:
     parser = Parser(add_help=False)
     parser.add_argument(
-        "--name", default="hvdtrain", help="replaces a kernel of that name (default: hvdtrain)"
+        "--name",
+        default="hvdtrain",
+        help="the kernel's name; an existing kernel of that name is replaced (default: hvdtrain)",
     )
-    parser.add_argument("--display-name", "--display_name", metavar="TEXT", help="what Jupyter's menus show")
+    parser.add_argument(
+        "--display-name", "--display_name", metavar="TEXT", help="the title that Jupyter's menus show"
+    )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--user", action="store_true", help="install for this user, as by default")
+    place.add_argument("--user", action="store_true", help="install for this user (the default)")
     place.add_argument("--prefix", metavar="DIR", help="install into DIR/share/jupyter")
     place.add_argument(
         *("--sys-prefix", "--sys_prefix"),
@@ -63,7 +68,7 @@ def _own_flags() -> Parser:
 
 
 def _install(flags: argparse.Namespace, title: str, words: list[str]) -> str:
-    """Return the kernel's folder."""
+    """Install the kernel spec, and return its folder."""
     from ipykernel.kernelspec import write_kernel_spec
     from jupyter_client.kernelspec import KernelSpecManager
 

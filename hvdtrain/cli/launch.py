@@ -1,4 +1,4 @@
-"""`hvdtrain launch`: its flags."""
+"""`hvdtrain launch`: parse and check its flags, and start the supervisor."""
 
 import argparse
 import os
@@ -26,7 +26,7 @@ def parse_job(argv: list[str]) -> Job:
     parser = Parser(
         prog="hvdtrain launch",
         usage="%(prog)s -H HOST:N,... [flags] -- COMMAND...",
-        description="Run a command under mpirun, and after a failure again, on the hosts that still answer.",
+        description="Run a command under mpirun. After a failure, rerun it on the hosts that still answer.",
     )
     add_flags(parser, required=True)
     end = argv.index("--") if "--" in argv else len(argv)
@@ -38,8 +38,10 @@ def parse_job(argv: list[str]) -> Job:
 
 def add_flags(parser: Parser, *, required: bool) -> None:
     listing = parser.add_mutually_exclusive_group(required=required)
-    listing.add_argument("-H", "--hosts", metavar="HOST:N,...", help="the hosts, with the ranks for each")
-    listing.add_argument("--hostfile", metavar="FILE", help="the same, with a line for each host")
+    listing.add_argument(
+        "-H", "--hosts", metavar="HOST:N,...", help="the hosts, and the number of ranks on each"
+    )
+    listing.add_argument("--hostfile", metavar="FILE", help="read the hosts from a file, one on each line")
     parser.add_options(LaunchOptions)
 
 
@@ -60,7 +62,8 @@ def make_job(parser: Parser, flags: argparse.Namespace, slots: Counter[str], com
     shell = [] if all(map(is_local, slots)) else remote_shell(options.mpi_args)
     check_writable({"--events": options.events})
     Path(options.events).parent.mkdir(parents=True, exist_ok=True)
-    # Open MPI takes its prefix from this path, and finds none in /bin, which links to /usr/bin.
+    # Open MPI derives its installation prefix from this path. That fails for /bin/mpirun, so resolve the link
+    # from /bin to /usr/bin.
     mpirun = mpirun.parent.resolve() / mpirun.name
     command = [str(program), *command[1:]]
     return Job(slots=slots, command=command, mpirun=str(mpirun), remote_shell=shell, **vars(options))

@@ -12,8 +12,8 @@ from hvdtrain.masking import masked
 from hvdtrain.recipes import RECIPES
 
 COMMANDS = {
-    "run": "distribute a Keras script with no line changed: hvdtrain run -np 4 train.py",
-    "kernel": "add a Jupyter kernel whose cells run in that way: hvdtrain kernel install -np 4",
+    "run": "distribute a Keras script without changing it: hvdtrain run -np 4 train.py",
+    "kernel": "add a Jupyter kernel whose training is distributed: hvdtrain kernel install -np 4",
     "train": "train your own recipe: hvdtrain train my_module:recipe",
     "launch": "run a command on several hosts, and keep it going when one fails",
     "benchmark": "measure a model's throughput and scaling efficiency",
@@ -28,7 +28,8 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    # Under PYTHONUNBUFFERED a line and its end are two writes, and a launcher puts its rank tag between them.
+    # Under PYTHONUNBUFFERED, a line and its newline are written separately, and a launcher would put its rank
+    # tag between them.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
@@ -36,7 +37,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except HvdtrainError as error:
-        if sys.excepthook is not hook:  # A script's job has begun, and reports the error once for all ranks.
+        # A changed hook means that a script's job has begun. That hook reports the error once for all ranks.
+        if sys.excepthook is not hook:
             raise
         print(masked(f"hvdtrain: error: {error}"), file=sys.stderr)
         return error.exit_code

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes underscores for dashes, and raises `InputError` where argparse would exit."""
+    """Accepts underscores in place of dashes, and raises `InputError` where argparse would exit."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{"allow_abbrev": False, **options})
@@ -29,15 +29,15 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message.removeprefix('argument ')} (see `{self.prog} --help`)")
 
     def add_options(self, options: Any) -> None:
-        """Add the flags of a dataclass of settings, which `options_from` fills."""
+        """Add a flag for each field of a dataclass of settings. `options_from` reads them back into one."""
         self.add_settings({each.name: each.metadata for each in fields(options)}, vars(options()))
 
     def add_named(self, *names: str) -> None:
-        """Add some of the training flags."""
+        """Add the flags of the training settings that have these names."""
         self.add_settings({name: DECLARED[name] for name in names}, {})
 
     def add_settings(self, declared: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Any]) -> None:
-        """Add a flag for each setting. One that is not given stays out of the result."""
+        """Add a flag for each setting. A flag that the user does not give is absent from the result."""
         group: Any = self
         for name, details in declared.items():
             if details["section"]:
@@ -56,7 +56,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    """Those of these settings that the user has chosen."""
+    """Return those of the named settings that the user has given on the command line."""
     return {name: getattr(flags, name) for name in names if name in flags}
 
 
@@ -65,7 +65,7 @@ def options_from(flags: argparse.Namespace, options: Callable[..., T]) -> T:
 
 
 def typed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Make argparse show a value parser's own reason."""
+    """Wrap a value parser so that argparse shows its error message, and not a generic one."""
 
     def convert(text: str) -> Any:
         try:

@@ -16,9 +16,13 @@ from hvdtrain.trainer import values
 def main(argv: list[str]) -> int:
     parser = run_parser("predict", "Name the likeliest classes of each image, on any number of ranks.")
     parser.add_argument("images", metavar="FILE_OR_FOLDER", nargs="+")
-    parser.add_argument("--top", type=typed(values.integer(1)), default=1, metavar="K", help="list K classes")
+    parser.add_argument(
+        "--top", type=typed(values.integer(1)), default=1, metavar="K", help="list the K likeliest classes"
+    )
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
-    parser.add_argument("--csv", type=typed(values.path), metavar="FILE", help="write a row for each image")
+    parser.add_argument(
+        "--csv", type=typed(values.path), metavar="FILE", help="write a CSV file with a row for each image"
+    )
     parser.add_named("stall_timeout")
     return on_all_ranks(lambda: (parser.parse_args(argv),), _predict)
 

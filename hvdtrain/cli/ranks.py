@@ -16,7 +16,9 @@ def on_all_ranks(
     interruptible: bool = False,
     same_versions: bool = True,
 ) -> int:
-    """`work` takes the world and what `parse` returns, whose last item may have a `stall_timeout`.
+    """Call `parse`, start MPI, and call `work` with the world and the values that `parse` has returned.
+
+    If the last of those values has a `stall_timeout`, the watchdog uses it.
 
     Parsing comes first, so that `--help` starts no MPI. With `interruptible`, USR1, TERM and INT only set
     `world.interrupted`, which `work` must act on.
@@ -42,7 +44,7 @@ def on_all_ranks(
 
 
 def refuse(error: HvdtrainError) -> int:
-    """Say it once, however many ranks were started."""
+    """Report a usage error once, however many ranks were started, and return the exit status."""
 
     def parse() -> NoReturn:
         raise error

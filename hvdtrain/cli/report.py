@@ -14,7 +14,12 @@ def main(argv: list[str]) -> int:
     path = typed(values.path)
     parser.add_argument("runs", nargs="+", type=path, metavar="RUN", help="a run folder, finished or not")
     parser.add_argument(
-        "-o", "--output", type=path, default="report.html", metavar="FILE", help="default: %(default)s"
+        "-o",
+        "--output",
+        type=path,
+        default="report.html",
+        metavar="FILE",
+        help="the HTML file to write (default: %(default)s)",
     )
     flags = parser.parse_args(argv)
     from hvdtrain.reporting.report import comparison, page

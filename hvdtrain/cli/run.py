@@ -1,4 +1,4 @@
-"""`hvdtrain run SCRIPT`: its flags. It launches the ranks, or is one of them."""
+"""`hvdtrain run SCRIPT`. With -np or a list of hosts it launches the ranks, and otherwise it is a rank."""
 
 import argparse
 import logging
@@ -37,14 +37,14 @@ _SETTINGS = (
     *("balance", "sync_batch_norm", "seed", "output_dir", "restart", "checkpoint_every", "keep_checkpoints"),
 )
 _HELP = {
-    "sync_batch_norm": "take batch-norm statistics over the whole batch, as by default",
-    "seed": "for Python, NumPy, TensorFlow and Keras, until the script sets its own (default: none, but a "
-    "random one with --output-dir)",
+    "sync_batch_norm": "compute batch-norm statistics over the whole batch (the default)",
+    "seed": "the random seed for Python, NumPy, TensorFlow and Keras, until the script sets its own "
+    "(default: none, or a random one with --output-dir)",
     "output_dir": "the run folder; a run found there is resumed",
 }
 
 
-_SCALE_UP = switch("give each rank whole batches in turn, and scale the learning rate to suit")
+_SCALE_UP = switch("give each rank whole batches, and scale the learning rate to the larger global batch")
 #: Python's own flags, which go to each rank's interpreter: those that stand alone, and those with a value.
 _PYTHON_SWITCHES, _PYTHON_OPTIONS = ("-u", "-B", "-O", "-b", "-s", "-E"), ("-W", "-X")
 
@@ -56,8 +56,8 @@ def main(argv: list[str]) -> int:
         return refuse(error)
     if launches(flags):
         return _launch(parser, flags, chosen)
-    # A set's order must be the same in a rerun, and on all ranks after hvd.init().
-    # Python reads this, and its own flags, only as it starts.
+    # The order of a set of strings depends on PYTHONHASHSEED, and must be the same in a rerun, and on all
+    # ranks after hvd.init(). Python reads that variable and its own flags only at start-up, so restart it.
     hash_seed = {} if os.environ.get("PYTHONHASHSEED", "").isdigit() else {"PYTHONHASHSEED": "0"}
     if hash_seed or flags.python:
         command = _command_of_a_rank(flags, chosen) if flags.python else sys.orig_argv
@@ -66,8 +66,10 @@ def main(argv: list[str]) -> int:
 
 
 def add_flags(parser: Parser) -> None:
-    """Add all but those that say what to run."""
-    parser.add_argument("-np", type=typed(values.integer(1, 2**16)), metavar="N", help="launch so many ranks")
+    """Add the flags that `hvdtrain kernel` has too, which are all but those that say what to run."""
+    parser.add_argument(
+        "-np", type=typed(values.integer(1, 2**16)), metavar="N", help="the number of ranks to launch"
+    )
     launch.add_flags(parser, required=False)
     shared = {name: {**DECLARED[name], "help": _HELP.get(name, DECLARED[name]["help"])} for name in _SETTINGS}
     parser.add_settings(shared | {"scale_up": _SCALE_UP.metadata}, {})
@@ -96,7 +98,7 @@ def read_settings(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_slots(flags: argparse.Namespace, *, is_kernel: bool) -> Counter[str]:
-    """Return the ranks for each host, with rank 0's host first."""
+    """Return the number of ranks on each host, with rank 0's host first."""
     slots = launch.read_slots(flags) if flags.hosts or flags.hostfile else Counter(localhost=flags.np)
     if is_kernel:
         if not any(map(is_local, slots)):
@@ -126,11 +128,13 @@ def _parse(argv: list[str]) -> tuple[Parser, argparse.Namespace, dict[str, Any]]
     add_flags(parser)
     flags = parser.parse_args(argv)
     count = len([*(flags.m or flags.c or flags.kernel or ()), *flags.rest])
-    rest = argv[len(argv) - count :]  # as they were typed
+    # Take the script's arguments from `argv`, because the parser has rewritten the underscores in flags.
+    rest = argv[len(argv) - count :]
     if not (rest := rest[rest[:1] == ["--"] :]):
         parser.error("name the script, as in: hvdtrain run -np 4 train.py")
     flags.target = _target(flags, rest[0], rest[1:])
-    if launches(flags) or not find_launch():  # Among ranks, only rank 0 needs it.
+    # Under a launcher, only rank 0 needs the script, and it checks for it once MPI has started.
+    if launches(flags) or not find_launch():
         flags.target.check()
     return parser, flags, read_settings(flags)
 
@@ -156,10 +160,11 @@ def _command_of_a_rank(flags: argparse.Namespace, chosen: dict[str, Any]) -> lis
 def _launch(parser: Parser, flags: argparse.Namespace, chosen: dict[str, Any]) -> int:
     is_kernel = isinstance(flags.target, Kernel)
     slots = read_slots(flags, is_kernel=is_kernel)
-    if "events" not in flags:  # The working folder gets no file that the script would not leave.
+    # Put the log of launches in the run folder or nowhere, so that the working folder gets no extra file.
+    if "events" not in flags:
         is_here = (folder := chosen.get("output_dir", "")) and not cloud.is_remote(folder)
         flags.events = os.path.join(folder, "launches.jsonl") if is_here else os.devnull
     job = launch.make_job(parser, flags, slots, _command_of_a_rank(flags, chosen))
     logs.to_console(0)
-    logging.getLogger("hvdtrain").setLevel(logging.WARNING)  # The standard output is the script's.
+    logging.getLogger("hvdtrain").setLevel(logging.WARNING)  # Leave the standard output to the script.
     return Supervisor(replace(job, is_script=True, is_kernel=is_kernel)).run()

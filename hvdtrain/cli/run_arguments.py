@@ -23,7 +23,9 @@ def run_parser(command: str, description: str) -> Parser:
         help="the newest checkpoint (the default), or the one with the best validation accuracy",
     )
     parser.add_argument(
-        "--recipe", metavar="MODULE:RECIPE", help="the run's recipe, if it has moved or changed"
+        "--recipe",
+        metavar="MODULE:RECIPE",
+        help="where to load the run's recipe from, if it has moved or changed",
     )
     return parser
 

@@ -14,7 +14,10 @@ from hvdtrain.recipe_client.recipe import Recipe
 from hvdtrain.recipes import RECIPES, load_recipe
 from hvdtrain.trainer.settings import DECLARED, Settings
 
-_DESCRIPTION = "Train on every rank of the launcher, or alone. Running the same command again resumes."
+_DESCRIPTION = (
+    "Train a model, on every rank that a launcher has started or in a single process. "
+    "Running the same command again resumes the run."
+)
 
 
 def main(argv: list[str]) -> int:
@@ -38,11 +41,11 @@ def parse_training(argv: list[str]) -> tuple[Recipe, Settings]:
     parser = training_parser(name if name in RECIPES else f"train {name}", defaults)
     flags = vars(parser.parse_args(translate(command, argv[1:])))
     path = flags.pop("config")
-    return recipe, resolve(recipe, flags if path is None else config_file.under_flags(path, flags))
+    return recipe, resolve(recipe, flags if path is None else config_file.merge_with_flags(path, flags))
 
 
 def training_parser(command: str, defaults: dict[str, Any]) -> Parser:
     parser = Parser(prog=f"hvdtrain {command}", usage="%(prog)s [flags]", description=_DESCRIPTION)
-    parser.add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags win over it")
+    parser.add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags override it")
     parser.add_settings(DECLARED, defaults)
     return parser

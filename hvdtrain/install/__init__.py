@@ -1,1 +1,1 @@
-"""Building Horovod, which pip alone cannot do against current TensorFlow."""
+"""Builds Horovod, which pip alone cannot do against current TensorFlow."""

@@ -44,14 +44,21 @@ class Build:
     nccl: bool = switch("exchange GPU tensors through NCCL")
     cuda_home: Path | None = setting(None, _path, "DIR", "the CUDA toolkit (default: that of nvcc on PATH)")
     nccl_home: Path | None = setting(
-        None, _path, "DIR", "with include/ and lib/ (default: the cuda extra's NCCL, else the system's)"
+        None,
+        _path,
+        "DIR",
+        "NCCL's folder, which has include/ and lib/ (default: the NCCL of the cuda extra, or the system's)",
     )
-    jobs: int = setting(min(os.cpu_count() or 1, 4), values.integer(1), "N", "compilers to run at once")
-    log: Path = setting(user_log_path("hvdtrain") / "build-horovod.log", _path, "FILE", "takes the output")
+    jobs: int = setting(
+        min(os.cpu_count() or 1, 4), values.integer(1), "N", "the number of compilers to run at once"
+    )
+    log: Path = setting(
+        user_log_path("hvdtrain") / "build-horovod.log", _path, "FILE", "where to write the build's output"
+    )
 
 
 def build_horovod(build: Build, say: Callable[[str], None]) -> None:
-    """Install Horovod into this environment, telling `say` of each stage."""
+    """Install Horovod into this environment, and call `say` with a line of progress at each stage."""
     settings = _compiler_settings(build)
     try:
         build.log.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +75,7 @@ def build_horovod(build: Build, say: Callable[[str], None]) -> None:
         work = Path(folder)
         tools = work / "tools"
         stage("fetching the build tools", *_PIP, "install", "--no-compile", "--target", tools, *_BUILD_TOOLS)
-        settings["PYTHONPATH"] = _before("PYTHONPATH", tools)
+        settings["PYTHONPATH"] = _prepended("PYTHONPATH", tools)
         settings["HOROVOD_CMAKE"] = str(tools / "cmake/data/bin/cmake")
 
         wanted = work / "requirements.txt"
@@ -77,7 +84,8 @@ def build_horovod(build: Build, say: Callable[[str], None]) -> None:
         stage("fetching the source", *_PIP, "download", *alone, "-r", wanted, "-d", work,
               PYTHONPATH=settings["PYTHONPATH"])  # fmt: skip
         with tarfile.open(work / f"horovod-{VERSION}.tar.gz") as archive:
-            # The checksum vouches for the contents, and the `filter` argument needs Python 3.11.4.
+            # pip has verified the checksum, so the archive needs no filtering. This sets the attribute
+            # because the `filter` argument needs Python 3.11.4.
             archive.extraction_filter = lambda member, _: member
             archive.extractall(work)
         source = work / f"horovod-{VERSION}"
@@ -132,7 +140,7 @@ def _compiler_settings(build: Build) -> dict[str, str]:
                 "NCCL_LIBRARY": str(_nccl_library(nccl)),
             }
             libraries.append(Path(settings["NCCL_LIBRARY"]).parent)
-    # The loader searches none of these folders by itself.
+    # The dynamic loader does not search these folders by default, so record them in the library.
     rpaths = [f"-Wl,-rpath,{folder}" for folder in libraries]
     settings["LDFLAGS"] = " ".join([os.environ.get("LDFLAGS", ""), *rpaths]).strip()
     return settings
@@ -161,7 +169,8 @@ def _find_cuda(home: Path | None) -> Path:
         raise InputError(f"--cuda-home: {home} has no bin/nvcc.")
     said = subprocess.run([home / "bin/nvcc", "--version"], capture_output=True, text=True).stdout
     found, needed = re.search(r"release (\d+)", said), _tensorflows_cuda()
-    # Horovod links CUDA's runtime statically, so another one would load, and fail only on a GPU.
+    # Horovod links CUDA's runtime statically, so a build with the wrong version would still load, and would
+    # fail only once it ran on a GPU.
     if not found or found[1] != needed:
         what = f"CUDA {found[1]}" if found else "no CUDA compiler"
         raise InputError(
@@ -178,7 +187,7 @@ def _tensorflows_cuda() -> str:
     built = runpy.run_path(str(path))["build_info"] if path else {}
     if not built.get("is_cuda_build"):
         raise InputError("--nccl needs a TensorFlow that was built for CUDA, and this environment has none.")
-    # TensorFlow 2.22 names it only in the packages that it asks for.
+    # TensorFlow 2.22's build info lacks the version, which then shows only in the names of its dependencies.
     return re.findall(r"\d+", built.get("cuda_version") or _cuda_wheels())[0]
 
 
@@ -187,7 +196,7 @@ def _cuda_wheels() -> str:
 
 
 def _nccl_library(home: Path) -> Path:
-    """NVIDIA's wheel has no unversioned libnccl.so."""
+    """Find the library under any of its names. NVIDIA's wheel has no unversioned libnccl.so."""
     for name in ("libnccl.so", "libnccl.so.2", "libnccl_static.a"):
         if found := sorted(home.glob(f"lib*/{name}")):
             return found[0]
@@ -204,7 +213,7 @@ def _find_nccl(home: Path | None) -> Path | None:
     return None
 
 
-def _before(variable: str, folder: Path) -> str:
+def _prepended(variable: str, folder: Path) -> str:
     return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
 

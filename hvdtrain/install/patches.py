@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Patch(NamedTuple):
-    """Replace `old`, which stands exactly once in `file`, with `new`."""
+    """Replace `old`, which must occur exactly once in `file`, with `new`."""
 
     file: str
     old: str
@@ -30,11 +30,11 @@ PATCHES = (
         "}\n",
     ),
     Patch("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"', ""),
-    # The headers of current CUDA and NCCL are past C++11.
+    # The headers of current CUDA and NCCL need a newer standard than C++11.
     Patch("horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"),
-    # Its old copy of CMake's FindCUDAToolkit does not know the layout of conda's toolkit.
+    # Horovod's old copy of CMake's FindCUDAToolkit does not know the layout of conda's toolkit.
     Patch("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
-    # Left alone, CMake prefers a static NCCL anywhere on the system to the shared one that was named.
+    # By default, CMake prefers a static NCCL anywhere on the system to the shared one that was named.
     Patch(
         "cmake/Modules/FindNCCL.cmake",
         "find_path(NCCL_INCLUDE_DIR\n",
@@ -46,9 +46,9 @@ PATCHES = (
     ),
     # gcc 13 no longer brings these headers in through others (Horovod's pull request 3957).
     Patch("CMakeLists.txt", "-fPIC -Wall", "-fPIC -include cstdint -include stdexcept -include string"),
-    # Debug information for TensorFlow's headers slows the build and swells the library.
+    # Debug information for TensorFlow's headers slows the build and makes the library much larger.
     Patch("CMakeLists.txt", '"-O2" "-O3" CMAKE_CXX_FLAGS', '"-O2 -g" "-O3" CMAKE_CXX_FLAGS'),
-    # Left alone, CMake may pick another MPI than the one that mpi4py loads.
+    # By default, CMake may pick a different MPI from the one that mpi4py loads.
     Patch(
         "CMakeLists.txt",
         "    find_package(MPI ${MPI_REQUIRED})",

@@ -8,7 +8,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.exchange.formats import CODES, FORMATS, WireFormat
 from hvdtrain.trainer import values
 
-#: The rate for an optimizer that is not the recipe's own, when the user gives none.
+#: The default learning rate when the user chooses an optimizer other than the recipe's own.
 USUAL_RATES = {
     "sgd": 0.1,
     "momentum": 0.01,
@@ -25,7 +25,7 @@ FTRL_NEEDS_ALLREDUCE = (
     "Ftrl computes the weights anew from one rank's sums, which erases the others' part when the replicas "
     "are averaged: use the strategy allreduce, or another optimizer"
 )
-#: Batch norm learns next to nothing from fewer rows than this.
+#: With fewer examples than this on a rank, its own batch-norm statistics are too noisy to train with.
 FEW_ROWS = 8
 _count = values.integer(1)
 STRATEGY_SETTINGS = {
@@ -57,7 +57,7 @@ def setting(
 
 
 def switch(help: str, default: bool | None = False, **options: Any) -> Any:
-    """Declare an on/off setting. With a `default` of None, the run decides unless the user does."""
+    """Declare an on/off setting. A `default` of None means that hvdtrain chooses, unless the user does."""
     return setting(default, values.switch, "", help, **options)
 
 
@@ -81,7 +81,8 @@ class Settings:
         None, values.one_of("cifar10", "digits", "synthetic"), "NAME",
         "a built-in data set: cifar10 (used when no data is named), digits or synthetic")
     config_dir: str | None = setting(
-        None, values.path, "DIR", "the folder with the map or list files, if they are not with the data",
+        None, values.path, "DIR",
+        "the folder with the files that list the images and their labels, if they are not with the data",
         local=True)
     image_column: str | None = setting(
         None, values.column, "NAME",
@@ -108,16 +109,17 @@ class Settings:
         "compile the step with XLA; this is the default on a GPU, and is slower on a CPU", None)
     sync_batch_norm: bool | None = switch(
         "compute batch-norm statistics over all ranks' examples; this is the default when each rank has "
-        "fewer than 8 in a pass", None, fixed=True)
+        "fewer than 8 examples in a forward pass", None, fixed=True)
 
     epochs: int = setting(10, _count, "N", "the number of epochs to train for", section="length of the run")
     epoch_size: int | None = setting(
         None, _count, "N", "examples per epoch, if not the whole training set", fixed=True)
     max_steps: int | None = setting(
-        None, _count, "N", "stop after this many steps, counting those before a resume")
+        None, _count, "N", "stop after this many steps in total, including those before a resume")
     time_limit: float | None = setting(
         None, values.duration, "TIME",
-        "stop after this much training time, counting that before a resume: 90, 15m, 2h or 1:30:00")
+        "stop after this much training time in total, including the time before a resume: 90 (seconds), "
+        "15m, 2h or 1:30:00")
     target_accuracy: float | None = setting(
         None, values.accuracy, "X", "stop once the validation accuracy reaches X")
     eval_every: int | None = setting(
@@ -125,9 +127,10 @@ class Settings:
 
     batch_size: int | None = setting(
         None, values.integer(1, 2**20), "N",
-        "examples per rank in each pass, so more ranks make a larger global batch", section="optimization")
+        "examples per rank in each forward pass, so more ranks make a larger global batch",
+        section="optimization")
     global_batch_size: int | None = setting(
-        None, values.integer(1, 2**24), "N", "examples per step, over all ranks")
+        None, values.integer(1, 2**24), "N", "examples per step, in total over all ranks")
     accumulate: int = setting(
         1, _count, "N", "add up the gradients of this many forward and backward passes in each step")
     balance: bool = switch("give each rank a slice of the global batch in proportion to its measured speed")
@@ -162,36 +165,42 @@ class Settings:
 
     compression: str = setting(
         "none", values.one_of("none", "fp16", "bf16", "rotated", "auto"), "NAME",
-        "how to compress gradients: none, fp16, bf16, rotated (1 bit per value, which trains better than -q "
-        "1), or auto to measure the network and choose", section="gradient exchange")
+        "how to compress gradients: none, fp16, bf16, rotated (1 bit per value, and trains better than "
+        "-q 1), or auto, which measures the network and then chooses", section="gradient exchange")
     quantization_bits: int = setting(
         32, values.bits, "BITS",
-        "quantize gradients to 1, 2, 4, 8 or 16 bits, with error feedback; 32 is off", short="-q")
+        "quantize gradients to 1, 2, 4, 8 or 16 bits, with error feedback; 32 means no quantization",
+        short="-q")
     distributed_after: int = setting(
         0, values.integer(0), "N", "do not compress gradients for the first N examples")
     engine: str = setting(
         "auto", values.one_of("auto", "mpi", "nccl", "horovod"), "NAME",
-        "what carries the gradients: mpi, nccl or horovod; auto takes nccl where every rank has its own "
-        "GPU, and mpi elsewhere")
+        "the library that exchanges the gradients: mpi, nccl or horovod; auto chooses nccl if every rank "
+        "has its own GPU, and mpi otherwise")
     strategy: str = setting(
         "allreduce", values.one_of(*STRATEGY_SETTINGS), "NAME",
         "allreduce sums the whole gradient at every step; partial sums one part of it per step; local lets "
         "each rank train by itself, and averages the changes of the weights", fixed=True)
     partitions: int = setting(
-        4, values.integer(1, 1024), "P", "for partial: cut the gradient into this many parts", fixed=True)
+        4, values.integer(1, 1024), "P", "for --strategy partial: cut the gradient into this many parts",
+        fixed=True)
     staleness: int = setting(
         0, values.integer(0, 64), "K",
-        "for partial and local: apply each part K steps after it was sent; the default under local is 2",
+        "for --strategy partial or local: apply each part K steps after it was sent; the default for local "
+        "is 2",
         fixed=True)
     stand_in: bool | None = switch(
-        "for partial: use a rank's own updates as an estimate of the other ranks' until those arrive; on by "
-        "default, if the optimizer allows it", None, fixed=True)
-    average_every: int = setting(100, _count, "STEPS", "for partial: average the ranks' weights this often")
+        "for --strategy partial: use a rank's own updates as an estimate of the other ranks' until those "
+        "arrive; on by default, if the optimizer allows it", None, fixed=True)
+    average_every: int = setting(
+        100, _count, "STEPS", "for --strategy partial: average the ranks' weights this often")
     local_steps: int = setting(
-        8, values.integer(1, 1024), "H", "for local: exchange each weight once in this many steps",
+        8, values.integer(1, 1024), "H", "for --strategy local: exchange each weight once in this many steps",
         fixed=True)
     outer_momentum: float = setting(
-        0.0, values.below_one, "X", "for local: Nesterov momentum on the mean change of weights", fixed=True)
+        0.0, values.below_one, "X",
+        "for --strategy local: the Nesterov momentum that is applied to the mean change of the weights",
+        fixed=True)
     stall_timeout: float = setting(
         300.0, values.duration, "SECONDS", "end the job when a rank makes no progress for this long")
 
@@ -200,8 +209,10 @@ class Settings:
         local=True, section="output")
     restart: bool = switch("start afresh, and move the old run aside", short="-r")
     checkpoint_every: int | str | None = setting(
-        None, values.interval, "STEPS|TIME", "save this often, as well as after each epoch: 500, 10m or 2h")
-    keep_checkpoints: int = setting(3, values.integer(2), "N", "keep the last N checkpoints, and the best")
+        None, values.interval, "STEPS|TIME",
+        "save a checkpoint this often, as well as after each epoch: 500 (steps), 10m or 2h")
+    keep_checkpoints: int = setting(
+        3, values.integer(2), "N", "keep the last N checkpoints, as well as the best one")
     log_dir: str | None = setting(
         None, values.path, "DIR", "where the ranks' logs go, if not in the run folder", local=True)
     progress: str = setting(
@@ -213,7 +224,8 @@ class Settings:
     timeline: str | None = setting(
         None, values.path, "FILE", "write a Chrome/Perfetto trace of all ranks' first steps")
     profile: tuple[int, int] | None = setting(
-        None, values.step_range, "FIRST:LAST", "capture TensorFlow's profile of these steps", bare="10:20")
+        None, values.step_range, "FIRST:LAST",
+        "record a TensorFlow profile of these steps, or of 10:20 if you name none", bare="10:20")
     # fmt: on
 
     @property
@@ -250,7 +262,7 @@ def validate_strategy(
 ) -> Settings:
     """Check the strategy's options and fill in its defaults.
 
-    `format_option(name, value)` words an option for a message.
+    `format_option(name, value)` formats an option for a message, as a flag or as a keyword argument.
     """
     for name in STRATEGY_OPTIONS:
         if name in chosen and name not in STRATEGY_SETTINGS[settings.strategy]:
