@@ -34,7 +34,7 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) else EXIT_FAILED
         return f"exited early: {error.code}", status
-    # By name, so as not to import TensorFlow.
+    # Compare the class's name, so as not to import TensorFlow.
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
         cause = "out of memory. Lower --batch-size, or start fewer ranks on this host."
     else:
@@ -44,7 +44,10 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 
 def in_the_script(error: BaseException) -> BaseException:
-    """Take our frames out of the traceback of an error in a script under `hvdtrain run`, and return it."""
+    """Remove hvdtrain's frames from the traceback, if the error comes from a script under `hvdtrain run`.
+
+    The error is changed in place, and returned.
+    """
     if not any(frame.f_code.co_filename == _RUNNER for frame, _ in traceback.walk_tb(error.__traceback__)):
         return error
     pending, seen = [error], set[int]()
@@ -59,7 +62,8 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while trace:
         file = trace.tb_frame.f_code.co_filename
-        # What comes before the runner is the command's start. Our hooks are wrapped for AutoGraph.
+        # Drop everything up to the runner's frame, which is only the command starting up. After that, drop
+        # our own frames, and the wrappers that keep AutoGraph out of our hooks.
         is_wrapper = file.endswith(_AUTOGRAPH) and trace.tb_frame.f_code.co_name == "wrapper"
         kept = [] if file == _RUNNER else kept if file.startswith(_PACKAGE) or is_wrapper else [*kept, trace]
         trace = trace.tb_next
@@ -88,7 +92,8 @@ def report(message: str) -> None:
 def abort(message: str, status: int, *, through_mpi: bool = True) -> NoReturn:
     """Report, then end every rank. No exit hook runs, because Horovod's can block."""
     _aborting.acquire()
-    # A dead file system can block the report, and a dead launcher MPI_Abort. SIGALRM ends both.
+    # A dead file system can block the report, and a dead launcher can block MPI_Abort. In either case,
+    # SIGALRM ends the process.
     signal.alarm(_ABORT_SECONDS)
     try:
         report(message)

@@ -10,12 +10,13 @@ import psutil
 
 @dataclass(frozen=True)
 class Launch:
-    """The launcher's view. `size` is None where it does not say."""
+    """How this process was launched. `size` is None if the launcher does not say."""
 
     launcher: str
     rank: int
     size: int | None
-    cure: str
+    #: What to tell the user if this launcher's ranks fail to form one MPI world.
+    advice: str
 
     @property
     def by_open_mpi(self) -> bool:
@@ -38,7 +39,8 @@ _LAUNCHERS = (
     ("a PMI launcher", "PMI_SIZE", "PMI_RANK", _OWN_MPIRUN),
     ("a PMIx launcher", "PMIX_RANK", "PMIX_RANK", _OWN_MPIRUN),
 )
-#: By the start of the process's name. These serve one job only, unlike slurmd or a shell.
+#: Prefixes of the process names of launchers and their daemons. Unlike slurmd or a shell, each such process
+#: serves one job only, so it is safe to end with the job.
 LAUNCHER_NAMES = ("mpirun", "mpiexec", "orterun", "prterun")
 DAEMON_NAMES = ("orted", "prted", "hydra_pmi_proxy")
 STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -47,18 +49,18 @@ _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE", "SLURM_STEP_NUM_TA
 
 def find_launch(env: Mapping[str, str] = os.environ) -> Launch | None:
     """Return how this process was launched, or None if it was simply run."""
-    for launcher, marker, rank, cure in _LAUNCHERS:
+    for launcher, marker, rank, advice in _LAUNCHERS:
         if marker not in env or rank not in env:
             continue
         if launcher == "srun" and _is_slurm_shell(env):
             return None
         size = next((int(env[name]) for name in _SIZES if name in env), None)
-        return Launch(launcher, int(env[rank]), size, cure)
+        return Launch(launcher, int(env[rank]), size, advice)
     return None
 
 
 def _is_slurm_shell(env: Mapping[str, str]) -> bool:
-    """Whether this step is the terminal of `srun --pty` or `salloc`, and so no launch of ranks."""
+    """Whether this Slurm step is only the interactive shell of `srun --pty` or `salloc`."""
     return "SLURM_PTY_PORT" in env and os.isatty(0)
 
 
@@ -80,7 +82,7 @@ def is_first_on_host() -> bool:
 
 
 def launcher_process() -> psutil.Process | None:
-    """Return the nearest launcher above this process or, on another host than the launcher's, its daemon."""
+    """Return the nearest launcher among this process's ancestors, or on a remote host its daemon."""
     daemon = None
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process().parents():

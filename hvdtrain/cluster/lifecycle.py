@@ -1,4 +1,4 @@
-"""Start the job, and end it: in good order when all ranks agree, and by Abort when one fails."""
+"""Start and end the job. It ends cleanly if all ranks end together, and with MPI_Abort if one fails."""
 
 import atexit
 import contextlib
@@ -27,12 +27,13 @@ class _Job:
     watchdog: Watchdog | None
     owns_mpi: bool
     pid: int
-    #: Whether the world has all of the launch's ranks.
+    #: Whether the world has all of the launched ranks, and not only a subset from `init(comm=...)`.
     whole: bool = True
 
 
 _job: _Job | None = None
-#: Holds the id of the process that has joined the job. Its children inherit the launcher's variables too.
+#: This variable holds the id of the process that has joined the job. Its children inherit the launcher's
+#: variables, and would otherwise take themselves for ranks.
 _RANK_PID = "HVDTRAIN_RANK_PID"
 
 
@@ -82,7 +83,7 @@ def stop() -> None:
     """Wait for the other ranks, run the shutdown hooks and end MPI. Later calls do nothing."""
     global _job
     job = _job
-    if job is None or job.pid != os.getpid():  # A forked child is no rank.
+    if job is None or job.pid != os.getpid():  # A forked child is not a rank.
         return
     world, watchdog = job.world, job.watchdog
     # The launcher kills the other ranks as soon as one exits with a failure, so nothing may stay buffered.
@@ -102,7 +103,9 @@ def stop() -> None:
                 if job.owns_mpi and job.whole:
                     library.finalize()
             if job.owns_mpi and not job.whole:
-                library.finalize()  # This waits for the other worlds, which may have hours to go.
+                # This has no deadline, because it waits for the ranks outside this world, which may run for
+                # hours more.
+                library.finalize()
     except BaseException as error:
         if watchdog is None:
             raise
@@ -112,7 +115,7 @@ def stop() -> None:
 
 
 def abandon() -> None:
-    """Let this process end without the other ranks, which cannot come. The launcher then ends them."""
+    """Let this process end without waiting for ranks that cannot respond. The launcher ends those."""
     global _job
     if _job is not None and _job.watchdog is not None:
         _job.watchdog.close()
@@ -129,7 +132,8 @@ def _join(stall_timeout: float, members: Any = None) -> World:
     global _job
     if _job is not None:
         return _job.world
-    # A pool that spawns its workers has each of them import the script again, with its call of `init`.
+    # A multiprocessing pool that spawns its workers imports the script again in each, so they call `init`
+    # too.
     is_child = os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
     launch, progress = None if is_child else find_launch(), Progress()
     owns_mpi = not library.is_running()
@@ -155,7 +159,7 @@ def _join(stall_timeout: float, members: Any = None) -> World:
 
 
 def _connect(launch: Launch) -> Any:
-    # MPICH would abort in MPI_Init, with a message about PMI versions.
+    # Under Open MPI's mpirun, MPICH would abort in MPI_Init with an obscure message about PMI versions.
     foreign = launch.by_open_mpi and library.describe().startswith("MPICH")
     if not foreign and not lacks_process_manager(launch):
         comm = library.initialize()
@@ -167,7 +171,7 @@ def _connect(launch: Launch) -> Any:
     loaded = f" mpi4py loads {library.describe()}." if "mpi4py.MPI" in sys.modules else ""
     raise InputError(
         f"{launch.launcher} started {launch.size or 'several'} separate worlds of one rank, which would "
-        f"each train alone.{loaded} {launch.cure}"
+        f"each train alone.{loaded} {launch.advice}"
     )
 
 
@@ -177,7 +181,7 @@ def _check_versions(world: World) -> None:
 
 
 def _handle(error: BaseException) -> int:
-    """Report an error. Return its exit status if the ranks can end in good order, and abort if not."""
+    """Report an error. Return its exit status if the ranks can all end cleanly, and abort if not."""
     if _job is None:
         # The ranks cannot yet agree on who reports, so the first on each host does.
         rank = launch.rank if (launch := find_launch()) else 0

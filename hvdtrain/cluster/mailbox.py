@@ -7,16 +7,20 @@ from typing import Any
 from hvdtrain.cluster import library
 from hvdtrain.cluster.world import World
 
-#: The tags of a message's last segment, of its other segments, and of an empty one that only sets the pace.
+#: The tags of a message's last segment, of its other segments, and of an empty message for flow control.
 _LAST, _MORE, _PACE = range(3)
-#: A sender gets at most twice this many messages ahead of its receiver, which must hold them meanwhile.
+#: A sender can get at most twice this many messages ahead of its receiver. That bounds the memory in which
+#: MPI holds unread messages.
 _MESSAGES_PER_PACE = 32
 #: MPI 3 counts a message's bytes in a C int.
 _LONGEST_SEGMENT = 1 << 30
 
 
 class Mailbox:
-    """Creating one is collective. One thread at a time may send, and one may receive."""
+    """One rank's end of the messages between all ranks.
+
+    Creating a mailbox is collective. Only one thread at a time may send, and only one may receive.
+    """
 
     def __init__(self, world: World) -> None:
         self._world, self._comm, self._mpi = world, world.comm.Dup(), library.load()
@@ -24,13 +28,14 @@ class Mailbox:
         self._paces: dict[int, Any] = {}
 
     def send(self, messages: Mapping[int, bytes], *, is_paced: bool = True) -> None:
-        """Send each rank its message. Return once MPI needs no more of this thread to deliver them."""
+        """Send each rank its message. Return once MPI can finish delivering them without this thread."""
         world, requests = self._world, []
         for rank, message in messages.items():
             most = _LONGEST_SEGMENT if world.hosts[rank] == world.host else library.SEGMENT_BYTES
             self._sent[rank] += 1
             if is_paced and self._sent[rank] % _MESSAGES_PER_PACE == 0:
-                # A synchronous send ends only when its receiver has come that far.
+                # A synchronous send completes only when the receiver has read all earlier messages. So
+                # waiting for the previous one keeps this sender from running far ahead.
                 requests += [self._paces[rank]] if rank in self._paces else []
                 self._paces[rank] = self._comm.Issend(b"", rank, _PACE)
             for start in range(0, len(message), most):
@@ -40,7 +45,7 @@ class Mailbox:
             world.sleep_until(request)
 
     def receive(self, source: int, *, spin_seconds: float = 0.0) -> bytearray:
-        """Wait for a rank's next message. For `spin_seconds` the wait holds a core, to be quick."""
+        """Wait for a rank's next message. Busy-wait for the first `spin_seconds`, for a lower latency."""
         world, status, segments = self._world, self._mpi.Status(), []
         while True:
             probed = world.wait_for(lambda: self._comm.Improbe(source, status=status), spin_seconds)
@@ -51,11 +56,11 @@ class Mailbox:
                 return segments[0] if len(segments) == 1 else bytearray().join(segments)
 
     def sender(self) -> int | None:
-        """A rank whose message has begun to arrive, if there is one."""
+        """Return a rank whose message has begun to arrive, or None if there is none."""
         status = self._mpi.Status()
         return status.Get_source() if self._comm.Iprobe(status=status) else None
 
     def close(self) -> None:
-        """Leave nothing unfinished, as MPI requires at its end. The receivers must have had all messages."""
+        """Complete all sends, as MPI_Finalize requires. The receivers must have read all their messages."""
         for request in self._paces.values():
             self._world.sleep_until(request)

@@ -41,7 +41,8 @@ def shared_network(hosts: Sequence[Sequence[Interface]]) -> list[Interface]:
     """Return one interface per host, all on the best network that joins them, or [] if none does."""
     choices = []
     for first in hosts[0]:
-        # On one subnet, or failing that under one name: routed networks give each rack its own subnet.
+        # Match interfaces by subnet, or failing that by name, because a routed network gives each rack its
+        # own subnet.
         by_subnet = [[i for i in host if i.address.network == first.address.network] for host in hosts]
         by_name = [[i for i in host if i.name == first.name] for host in hosts]
         for routed, matches in enumerate((by_subnet, by_name)):

@@ -25,7 +25,7 @@ def assign_gpus(visible: Sequence[Sequence[str]]) -> list[int | None]:
 
 
 def gpu_identities(count: int) -> list[str]:
-    """Identify the visible GPUs by UUID. Under Slurm's cgroups every rank calls its own GPU number 0."""
+    """Identify the visible GPUs by UUID. Indices would not do: under Slurm, each rank's GPU may be 0."""
     if count == 0:
         return []
     try:
@@ -36,7 +36,7 @@ def gpu_identities(count: int) -> list[str]:
     identities = []
     for index in range(count):
         device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-        # Only the second version tells the MIG slices of one card apart.
+        # Only the _v2 function tells the MIG slices of one card apart.
         failed = driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetUuid_v2(uuid, device)
         identities.append(str(index) if failed else uuid.raw.hex())
     return identities
@@ -77,7 +77,7 @@ def usable_cpus(pid: int = 0) -> frozenset[int]:
 
 
 def cpu_quota() -> float:
-    """Return how many CPUs' worth of time a container may use. Its affinity mask shows all of the host's."""
+    """Return how many CPUs' worth of time a container may use, which its affinity mask does not show."""
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return int(quota) / int(period)
@@ -91,5 +91,5 @@ def fair_threads(own: Set[int], masks: Sequence[Set[int]], quota: float = math.i
 
 
 def is_pinned(own: Set[int], masks: Sequence[Set[int]], offered: Set[int]) -> bool:
-    """Whether this rank has one core (two hardware threads at most) while most of `offered` lies idle."""
+    """Whether this rank has one core (up to two hyperthreads) while half or more of `offered` is idle."""
     return len(own) <= 2 and 2 * len(set().union(*masks)) <= len(offered)

@@ -1,4 +1,4 @@
-"""What this rank is doing. The program writes it and the watchdog reads it."""
+"""What this rank is doing. The main thread writes it, and the watchdog reads it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,38 +8,46 @@ class Progress:
     def __init__(self) -> None:
         self.phase = "start-up"
         self.beats = 0
-        # Grows with every sign of progress: a beat, a finished collective, an edge of slow work.
+        # Counts every sign of progress: a heartbeat, a finished collective, the start or end of slow work.
         self.events = 0
         self.is_waiting = False
-        self.resting = False
+        self.paused = False
         self.slow_work: list[str] = []
-        # Extra seconds of silence to allow, for work that holds the GIL.
+        # Extra seconds without a report to allow, while work that holds the GIL keeps the watchdog from
+        # running.
         self.grace = 0.0
         # The ranks whose data have arrived since the watchdog last looked.
         self.senders: set[int] = set()
-        # Whether this rank only serves rank 0's calls. Its reports then pass on a request to stop.
+        # Whether this rank only serves rank 0's calls. Its watchdog then tells rank 0 if a signal has
+        # arrived.
         self.is_worker = False
         self.worker_interrupted = False
 
     def heartbeat(self, phase: str) -> None:
         """Tell the watchdog that one more step or batch of `phase` is under way."""
         self.phase = phase
-        self.resting = False
+        self.paused = False
         self.beats += 1
         self.events += 1
 
     def received_from(self, rank: int) -> None:
-        """A long transfer is no stall. It also speaks for its sender, whose reports queue behind it."""
+        """Count a part of a long transfer as progress.
+
+        It also shows that the sender is alive, even though its reports are queued behind the transfer.
+        """
         self.events += 1
         self.senders.add(rank)
 
     def pause_watchdog(self) -> None:
-        """Expect no progress until the next beat, as a user's own code runs. Freezing is still a stall."""
-        self.resting = True
+        """Expect no progress until the next heartbeat, because the user's own code may take any time.
+
+        A frozen process is still detected, because its watchdog stops reporting.
+        """
+        self.paused = True
 
     @contextmanager
     def long_phase(self, work: str) -> Iterator[None]:
-        """Mark a block as long work that is no stall."""
+        """Mark a block as slow work, which gets a much longer timeout before it counts as a stall."""
         self.slow_work.append(work)
         self.events += 1
         try:

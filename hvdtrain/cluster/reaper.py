@@ -1,7 +1,8 @@
-"""End this job's own launcher if it outlives a stall.
+"""Kill this job's launcher if it does not exit after a stall.
 
-After an abort, mpirun waits for an answer from every host, so behind a cut link it would hold the
-allocation until TCP gives up. The rank that finds the stall leaves this script behind to see to that.
+After an abort, mpirun waits for an answer from every host. If a host is unreachable, mpirun would hold the
+allocation until TCP gives up. So the rank that detects the stall starts this file as a separate process,
+which waits a few seconds and then kills the launcher.
 """
 
 import contextlib
@@ -10,16 +11,17 @@ import sys
 
 import psutil
 
-_PATIENCE_SECONDS = 6.0
+_WAIT_SECONDS = 6.0
 
 
 def watch(launcher: psutil.Process | None) -> None:
-    """Start the script, out of reach of the signals that end the ranks."""
+    """Start this file in a session of its own, where the signals that end the ranks do not reach it."""
     if launcher is None:
         return
     targets = []
     with contextlib.suppress(OSError, psutil.Error):
-        # Its children too, for its ssh to the lost host. It goes first: Open MPI 5 exits with 0 if ssh ends.
+        # Include the launcher's children, one of which is its ssh to the lost host. The launcher must be
+        # killed first, because Open MPI 5 exits with status 0 if its ssh ends.
         for process in (launcher, *launcher.children()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 targets.append(_identity(process))
@@ -28,7 +30,8 @@ def watch(launcher: psutil.Process | None) -> None:
 
 
 def _identity(process: psutil.Process) -> str:
-    # The start time tells a process from a later one with the same id. The clock may be set meanwhile.
+    # The start time tells a process from a later one with the same id. It is measured from boot, because the
+    # wall clock may be adjusted meanwhile.
     return f"{process.pid}:{process.create_time() - psutil.boot_time():.2f}"
 
 
@@ -38,7 +41,7 @@ def _reap(targets: list[str]) -> None:
         with contextlib.suppress(psutil.Error):
             if _identity(process := psutil.Process(int(target.partition(":")[0]))) == target:
                 processes.append(process)
-    _, alive = psutil.wait_procs(processes, _PATIENCE_SECONDS)
+    _, alive = psutil.wait_procs(processes, _WAIT_SECONDS)
     for process in sorted(alive, key=processes.index):
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -12,9 +12,10 @@ from types import FrameType
 from typing import Any
 
 # A launcher may pass on a signal that the terminal also delivered. That is one Ctrl-C, not two.
-_ECHO_SECONDS = 1.0
+_DUPLICATE_SECONDS = 1.0
 
-#: An evaluation goes on for so long after a signal. Slurm's warning comes three minutes before the end.
+#: An evaluation may continue for this long after a signal. That leaves time to save, because Slurm's warning
+#: comes three minutes before the time limit.
 PATIENCE_SECONDS = 20.0
 
 _received = False
@@ -42,10 +43,11 @@ def catch_signals(numbers: Iterable[int] = (signal.SIGUSR1, signal.SIGTERM, sign
 
 @functools.cache
 def _keep_usr1_from_children() -> None:
-    """Slurm sends its warning to all of a job's processes, and it would kill a program that the rank runs.
+    """Keep USR1 from killing a program that the rank has started.
 
-    A new program loses its parent's handlers, but keeps the signals that were blocked. So this thread blocks
-    USR1, and another stays to receive it. Python runs the handler in the main thread all the same.
+    Slurm sends its warning to all of a job's processes. A new program loses its parent's signal handlers, but
+    inherits its blocked signals. So the main thread blocks USR1, and an idle thread receives it instead.
+    Python still runs the handler in the main thread.
     """
 
     def receive() -> None:
@@ -58,9 +60,10 @@ def _keep_usr1_from_children() -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Run the handlers of INT and TERM only after the block, which their exceptions must not break off."""
+    """Delay the handlers of INT and TERM until the block ends, so that they cannot raise inside it."""
     arrived: list[tuple[int, FrameType | None]] = []
-    # This surrounds each step. `signal` would spend longer on making enums of what `_signal` returns.
+    # This runs at every step, so it uses `_signal`. The `signal` module's wrappers are slower, because they
+    # convert each result to an enum.
     handlers: dict[int, Any] = {x: _signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
     handlers = {x: each for x, each in handlers.items() if callable(each) and each is not _on_signal}
     for number in handlers:
@@ -75,22 +78,24 @@ def deferred() -> Iterator[None]:
 
 
 def received() -> bool:
-    if signal.SIGUSR1 in _signal.sigpending():  # `raise_signal` sends it to this thread, which blocks it.
+    # `signal.raise_signal` sends USR1 to this very thread, which blocks it. Unblock it briefly to deliver it.
+    if signal.SIGUSR1 in _signal.sigpending():
         blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return _received
 
 
 def begin_anew() -> None:
-    """Forget the request to stop, in a process that outlives the work which it stopped, as a kernel does.
+    """Forget the request to stop. A Jupyter kernel does this before each cell.
 
-    Such a process holds the user's variables, so from now on a second INT does not end it.
+    A kernel holds the user's variables, so from now on a second INT does not end it.
     """
     global _received, _second_ctrl_c_quits
     _received = _second_ctrl_c_quits = False
 
 
 def is_overdue() -> bool:
+    """Whether a request to stop has waited so long that a running evaluation should be abandoned."""
     return received() and time.monotonic() - _received_at > PATIENCE_SECONDS
 
 
@@ -103,12 +108,12 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _first_ctrl_c = time.monotonic()
         if os.isatty(2):
             os.write(2, b"\nStopping after the next step. Press Ctrl-C again to quit without saving.\n")
-    elif time.monotonic() - _first_ctrl_c > _ECHO_SECONDS:
+    elif time.monotonic() - _first_ctrl_c > _DUPLICATE_SECONDS:
         os._exit(128 + signal.SIGINT)
 
 
 def _hold_term() -> None:
-    """A TERM that reached a new child before its handler was restored would be lost."""
+    """Block TERM during a fork. It would be lost if it reached the child before `_restore_term` had run."""
     _forking.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
@@ -117,10 +122,10 @@ def _release_term() -> None:
 
 
 def _restore_term() -> None:
-    """A pool ends its workers with TERM, and then waits for them.
+    """Let TERM end a forked child, because a pool stops its workers with TERM and then waits for them.
 
-    A child keeps the other two handlers. Those signals reach a whole group of processes, and the rank may
-    need one more batch from its workers before it can save.
+    The child keeps our handlers of USR1 and INT. Those signals reach a whole group of processes, and the
+    rank may need one more batch from its pool before it can save.
     """
     if signal.getsignal(signal.SIGTERM) is _on_signal:
         signal.signal(signal.SIGTERM, _usual_term)

@@ -1,4 +1,4 @@
-"""Decide from the ranks' reports whether the job has stalled, and on whom. Knows nothing of MPI."""
+"""Decide from the ranks' reports whether the job has stalled, and which ranks are the cause. Uses no MPI."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from hvdtrain.cluster.world import name_ranks
 # Work that is marked slow counts as hung after this many stall timeouts, and never in under an hour.
 _SLOW_TIMEOUTS = 12
 _SLOW_FLOOR_SECONDS = 3600.0
-# Ranks that wait for one that has already finished wait in vain, once the last bytes have arrived.
+# A rank that has finished will never join the others' collective, so this case needs no full stall timeout.
+# It needs only enough time for messages that are under way to arrive.
 _ABANDONED_SECONDS = 20.0
 FINALIZE = "finalize"
 
@@ -21,7 +22,7 @@ class Status:
     beats: int = 0
     idle: float = 0.0
     waiting: bool = False
-    resting: bool = False
+    paused: bool = False
     slow_work: str = ""
     grace: float = 0.0
     place: str = ""
@@ -45,7 +46,7 @@ def describe_silence(ranks: Mapping[int, Status], hosts: tuple[str, ...], second
 def find_hang(ranks: Mapping[int, Status], hosts: tuple[str, ...], timeout: float) -> str | None:
     """Describe the hang if all ranks answer, none makes progress, and none has a reason to take long."""
     working = {rank: status for rank, status in ranks.items() if not status.waiting}
-    if any(status.resting for status in working.values()):
+    if any(status.paused for status in working.values()):
         return None
     if any(status.slow_work for status in working.values()):
         timeout = max(_SLOW_TIMEOUTS * timeout, _SLOW_FLOOR_SECONDS)

@@ -1,4 +1,4 @@
-"""A rank's line to `hvdtrain launch`: a folder on its host, which the supervisor's agent there watches."""
+"""How a rank communicates with `hvdtrain launch`: through a local folder that the host's agent watches."""
 
 import contextlib
 import json
@@ -13,10 +13,11 @@ EVENTS = "events"
 
 @dataclass(frozen=True)
 class Supervision:
-    """What the variable holds, as JSON."""
+    """What the supervisor tells the ranks. The environment variable `VARIABLE` holds it as JSON."""
 
+    #: The supervisor's unique id.
     supervisor: str
-    #: Counts that supervisor's launches.
+    #: The number of this launch, from 1.
     launch: int
     #: The agent's folder, by the host's name.
     folders: dict[str, str]
@@ -29,6 +30,7 @@ def supervision() -> Supervision | None:
 
 
 def tell(event: str, **details: object) -> None:
+    """Report an event to the supervisor, if there is one."""
     if (given := supervision()) and (folder := given.folders.get(socket.gethostname())):
         line = json.dumps({"event": event, "launch": given.launch, **details}) + "\n"
         with contextlib.suppress(OSError), Path(folder, EVENTS).open("ab", buffering=0) as file:
@@ -46,7 +48,10 @@ def stop_file(folder: str | Path, launch: int) -> Path:
 
 
 def asked_to_stop() -> bool:
-    """The request is a file, because a signal would kill a rank that is not ready for it."""
+    """Whether the supervisor asks this launch to stop.
+
+    The request is a file, because a signal would kill a rank that has not yet installed its handler.
+    """
     given = supervision()
     folder = given and given.folders.get(socket.gethostname())
     return bool(given and folder and stop_file(folder, given.launch).exists())

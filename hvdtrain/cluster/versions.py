@@ -10,7 +10,8 @@ from hvdtrain.cluster import library
 
 #: The latest release of each that the tests have run with.
 NEWEST_TESTED = {"python": "3.13", "tensorflow": "2.22", "keras": "3.16"}
-#: The versions of the loaded packages whose name in `sys.modules` may belong to a stand-in.
+#: The versions of loaded packages that `sys.modules` may not show. Under `hvdtrain run`, the name `horovod`
+#: there belongs to our replacement, even when the real Horovod is loaded too.
 LOADED_ASIDE: dict[str, str] = {}
 
 
@@ -27,7 +28,10 @@ def installed(package: str) -> str:
 
 
 def core_versions() -> dict[str, str]:
-    """Return what is known without importing TensorFlow. A Python patch release is no difference."""
+    """Return the versions that all ranks must share, without importing TensorFlow.
+
+    Python's patch release is left out, because it may differ.
+    """
     return {
         "hvdtrain version": hvdtrain.__version__,
         "Python version": ".".join(platform.python_version_tuple()[:2]),
@@ -37,7 +41,7 @@ def core_versions() -> dict[str, str]:
 
 
 def loaded_versions() -> dict[str, str]:
-    """For a run's record."""
+    """Return the versions that this process has loaded, to be recorded in the run folder."""
     names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py") if name in sys.modules]
     loaded = {name: str(sys.modules[name].__version__) for name in names} | LOADED_ASIDE
     if mpi := sys.modules.get("mpi4py.MPI"):

@@ -1,7 +1,8 @@
 """A thread on every rank that ends the job when it stalls, fails or loses its launcher.
 
-The ranks report to rank 0, which judges and answers. So a silent rank is named by rank 0, and a silent
-rank 0 by the others. While MPI starts or ends there are no reports, only a deadline on each rank.
+Each rank sends its status to rank 0, which decides whether the job has stalled, and sends its own status
+back. So rank 0 detects a rank that has gone silent, and the other ranks detect a silent rank 0. While MPI
+starts or ends, no reports can be sent, and each rank only keeps a deadline.
 """
 
 import math
@@ -23,7 +24,8 @@ from hvdtrain.cluster.stall import Status, describe_silence, find_hang
 from hvdtrain.errors import EXIT_FAILED
 
 _TICK_SECONDS = 0.25
-# Floors under a tiny timeout: a busy host can starve a thread for a moment, and starts ranks unevenly.
+# These minimums apply even if the timeout is shorter, because a busy host can starve a thread for a moment,
+# and can start some ranks much later than others.
 _MIN_SILENCE_SECONDS = 3.0
 _MIN_DEADLINE_SECONDS = 10.0
 # How long a rank waits for rank 0 to print a failure before it does so itself.
@@ -77,7 +79,7 @@ class Watchdog:
             self._comm, self._hosts = comm, hosts
 
     def disconnect(self) -> None:
-        """Stop reporting, and receive what is under way, as MPI_Finalize requires. Collective."""
+        """Stop reporting, and receive the pending reports, as MPI_Finalize requires. Collective."""
         with self._lock:
             self._hosts = ()
         sends = [*self._sends.values(), *(self._comm.isend(_GOODBYE, peer) for peer in self._heard_at)]
@@ -185,14 +187,15 @@ class Watchdog:
 
         sender = MPI.Status()
         misses = 0
-        # A probe that finds nothing also drives the network, so a later one may find something.
+        # A probe that finds nothing still makes MPI process the network, so the next probe may find a
+        # message.
         while self._comm is not None and misses < 3:
             probed = self._comm.improbe(status=sender)
             if probed is None:
                 misses += 1
                 continue
             peer = sender.Get_source()
-            # Not recv, which would block for good on a peer that froze in the middle of a message.
+            # A blocking recv would never return if the peer froze in the middle of a message.
             message = self._complete(probed.irecv())
             if isinstance(message, Status):
                 self._statuses[peer], self._heard_at[peer] = message, self._clock
@@ -218,7 +221,7 @@ class Watchdog:
             beats=progress.beats,
             idle=idle,
             waiting=progress.is_waiting,
-            resting=progress.resting,
+            paused=progress.paused,
             slow_work="".join(progress.slow_work[-1:]),
             grace=progress.grace,
             place=self._place() if idle > self._timeout / 2 else "",
@@ -226,12 +229,12 @@ class Watchdog:
         )
 
     def _place(self) -> str:
-        """Return the program's innermost lines, leaving out libraries where there is other code."""
+        """Describe the main thread's innermost frames, skipping those of libraries if there are others."""
         frames = traceback.extract_stack(sys._current_frames().get(self._program))
-        own = [frame for frame in frames if not _is_plumbing(frame.filename)] or frames
+        own = [frame for frame in frames if not _is_library_file(frame.filename)] or frames
         return " < ".join(f"{Path(f.filename).name}:{f.lineno} {f.name}" for f in reversed(own[-3:]))
 
 
-def _is_plumbing(filename: str) -> bool:
+def _is_library_file(filename: str) -> bool:
     parts = ("/tensorflow/python/", "/keras/src/", "/hvdtrain/cluster/", "/threading.py", "/contextlib.py")
     return any(part in filename for part in parts)

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 
 _READY_TAG = 32001
 _OBJECT_TAG = 32002
-_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 5e-3
-#: A collective whose messages have all arrived still takes a few tests to complete, each of one round.
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 1e-4, 5e-3
+#: Poll for this long before sleeping. Each test advances a collective by only one round, so it takes a few
+#: tests to complete even when all of its messages have arrived.
 _SPIN_SECONDS = 2e-4
 
 
@@ -43,7 +44,8 @@ class World:
         self.is_alone = False
         #: True on rank 0 under `hvdtrain run`, except while its workers run a function together with it.
         self.others_await_a_call = False
-        #: The exchange calls this while it waits, as the others may never come.
+        #: The gradient exchange calls this during a long wait, to check that the other ranks will ever
+        #: arrive.
         self.on_long_wait: Callable[[], object] | None = None
         #: Every wait for other ranks calls this. Under `hvdtrain run` it raises if a worker has failed.
         self.on_any_wait: Callable[[], object] | None = None
@@ -66,7 +68,7 @@ class World:
 
     @cached_property
     def background(self) -> "World":
-        """The same ranks, for a second thread, which the watchdog ignores. Its first use is collective."""
+        """A copy of this world for a second thread. The watchdog ignores it. Its first use is collective."""
         return World(self.comm.Dup() if self.size > 1 else None)
 
     def on_shutdown(self, hook: Callable[[], object]) -> None:
@@ -88,7 +90,7 @@ class World:
         if self.size > 1:
             self.sleep_until(self._ending.Ibarrier())
 
-    # MPI's blocking calls spin, so each one below starts only once its peers are known to be there.
+    # MPI's blocking calls busy-wait. So each method below first sleeps until its peers have arrived.
 
     def broadcast(self, value: T, root: int = 0) -> T:
         """Return the root's value on every rank."""
@@ -102,7 +104,7 @@ class World:
         """Return every rank's value, by rank."""
         if self.size == 1:
             return [value]
-        # Through rank 0, because pkl5's allgather sends a message for every pair of ranks.
+        # Gather and broadcast, because pkl5's allgather sends a message for every pair of ranks.
         return self.broadcast(self.gather(value))
 
     def allgather_on_host(self, value: T) -> list[T]:
@@ -146,7 +148,7 @@ class World:
                 if (waited := time.monotonic() - began) > spin_seconds:
                     if self.on_any_wait:
                         self.on_any_wait()
-                    time.sleep(min(_SHORTEST_NAP + waited / 10, _LONGEST_NAP))
+                    time.sleep(min(_SHORTEST_SLEEP + waited / 10, _LONGEST_SLEEP))
         return result
 
     def on_chief(self, work: Callable[[], T]) -> T:
@@ -211,7 +213,7 @@ def name_ranks(ranks: Iterable[int], hosts: tuple[str, ...]) -> str:
 
 
 def is_agreed(error: BaseException) -> bool:
-    """Whether every rank raised this error together, so that the job can end in good order."""
+    """Whether every rank raised this error together, so that the job can end without an abort."""
     return getattr(error, "agreed", False)
 
 
@@ -222,7 +224,7 @@ def agreed(error: E) -> E:
 
 
 def _agreed(kind: type[HvdtrainError], message: str) -> HvdtrainError:
-    # Not kind(message), because a subclass may take other arguments.
+    # Bypass the constructor, because a subclass's may take other arguments.
     return agreed(kind.__new__(kind, message))
 
 

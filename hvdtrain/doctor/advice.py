@@ -1,4 +1,4 @@
-"""Turn the facts into findings with their cures, a launch line, and advice on compression."""
+"""Turn the facts into findings with their fixes, a launch line, and advice on compression."""
 
 import contextlib
 import os
@@ -32,16 +32,16 @@ class Finding:
 
 
 def find_traps(hosts: Sequence[Host], ranks: Counter[str]) -> list[Finding]:
-    """`ranks` counts the ranks on each host."""
+    """Return the findings for all hosts, fatal ones first. `ranks` counts the ranks on each host."""
     places: dict[Finding, list[str]] = {}
     for host in hosts:
-        for finding in _host_traps(host, ranks[host.name]):
+        for finding in _host_findings(host, ranks[host.name]):
             places.setdefault(finding, []).append(host.name)
     found = [Finding(f"{', '.join(names)}: {each.text}", each.fatal) for each, names in places.items()]
     return sorted([*found, *_differences(hosts)], key=lambda finding: not finding.fatal)
 
 
-def _host_traps(host: Host, ranks: int) -> Iterator[Finding]:
+def _host_findings(host: Host, ranks: int) -> Iterator[Finding]:
     if host.mpi is None:
         yield Finding(
             "no MPI library, so hvdtrain runs as one process only. Load your site's MPI module, "
@@ -52,7 +52,8 @@ def _host_traps(host: Host, ranks: int) -> Iterator[Finding]:
     elif host.mpirun_version and _mpi_release(host.mpirun_version) != _mpi_release(host.mpi):
         yield Finding(
             f"{host.mpirun} is {host.mpirun_version}, but mpi4py loads {host.mpi}. That mpirun can start "
-            "separate worlds of one. Put the right one first on PATH, or set MPI4PY_LIBMPI to its libmpi.so."
+            "separate worlds of one rank, which would each train alone. Put the matching mpirun first on "
+            "PATH, or set MPI4PY_LIBMPI to this one's libmpi.so."
         )
     for interface in host.interfaces:
         if interface.is_virtual and len(host.interfaces) > 1:
@@ -75,12 +76,12 @@ def _host_traps(host: Host, ranks: int) -> Iterator[Finding]:
         yield Finding(f"TensorFlow does not load ({stack.error}). Reinstall it for {host.python}.", True)
         return
     if not stack.computes:
-        cure = (
+        fix = (
             " For a V100 or an older GPU, install the extra cuda-v100. XLA needs CUDA's ptxas and libdevice: "
             "point XLA_FLAGS=--xla_gpu_cuda_data_dir=DIR at a site's toolkit."
         )
         text = f"TensorFlow cannot run a convolution, or compile with XLA ({stack.error})."
-        yield Finding(text + cure * bool(stack.gpus), True)
+        yield Finding(text + fix * bool(stack.gpus), True)
         return
     if has_horovod and stack.horovod_nccl is None:
         yield Finding(f"Horovod does not load ({stack.error}). Run `hvdtrain build-horovod` again.")
@@ -128,7 +129,7 @@ def launch_lines(hosts: Sequence[Host], ranks: Counter[str], *, launched: bool) 
         horovodrun += ["-H", listed]
         mpirun += ["-H" if open_mpi else "-hosts", listed]
     elif open_mpi:
-        # By itself Open MPI allows a rank per physical core, which may be fewer.
+        # By default Open MPI allows only one rank per physical core, and the host may have fewer of those.
         mpirun += ["-H", f"localhost:{size}"]
     mpirun += [word for words in mpirun_flags(hosts).values() for word in words]
     if names := ",".join(dict.fromkeys(interface.name for interface in _chosen_network(hosts))):
@@ -143,7 +144,7 @@ def launch_lines(hosts: Sequence[Host], ranks: Counter[str], *, launched: bool) 
 
 
 def mpirun_flags(hosts: Sequence[Host]) -> dict[str, list[str]]:
-    """The words that mpirun needs for these hosts, by the option that they set."""
+    """Return the arguments that mpirun needs for these hosts, grouped by the option that they set."""
     network = _chosen_network(hosts)
     names = ",".join(dict.fromkeys(interface.name for interface in network))
     # NCCL chooses its own interface. horovodrun sets this from --network-interfaces.
@@ -163,7 +164,7 @@ def mpirun_flags(hosts: Sequence[Host]) -> dict[str, list[str]]:
 
 
 def open_mpi_setting(name: str) -> str | None:
-    """What the user or the site has set, in the environment or in Open MPI's files."""
+    """Return an MCA parameter's value, if the environment or one of Open MPI's files sets it."""
     for variable in (f"OMPI_MCA_{name}", f"PRTE_MCA_{name}"):
         if variable in os.environ:
             return os.environ[variable]
@@ -183,7 +184,7 @@ def _chosen_network(hosts: Sequence[Host]) -> list[Interface]:
 
 
 def compression_advice(bytes_per_second: float, ranks: int, hosts: int, latency: float = 0) -> str:
-    """`latency` is one way, in seconds."""
+    """Recommend a compression for the measured link. `latency` is one way, in seconds."""
     if hosts == 1:
         return "On one host, use --compression none: memory is faster than any encoder."
     seconds = 2 * (ranks - 1) / ranks * _RESNET50_VALUES * 4 / bytes_per_second

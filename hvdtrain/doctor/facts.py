@@ -93,8 +93,8 @@ def _output(command: list[str], seconds: float) -> tuple[str, str]:
         return "", f"no answer in {seconds:g} s"
     except OSError as error:
         return "", str(error)
-    last_words = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
-    return done.stdout, last_words[0] if done.returncode else ""
+    last_line = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
+    return done.stdout, last_line[0] if done.returncode else ""
 
 
 def _launcher_version(mpirun: str) -> str | None:
@@ -122,7 +122,7 @@ def avoid_bridges() -> Callable[[], object]:
     bridges = [interface.name for interface in list_interfaces() if interface.is_bridge]
     if not bridges or any(f"OMPI_MCA_btl_tcp_if_{each}" in os.environ for each in ("include", "exclude")):
         return lambda: None
-    # Open MPI refuses an exclusion beside an inclusion, which may come from a site's file.
+    # Open MPI refuses to have both an exclude list and an include list, and a site's file may set one.
     settings, _ = _output(["ompi_info", "--param", "btl", "tcp", "--level", "9", "--parsable"], 10)
     sources = [line for line in settings.splitlines() if ":btl_tcp_if_" in line and ":source:" in line]
     if all(line.endswith(":default") for line in sources):

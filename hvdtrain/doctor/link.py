@@ -26,10 +26,11 @@ class Link:
 
 
 def measure_link(world: World) -> Link:
-    """Collective, on two ranks or more."""
+    """Check an allreduce, and measure latency and bandwidth. Collective, and needs two ranks or more."""
     comm = world.comm.Dup()
     world.heartbeat("checking a sum")
-    # Whole numbers, so that the sum is exact in any order, and different at each place and rank.
+    # Whole numbers make the sum exact in any order. They differ by position and by rank, so that data which
+    # arrive in the wrong place change the result.
     pattern = np.arange(_SUM_VALUES, dtype=np.float64)
     total = np.empty_like(pattern)
     comm.Allreduce(pattern * (world.rank + 1), total)

@@ -1,4 +1,4 @@
-"""Print what TensorFlow and Horovod say about this host, as JSON. Run as a child, which may crash."""
+"""Print what TensorFlow and Horovod say about this host, as JSON. It may crash, so it runs as a child."""
 
 import importlib.util
 import json
@@ -14,7 +14,7 @@ def main() -> None:
     gpus = [details(gpu).get("device_name", gpu.name) for gpu in tf.config.list_physical_devices("GPU")]
     # Each answer is printed before the next trial, which can take the process down.
     print(json.dumps({"gpus": gpus, "computes": False}), flush=True)
-    # A GPU can be listed though cuDNN has dropped it, or XLA lacks CUDA's compiler.
+    # TensorFlow lists a GPU even if cuDNN no longer supports it, or if XLA cannot find CUDA's compiler.
     images = tf.ones([2, 4, 4, 8])
     assert tf.nn.conv2d(images, tf.ones([3, 3, 8, 8]), 1, "VALID").numpy().max() == 72
     assert tf.function(tf.exp, jit_compile=True, autograph=False)(images).numpy().max() > 2

@@ -56,7 +56,7 @@ def trials(world: World, devices: Devices) -> Iterator[Trial]:
         try:
             engine = open_engine(world, name, devices)
         except InputError as error:
-            # Where `auto` would take NCCL, a job without it is slow, and so the test fails.
+            # A missing NCCL fails the test on hosts where `auto` would choose it, because jobs would be slow.
             yield Trial(name, None, str(error), error=math.inf if name == "nccl" and devices.own_gpu else 0.0)
             continue
         replica = Replica(world, lambda engine=engine: engine)  # type: ignore[misc]

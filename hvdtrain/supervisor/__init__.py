@@ -1,1 +1,1 @@
-"""`hvdtrain launch`: run a command under mpirun, and again on the hosts that still answer."""
+"""`hvdtrain launch`: run a command under mpirun, and after a failure relaunch it on the remaining hosts."""

@@ -1,6 +1,8 @@
-"""Runs on each host beside the ranks: it shows that the host is alive, and ends them when told or cut off.
+"""The supervisor's agent, which runs on each host beside the ranks.
 
-It reads one JSON order a line, and answers each with the ranks' news. The first line holds its settings.
+It shows the supervisor that the host is alive. It kills the host's ranks when the supervisor orders that, or
+when it loses contact with the supervisor. The first line of its standard input holds its settings. Each
+further line is an order in JSON, which it answers with the events that the ranks have reported since.
 """
 
 import contextlib
@@ -27,7 +29,8 @@ class Ranks:
 
     def __init__(self, supervisor: str) -> None:
         self._supervisor = supervisor
-        #: MPI's daemons, which wait long for a launcher that is cut off. Only a live rank shows its own.
+        #: MPI's daemons, which would wait a long time for an unreachable launcher. A daemon can be found only
+        #: as the parent of a live rank, so each one is remembered here.
         self._daemons: set[psutil.Process] = set()
 
     def find(self) -> list[psutil.Process]:
@@ -59,7 +62,7 @@ class Ranks:
                     process.send_signal(number)
 
     def end(self) -> None:
-        for _ in range(3):  # One may fork meanwhile.
+        for _ in range(3):  # Repeat, because a process may fork meanwhile.
             for process in (*self.find(), *self._live_daemons()):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -75,7 +78,7 @@ def main() -> None:
     orders = os.fdopen(0, "rb", buffering=0)
     settings = json.loads(orders.readline())
     ranks = Ranks(settings["supervisor"])
-    ranks.end()  # Those that an earlier agent could not.
+    ranks.end()  # An earlier agent on this host may have left ranks running.
     for kind, there in (("folder", os.path.isdir), ("program", shutil.which)):
         if settings[kind] and not there(settings[kind]):
             sys.exit(f"it has no {kind} {settings[kind]}")
@@ -100,7 +103,7 @@ def main() -> None:
 
 
 def _say(**answer: Any) -> None:
-    """On a line of its own, as a login script may have printed."""
+    """Send an answer. It starts a new line, because a login script may have printed an unfinished one."""
     print("\n" + json.dumps({"hvdtrain": answer}, default=str), flush=True)
 
 

@@ -39,7 +39,7 @@ def local_gpu_lists(env: Mapping[str, str]) -> list[str]:
 
 
 def _means_the_same_elsewhere(name: str, value: str) -> bool:
-    # The launchers read some characters in a name as syntax. Such names are mostly a shell's functions.
+    # mpirun would misread a name with special characters. Most such variables are exported shell functions.
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         return False
     if name.lower().endswith("_proxy") and name.lower() != "no_proxy" and _LOOPBACK_ADDRESS.fullmatch(value):

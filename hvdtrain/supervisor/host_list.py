@@ -17,7 +17,7 @@ _ENTRY = re.compile(
 
 
 def is_local(name: str) -> bool:
-    """Whether a host of this name is reached with no login."""
+    """Whether a host of this name is this one, and so needs no ssh."""
     return name in ("localhost", socket.gethostname())
 
 
@@ -26,7 +26,10 @@ def parse_hosts(text: str) -> Counter[str]:
 
 
 def read_hostfile(path: str) -> Counter[str]:
-    """In Open MPI's syntax or MPICH's. A host that is listed once, with no number, gets 0."""
+    """Return the number of ranks on each host, from a hostfile in Open MPI's syntax or MPICH's.
+
+    A host that is listed once with no number gets 0, which stands for the launcher's default.
+    """
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             text = file.read(_MOST_BYTES + 1)

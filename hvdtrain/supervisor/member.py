@@ -22,7 +22,10 @@ _LEAST_LOGIN_SECONDS = 15.0
 
 
 class Member:
-    """Connects in the background. `settings` go to the agent, and its ranks' `events` into the queue."""
+    """Starts a host's agent, and listens to it in a background thread.
+
+    `settings` are sent to the agent. The events that the host's ranks report are put into `events`.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,12 @@ class Member:
         remote_shell: Sequence[str],
     ) -> None:
         self.name, self._timeout, self._events = name, timeout, events
-        #: Both are known once the agent has answered.
+        #: `facts` and `folder` are set once the agent has answered.
         self.facts: Host | None = None
         self.folder = ""
         self.orders_given = self._answered = 0
         self.started_at = self._heard_at = self._running_at = time.monotonic()
-        self._ended, self._last_words, self._problem = False, "", ""
+        self._ended, self._last_output, self._problem = False, "", ""
         command = [sys.executable, "-P", "-m", "hvdtrain.supervisor.agent"]
         if not is_local(name):
             command = [*remote_shell, name, shlex.join(command)]
@@ -48,7 +51,7 @@ class Member:
         self._write(settings)
 
     def order(self, **order: Any) -> None:
-        """With no order, it only tells the agent that the supervisor is there."""
+        """Send the agent an order. An empty one only shows it that the supervisor is alive."""
         self.orders_given += 1
         self._write({"number": self.orders_given, **order})
 
@@ -57,24 +60,24 @@ class Member:
 
     @property
     def problem(self) -> str:
-        """Why the host is lost, if it is. That is final."""
+        """Why the host counts as lost, or an empty string. Once there is a reason, it never changes."""
         now, limit = time.monotonic(), self._timeout
         if self._problem:
             return self._problem
         if self._ended:
-            self._problem = self._last_words or "the connection has ended"
+            self._problem = self._last_output or "the connection has ended"
         elif now - self._heard_at > (limit if self.facts else max(limit, _LEAST_LOGIN_SECONDS)):
             self._problem = f"no answer for {now - self._heard_at:.0f} s"
         elif self._heard_at - self._running_at > limit:
             self._problem = f"a rank has been frozen for {limit:g} s"
         return self._problem
 
-    def forgive(self, seconds: float) -> None:
-        """The supervisor itself has not run for so long."""
+    def extend_deadlines(self, seconds: float) -> None:
+        """Do not count `seconds` against the host, because the supervisor itself was not running."""
         self._heard_at, self._running_at = self._heard_at + seconds, self._running_at + seconds
 
     def close(self) -> None:
-        """At the end of its input, the agent ends the host's ranks and then itself."""
+        """Close the agent's input, which makes it kill the host's ranks and then exit."""
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.close()
@@ -86,7 +89,7 @@ class Member:
 
     def _write(self, message: dict[str, Any]) -> None:
         assert self._process.stdin
-        with contextlib.suppress(OSError):  # The listener hears of the end.
+        with contextlib.suppress(OSError):  # `_listen` notices a broken connection.
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
 
@@ -94,13 +97,13 @@ class Member:
         with output:
             for line in output:
                 if line.startswith(b'{"hvdtrain": ') and line.endswith(b"\n"):
-                    self._hear(json.loads(line)["hvdtrain"])
+                    self._handle_answer(json.loads(line)["hvdtrain"])
                 elif line.strip():
-                    self._last_words = line.decode(errors="replace").strip()
+                    self._last_output = line.decode(errors="replace").strip()
         self._ended = True
 
-    def _hear(self, answer: dict[str, Any]) -> None:
-        now, self._last_words = time.monotonic(), ""
+    def _handle_answer(self, answer: dict[str, Any]) -> None:
+        now, self._last_output = time.monotonic(), ""
         if not answer.get("stopped"):
             self._running_at = now
         self._heard_at = now

@@ -1,4 +1,4 @@
-"""One launch: its command line, and its end."""
+"""Build mpirun's command line for one launch, start it, and end it."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ _SHELL_SETTINGS = (
 
 
 def search_path() -> str:
-    """This environment's programs come first, activated or not."""
+    """Return a PATH on which this Python environment comes first, whether or not it is activated."""
     return os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
 
 
@@ -49,13 +49,13 @@ def remote_shell(flags: Sequence[str]) -> list[str]:
 
 
 def _setting(flags: Sequence[str], names: Sequence[str]) -> str:
-    """From mpirun's flags, or else from Open MPI's variables and files."""
+    """Look up a setting in mpirun's flags, and then in Open MPI's variables and files."""
     given = [value for name, value in itertools.pairwise(flags) if name in names]
     return next(filter(None, [*given, *map(open_mpi_setting, names)]), "")
 
 
 def usual_slots(host: Host) -> int:
-    """For a host that a hostfile lists with no number."""
+    """Return the number of ranks that mpirun gives a host which a hostfile lists with no number."""
     return host.cores if _is_open_mpi([host]) else 1
 
 
@@ -67,7 +67,7 @@ def command_line(
     own = mpirun_flags(hosts)
     if "btl_tcp_if_exclude" in flags:
         own.pop("btl_tcp_if_include", None)
-    # mpirun refuses an option that is given twice, and the user's counts.
+    # mpirun refuses an option that is given twice, so leave out ours where the user has given it.
     return [*line, *(word for name, words in own.items() if name not in flags for word in words), *flags]
 
 
@@ -80,7 +80,8 @@ def start(
 ) -> psutil.Popen:
     environment = os.environ | {"PATH": search_path()}
     environment.pop(supervised.VARIABLE, None)
-    # In a flag, so that the ranks have it and mpirun does not: an agent ends whatever has it.
+    # An agent kills every process that has this variable. Pass it in a flag, so that the ranks get it and
+    # mpirun itself does not.
     mark = supervised.VARIABLE, json.dumps(asdict(supervision))
     is_open_mpi = _is_open_mpi(hosts)
     marking = ["-x", "=".join(mark)] if is_open_mpi else ["-genv", *mark]
@@ -89,22 +90,22 @@ def start(
 
 
 def passing_flags(environment: Mapping[str, str], line: Sequence[str], *, is_open_mpi: bool) -> list[str]:
-    """The flags that give the ranks these variables. What the user's flags in `line` say of one comes first.
+    """Return the flags that pass these variables to the ranks, except those that `line` already sets.
 
-    They hold only names, because anyone can read a command line. mpirun sends the values to its daemons.
+    The flags hold only names, because any user can read a command line. mpirun sends the values itself.
     """
     setters = ("-x", "--x", "-genv", "-env")
     given = {word.partition("=")[0] for flag, word in itertools.pairwise(line) if flag in setters}
     names = [name for name in names_to_pass(environment) if name not in given]
     if is_open_mpi:
         return [word for name in names for word in ("-x", name)]
-    # Left alone, MPICH would pass on every variable, including those that are particular to this host.
+    # By default, MPICH would pass on every variable, including those that are particular to this host.
     has_own_list = any(re.fullmatch(r"--?g?env(all|none|list)", word) for word in line)
     return [] if has_own_list else ["-genvlist", ",".join(names)]
 
 
 def end(process: psutil.Popen) -> None:
-    """Behind a cut link, mpirun and its ssh would wait until TCP gives up."""
+    """End mpirun and its whole session. Its ssh to an unreachable host would wait until TCP gives up."""
     if process.poll() is None:
         process.terminate()
         with contextlib.suppress(psutil.TimeoutExpired):

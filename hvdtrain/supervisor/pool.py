@@ -1,4 +1,4 @@
-"""The hosts that answer, and when to try the others again."""
+"""Tracks which hosts answer, and when to try the lost ones again."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,11 @@ _LONGEST_COOL_DOWN = 6 * 3600.0
 
 
 def next_cool_down(first: float, last: float, stayed: float) -> float:
-    """It doubles, unless the host has stayed for ten times its last one. `last` is 0 at the first loss."""
+    """Return how long to wait before trying a lost host again.
+
+    The wait is twice the `last` one, which is 0 at the first loss. It goes back to `first` if the host has
+    `stayed` up for ten times the last wait.
+    """
     return first if stayed >= 10 * last else min(2 * last, max(first, _LONGEST_COOL_DOWN))
 
 
@@ -26,11 +30,11 @@ class Pool:
         lost: Callable[[str, str], None],
         remote_shell: Sequence[str] = (),
     ) -> None:
-        """`lost` is told the name and the reason when a host fails."""
+        """When a host fails, `lost` is called with its name and the reason."""
         settings, self._lost = settings | {"patience": 2 * timeout}, lost
         self.events: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._connect = lambda name: Member(name, settings, timeout, self.events, remote_shell)
-        #: In the order in which they came, so that rank 0 stays on its host.
+        #: A host that returns goes to the end, so that rank 0 stays on its host.
         self._members = {name: self._connect(name) for name in names}
         self._first_cool_down, self._cool_downs = cool_down, dict.fromkeys(self._members, 0.0)
         self._retry_at: dict[str, float] = {}
@@ -46,7 +50,7 @@ class Pool:
         self._ticked_at = now
         for member in list(self._members.values()):
             if now - before > _PING_SECONDS:
-                member.forgive(now - before)
+                member.extend_deadlines(now - before)
             if member.problem:
                 self.drop(member, member.problem)
             elif member.facts:
@@ -70,7 +74,7 @@ class Pool:
             self.tick()
 
     def drop(self, member: Member, reason: str) -> None:
-        """A loss changes the time before the host is tried again. A failed try does not."""
+        """Disconnect a host, and schedule a retry. A failed retry does not lengthen the cool-down."""
         name, stayed = member.name, time.monotonic() - member.started_at
         self._members.pop(name).close()
         if name not in self._absent:

@@ -13,13 +13,13 @@ _POLL_SECONDS = 0.1
 
 class StandardInput:
     def __init__(self) -> None:
-        #: All that has been read so far.
+        #: All the input that has been read so far, to replay to a later launch.
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         self._length, self._has_ended, self._launch = 0, False, 0
         self._reading = threading.Lock()
 
     def pipe(self) -> int:
-        """Return the end from which a new launch reads. The caller closes it."""
+        """Return the read end of a pipe that feeds a new launch. The caller must close it."""
         readable, writable = os.pipe()
         self._launch += 1
         threading.Thread(target=self._feed, args=(writable, self._launch), daemon=True).start()
@@ -48,7 +48,7 @@ class StandardInput:
 
 
 def _is_in_the_background() -> bool:
-    """Reading from the terminal would then stop the supervisor."""
+    """Whether the supervisor is a background job, which would be suspended if it read the terminal."""
     with contextlib.suppress(OSError):
         return os.tcgetpgrp(0) != os.getpgrp()
     return False

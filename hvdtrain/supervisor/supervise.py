@@ -1,4 +1,4 @@
-"""Launch, watch, and decide whether to launch again."""
+"""The supervisor: it launches the job, watches it, and decides whether to launch it again."""
 
 import json
 import logging
@@ -29,22 +29,31 @@ from hvdtrain.trainer.settings import setting
 log = logging.getLogger(__name__)
 
 #: After its last save, a job that was asked to stop gets this long to end by itself.
-_LEAVING_SECONDS = 10.0
+_EXIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
-    min_hosts: int = setting(1, values.integer(1), "N", "give up when fewer hosts answer")
-    max_restarts: int = setting(100, values.integer(0), "N", "give up after more failures than this")
-    host_timeout: float = setting(30, values.duration, "TIME", "a host that is silent for this long is lost")
-    cool_down: float = setting(60, values.duration, "TIME", "the wait before a lost host returns; it doubles")
-    events: str = setting("hvdtrain-launch.jsonl", values.path, "FILE", "append each event as a line of JSON")
-    mpi_args: Sequence[str] = setting((), shlex.split, "TEXT", 'as in --mpi-args="--tag-output"')
+    min_hosts: int = setting(1, values.integer(1), "N", "give up when fewer than N hosts answer")
+    max_restarts: int = setting(100, values.integer(0), "N", "give up after more than N failures")
+    host_timeout: float = setting(30, values.duration, "TIME", "drop a host that is silent for this long")
+    cool_down: float = setting(
+        60,
+        values.duration,
+        "TIME",
+        "wait this long before trying a lost host again; it doubles with each loss",
+    )
+    events: str = setting(
+        "hvdtrain-launch.jsonl", values.path, "FILE", "append each event to FILE as a line of JSON"
+    )
+    mpi_args: Sequence[str] = setting(
+        (), shlex.split, "TEXT", 'further flags for mpirun, as in --mpi-args="--tag-output"'
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(LaunchOptions):
-    #: 0 for as many as mpirun would give the host.
+    #: The number of ranks on each host. 0 means as many as mpirun would give it by default.
     slots: Counter[str]
     command: list[str]
     mpirun: str
@@ -60,16 +69,17 @@ class Job(LaunchOptions):
 class _Launch:
     number: int
     members: list[Member]
-    #: mpirun's, or None if the supervisor ended it.
+    #: mpirun's exit status, or None if the supervisor ended it.
     status: int | None = None
     saved: bool = False
-    #: Until when the ranks could be expected to save if asked.
+    #: After a request to stop, the supervisor waits until this time for the ranks to save and exit.
     saving_until: float = 0.0
     asked_to_stop: bool = False
     error: str = ""
-    #: The status with which a script has ended by itself. A relaunch would do the same.
+    #: The status with which a script has ended by itself. There is then no relaunch, which would end in the
+    #: same way.
     own_status: int | None = None
-    #: Whether it has ended without MPI, so that the other ranks are still waiting for it.
+    #: Whether the script has exited without finalizing MPI, so that the other ranks are still waiting for it.
     has_vanished: bool = False
     #: The id of the script's process, on the first member's host.
     script: int | None = None
@@ -77,7 +87,7 @@ class _Launch:
 
     @property
     def reason(self) -> str:
-        """Why it has failed, in one line."""
+        """Why the launch has failed, in one line."""
         reason = self.error or (f"lost {', '.join(self.lost)}" if self.lost else "")
         return reason.partition("\n")[0].rstrip(":") or f"mpirun exited with status {self.status}"
 
@@ -87,11 +97,11 @@ class Supervisor:
         self._job, self._id = job, uuid.uuid4().hex
         self._launch = _Launch(0, [])
         self._saved: set[str] = set()
-        #: How many signals have asked for the job to stop, and those that have yet to be acted on.
+        #: `_signals` counts the requests to stop. `_arrived` holds the signals that are not yet handled.
         self._signals, self._arrived = 0, list[int]()
         self._has_passed_term = False
         self._stdin = StandardInput() if job.is_script else None
-        #: Jupyter names itself in this variable if its kernels are to end when it does.
+        #: Jupyter's process id. It sets JPY_PARENT_PID if it wants its kernels to end when it does.
         self._jupyter = os.getppid() if job.is_kernel and "JPY_PARENT_PID" in os.environ else None
 
     def run(self) -> int:
@@ -120,7 +130,7 @@ class Supervisor:
         return status
 
     def _launch_until_done(self) -> int:
-        job, restarts, fruitless = self._job, 0, 0
+        job, restarts, unsaved_launches = self._job, 0, 0
         self._pool.probe()
         while not (self._signals or self._arrived):
             earlier, launch = self._launch, self._launch_and_watch()
@@ -132,16 +142,16 @@ class Supervisor:
             is_told_to_stop = self._signals or self._arrived or self._has_passed_term
             if is_told_to_stop or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop):
                 break
-            fruitless = 0 if launch.saved else fruitless
+            unsaved_launches = 0 if launch.saved else unsaved_launches
             if launch.status == EXIT_INTERRUPTED:
                 continue
             reason = launch.reason
             self._record("failed", status=launch.status, lost=launch.lost, reason=reason, saved=launch.saved)
             if launch.status == EXIT_BAD_INPUT:
-                self._drop_newcomers(earlier, reason)
+                self._drop_returned_hosts(earlier, reason)
                 continue
-            restarts, fruitless = restarts + 1, fruitless + (not launch.saved)
-            if fruitless == 2:
+            restarts, unsaved_launches = restarts + 1, unsaved_launches + (not launch.saved)
+            if unsaved_launches == 2:
                 raise HvdtrainError(f"gave up: two launches in a row saved nothing. The last: {reason}")
             if restarts > job.max_restarts:
                 raise HvdtrainError(f"gave up after --max-restarts {job.max_restarts}: {reason}")
@@ -149,7 +159,11 @@ class Supervisor:
         return EXIT_INTERRUPTED
 
     def _launch_once(self) -> int:
-        """A new kernel has none of the user's variables, so it is for Jupyter to start one, and to say so."""
+        """Run a Jupyter kernel, with no relaunch.
+
+        A new kernel would have none of the user's variables, so it is left to Jupyter to start one and to
+        tell the user.
+        """
         self._pool.probe()
         launch = self._launch_and_watch()
         if launch.own_status is not None:
@@ -167,13 +181,16 @@ class Supervisor:
         self._watch(self._launch)
         return self._launch
 
-    def _drop_newcomers(self, earlier: _Launch, reason: str) -> None:
-        """What ran before a host came back, and is refused with it, is that host's fault."""
+    def _drop_returned_hosts(self, earlier: _Launch, reason: str) -> None:
+        """After a launch was refused for bad input, drop the hosts that have returned since the one before.
+
+        The same command ran without those hosts, so they must be the cause. If there are none, give up.
+        """
         now = self._launch.members
-        newcomers = [each for each in self._pool.ready() if each in now and each not in earlier.members]
-        if not (self._saved and newcomers and now[0] not in newcomers):
+        returned = [each for each in self._pool.ready() if each in now and each not in earlier.members]
+        if not (self._saved and returned and now[0] not in returned):
             raise InputError(f"gave up, as another launch would be refused too: {reason}")
-        for member in newcomers:
+        for member in returned:
             self._pool.drop(member, reason)
 
     def _watch(self, launch: _Launch) -> None:
@@ -194,7 +211,7 @@ class Supervisor:
             while (status := process.poll()) is None and not launch.lost and self._signals < 2:
                 pool.tick()
                 if self._arrived and job.is_script and not launch.script:
-                    pool.probe()  # The news that a script has begun may be under way.
+                    pool.probe()  # The script may have started, with its event not yet received.
                 saved = self._read_events()
                 (self._act_for_jupyter if job.is_kernel else self._act_on_signals)(launch)
                 if launch.has_vanished or (job.is_kernel and self._signals):
@@ -206,7 +223,8 @@ class Supervisor:
                     pool.order(stop=launch.number)
                     why = "a second signal ends it at once" if self._signals else f"{returned[0]} is back"
                     log.info("asking the job to save and stop: %s", why)
-                    if self._signals:  # The news that it can save may be under way.
+                    # The job may have reported that it can save, in an event that is not yet received.
+                    if self._signals:
                         pool.probe()
                 elif self._signals and time.monotonic() > launch.saving_until:
                     break
@@ -217,7 +235,7 @@ class Supervisor:
         self._read_events()
 
     def _read_events(self) -> bool:
-        """Return whether there was a save among them."""
+        """Apply the ranks' new events to the current launch, and return whether one of them was a save."""
         launch, saved = self._launch, False
         while not self._pool.events.empty():
             event = self._pool.events.get()
@@ -227,7 +245,7 @@ class Supervisor:
                 launch.saved = saved = True
                 self._saved.add(event["folder"])
             elif event["event"] == "saving":
-                launch.saving_until = math.inf if event["possible"] else time.monotonic() + _LEAVING_SECONDS
+                launch.saving_until = math.inf if event["possible"] else time.monotonic() + _EXIT_SECONDS
             elif event["event"] == "exiting":
                 launch.own_status = launch.own_status or event["status"]
             elif event["event"] == "vanished":
@@ -250,7 +268,7 @@ class Supervisor:
         self._arrived.append(number)
 
     def _act_on_signals(self, launch: _Launch) -> None:
-        """A script gets every INT and the first TERM, to do with as under `python`. The rest stop the job."""
+        """Forward every INT and the first TERM to a running script. Any other signal stops the job."""
         while self._arrived:
             number = self._arrived.pop(0)
             is_first_term = number == signal.SIGTERM and not self._has_passed_term
@@ -261,7 +279,7 @@ class Supervisor:
                 self._signals += 1 + (number == signal.SIGTERM and self._has_passed_term)
 
     def _act_for_jupyter(self, launch: _Launch) -> None:
-        """INT interrupts a cell, if one can be running yet. Other signals, and Jupyter's end, end it all."""
+        """Forward INT to the kernel once it has started. Any other signal, or Jupyter's exit, ends it."""
         while self._arrived:
             if self._arrived.pop(0) != signal.SIGINT:
                 self._signals += 1
@@ -273,6 +291,6 @@ class Supervisor:
     def _record(self, event: str, **details: Any) -> None:
         now = datetime.now().astimezone().isoformat()
         entry = {"time": now, "event": event, "launch": self._launch.number}
-        # A full disk must not cost the run.
+        # A full disk must not end the run.
         with suppress(OSError), open(self._job.events, "a", encoding="utf-8") as file:
             file.write(json.dumps(entry | details) + "\n")
