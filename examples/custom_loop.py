@@ -36,7 +36,7 @@ for epoch in range(8):
     if hvd.rank() == 0:
         print(f"epoch {epoch + 1}: loss {loss:.3f}")
 
-# Validation needs no equal shares, so each example counts once.
+# Unlike training, validation does not need equal shares. So slice it by hand, which leaves no example out.
 own = slice(1500 + hvd.rank(), None, hvd.size())
 correct = hvd.allgather(tf.cast(tf.argmax(model(pixels[own]), axis=1) == labels[own], tf.float32))
 if hvd.rank() == 0:

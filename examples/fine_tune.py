@@ -18,9 +18,11 @@ from sklearn.datasets import load_digits
 import hvdtrain.keras as hvd
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("images", nargs="?", help="the default is scikit-learn's digits")
+parser.add_argument(
+    "images", nargs="?", help="a folder with a subfolder for each class (default: scikit-learn's digits)"
+)
 parser.add_argument("--image-size", type=int, default=64)
-parser.add_argument("--epochs", type=int, default=3, help="the most that each stage takes")
+parser.add_argument("--epochs", type=int, default=3, help="the maximum number of epochs in each stage")
 parser.add_argument("--weights", help="a copy of the model's model.safetensors, for hosts with no internet")
 parser.add_argument("--output-dir", type=Path, default="runs/fine-tune")
 options = parser.parse_args()

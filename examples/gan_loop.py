@@ -1,4 +1,4 @@
-"""A GAN in a training loop of its own. The script knows nothing of ranks, and its `tf.function` is shared.
+"""A GAN with a hand-written training loop. `hvdtrain run` divides its `tf.function` among the ranks.
 
 hvdtrain run -np 2 examples/gan_loop.py
 """
@@ -52,7 +52,7 @@ def train_step(images):
 
 
 def report(epoch):
-    """How far is a drawn image from the nearest real one?"""
+    """Print the mean distance from a generated image to the nearest real one."""
     drawn = generator(tf.random.normal([64, NOISE]))
     distances = tf.norm(tf.reshape(drawn[:, None] - digits, [64, len(digits), -1]), axis=2)
     print(f"epoch {epoch}: distance to a real digit {tf.reduce_mean(tf.reduce_min(distances, 1)):.2f}")

@@ -1,8 +1,9 @@
-# What all the jobs share: run `hvdtrain "$@"` on the allocation, or "$@" if that begins with `python`, and
-# requeue if it had to stop early. A job script sets $scripts to this folder and then sources this file.
+# The code that all job scripts share. It runs `hvdtrain "$@"` on the allocation, or the user's script if the
+# first argument is `python`, and requeues the job if it had to stop early. A job script sets $scripts to this
+# folder, and then sources this file.
 # See docs/slurm.md.
 
-# One task of an array has the array's own id, which to scontrol means all of them.
+# In a job array, one task's SLURM_JOB_ID is the id of the whole array, so scontrol would act on every task.
 job=$SLURM_JOB_ID
 [[ -z $SLURM_ARRAY_TASK_ID ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 
@@ -15,8 +16,9 @@ on_each_node() {
         srun --mpi=none --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "$@"
 }
 
-# srun is preferred because preemption signals the ranks themselves, which can then save. Under mpirun it
-# kills MPI's daemons. But srun works only if Slurm and this MPI share a PMI, which only a trial shows.
+# Prefer srun, because preemption then signals the ranks themselves, which can save. Under mpirun, preemption
+# kills MPI's daemons instead. But srun works only if Slurm and this MPI support the same process management
+# interface (PMI), and the only way to find that out is to try.
 choose_launcher() {
     local srun trial="from mpi4py import MPI; assert MPI.COMM_WORLD.size == $ranks"
     for srun in "srun --mpi=pmix" "srun --mpi=pmi2" srun; do
@@ -28,7 +30,8 @@ choose_launcher() {
     echo mpirun
 }
 
-# Whether these arguments of Python's name code that imports hvdtrain. Any other needs `hvdtrain run`.
+# Given Python's arguments, succeed if the code that they run imports hvdtrain. Other code needs `hvdtrain
+# run`.
 distributes_itself() {
     local imports='(^|;)\s*(import|from) +hvdtrain' switches='[bBdEIOPsSuv]'
     while [[ $1 =~ ^-($switches+|$switches*[WX].*)$ ]]; do
@@ -72,22 +75,26 @@ fi
 ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
 [[ -n $SLURM_NTASKS ]] || export SLURM_TASKS_PER_NODE="${SLURM_NTASKS_PER_NODE:-1}(x$SLURM_JOB_NUM_NODES)"
 
-# srun's --wait counts from the first task's end. A script's rank 0 may work on after the others have gone.
-patience=8
-[[ $command != python ]] || patience=0
+# srun's --wait kills the remaining tasks this many seconds after the first one ends, and 0 turns it off. A
+# script needs it off, because its rank 0 may keep working after the other ranks have exited.
+wait_seconds=8
+[[ $command != python ]] || wait_seconds=0
 
 binds_gpus=$SLURM_GPUS_PER_TASK$SLURM_NTASKS_PER_GPU
 read -ra launch <<<"${LAUNCHER:-$(choose_launcher)}"
 case ${launch[0]##*/} in
-    # Exit status 75 must not get the other ranks killed, yet a dead rank must end the job.
-    # Since Slurm 22.05, srun does not inherit --cpus-per-task. The srun inside mpirun must not get it.
-    # Under --gpus-per-task or --ntasks-per-gpu, Slurm hides a task's neighbours' GPUs, which NCCL must see.
-    srun) launch+=(--ntasks="$ranks" --kill-on-bad-exit=0 --wait="$patience" --unbuffered
+    # --kill-on-bad-exit=0 keeps a rank's exit status 75 from killing the others, while --wait still ends the
+    # job after a rank has died.
+    # Since Slurm 22.05, srun does not inherit --cpus-per-task. Pass it as a flag, and not in the environment,
+    # because the srun that mpirun calls must not get it.
+    # Under --gpus-per-task or --ntasks-per-gpu, Slurm hides the other tasks' GPUs, which NCCL needs to see.
+    srun) launch+=(--ntasks="$ranks" --kill-on-bad-exit=0 --wait="$wait_seconds" --unbuffered
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}
         ${binds_gpus:+--gpu-bind=none}) ;;
     *)
-        # MPICH would give all nodes this node's CUDA_VISIBLE_DEVICES. The srun that it calls passes on the
-        # variables too, with each node's own GPUs. The user's settings may replace that srun with ssh.
+        # MPICH would give all nodes this node's CUDA_VISIBLE_DEVICES, so tell it to pass no variables. The
+        # srun that it calls still passes them, with each node's own GPUs. Skip this if the user has
+        # configured MPICH, because it may then use ssh in place of srun.
         if [[ ${#launch[@]} == 1 && -z $HYDRA_LAUNCHER$HYDRA_BOOTSTRAP ]] &&
             "${launch[0]}" --version 2>&1 | grep -q HYDRA; then
             launch+=(-genvnone)
@@ -125,11 +132,12 @@ else
 fi
 
 if [[ -n $warned$terminated ]]; then
-    # To requeue would only repeat this.
+    # Do not requeue, because the next attempt would run out of time in the same way.
     say "stopped before training began. If the time limit was the cause, give a longer --time."
     exit 1
 fi
-# The arguments may hold a token. The run's config.json has them, masked.
+# Leave the arguments out of the log, because they may hold a secret. The run's config.json records them, with
+# secrets masked.
 say "${launch[*]} ${program[*]:0:2}"
 "${launch[@]}" "${program[@]}" &
 launcher_pid=$!

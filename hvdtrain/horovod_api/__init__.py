@@ -1,1 +1,1 @@
-"""Horovod's names: the collectives, the tape, the optimizer, `join` and the callbacks."""
+"""Horovod's API: the collectives, the tape, the optimizer, `join` and the callbacks."""

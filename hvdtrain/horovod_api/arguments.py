@@ -23,7 +23,10 @@ def refuse(function: str, **arguments: tuple[Any, Any]) -> None:
 
 
 def reducer_from(function: str, **given: Any) -> GradientReducer:
-    """Check the arguments that `function` has under Horovod's names. Hints about speed are ignored."""
+    """Check the Horovod-style arguments that `function` was given, and make a reducer from them.
+
+    Arguments that only tune Horovod's speed, such as `groups`, are ignored.
+    """
     refuse(function, process_set=(given["process_set"], None))
     wire, op = checked_wire(given["compression"]), checked_op(given["op"])
     if not 0 < (predivide := given["gradient_predivide_factor"]) < math.inf:
@@ -35,7 +38,7 @@ def reducer_from(function: str, **given: Any) -> GradientReducer:
 
 
 def missing_from(module: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`, which tells one of Horovod's names from a typing error."""
+    """Make a module's `__getattr__`, which raises a helpful error for a Horovod name that hvdtrain lacks."""
 
     def missing(name: str) -> NoReturn:
         if name in _ABSENT.split():

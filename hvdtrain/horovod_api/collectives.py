@@ -104,7 +104,7 @@ def alltoall(
 ) -> Any:
     """Send each rank its share of the rows, and return those that arrive, in the order of their senders.
 
-    Shares are equal, or have `splits[rank]` rows. Then the result is also how many rows came from each rank.
+    Shares are equal, or have `splits[rank]` rows. With `splits`, also return each sender's number of rows.
     """
     refuse("alltoall", process_set=(process_set, None))
     job, tensor, received = jobs.current(), tf.convert_to_tensor(tensor), []
@@ -144,7 +144,7 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
-    """Return this rank's rows of the average or sum. The first ranks take those that are left over."""
+    """Return this rank's rows of the average or sum. Leftover rows go to the first ranks."""
     refuse("reducescatter", process_set=(process_set, None))
     kind = f"reducescatter ({checked_op(op).value}, {checked_wire(compression).name})"
     job, tensor = jobs.current(), as_numbers("reducescatter", tensor)
@@ -162,7 +162,7 @@ def reducescatter(
         own = scaled_by(upstream, prescale_factor * postscale_factor * (world.size if op is Sum else 1))
         if not compat.in_xla():
             return allgather(own, name)
-        # The ranks' rows may differ in number, which allgather does not allow here.
+        # Inside XLA, allgather needs the same number of rows from each rank. So pad with zeros, and sum.
         rows = job.replica.engine.rows_for_each(tensor)
         margins = [rows[: world.rank].sum(), rows[world.rank + 1 :].sum()]
         return allreduce(tf.pad(own, [margins, *[[0, 0]] * (own.shape.rank - 1)]), op=Sum, name=name)

@@ -23,7 +23,7 @@ Logs = dict[str, Any] | None
 
 
 class Callback(CallbackForAnyKeras):
-    """One that makes a `fit` data-parallel, so that its replicas must stay equal."""
+    """The base of hvdtrain's callbacks. A `fit` that has one is data-parallel, and gets the replica check."""
 
     def set_model(self, model: Any) -> None:
         keras_2.check_model(type(self).__name__, model)
@@ -129,7 +129,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, CallbackForAnyKeras):
         mode: str = "auto",
         save_freq: str | int = "epoch",
     ) -> None:
-        # Keras wants a file's name at once, and Horovod's class takes none.
+        # Keras's constructor requires a path, but Horovod's takes none, so pass a placeholder.
         super().__init__("unset.weights.h5", monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath: Any = None
         self._mode = mode
@@ -137,8 +137,9 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint, CallbackForAnyKeras):
     def set_model(self, model: Any) -> None:
         keras_2.check_model(type(self).__name__, model)
         if self.filepath is None:
-            raise ValueError('BestModelCheckpoint has no file yet: set its filepath, as to "best.keras"')
-        # The model's version of Keras checks the name's ending, and knows whether its metric should rise.
+            raise ValueError('BestModelCheckpoint has no file yet: set its filepath, such as "best.keras"')
+        # Let the model's own version of Keras check the file's extension, and decide whether a higher or a
+        # lower value of the metric is better.
         checked = package_of(model, "Model").callbacks.ModelCheckpoint(
             self.filepath, self.monitor, save_weights_only=self.save_weights_only, mode=self._mode
         )

@@ -1,4 +1,4 @@
-"""Horovod's grouped collectives. Grouping is a hint about speed, so each is a loop over the plain one."""
+"""Horovod's grouped collectives. Grouping only affects speed, so each loops over the plain collective."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from hvdtrain.job.collectives import Average, ReduceOp
 from hvdtrain.job.compression import Compression, Compressor
 
 
-@tf.autograph.experimental.do_not_convert  # It would add to `locals`.
+@tf.autograph.experimental.do_not_convert  # AutoGraph would add its own names to `locals()`.
 def grouped_allreduce(
     tensors: Sequence[Any],
     average: bool | None = None,
@@ -48,7 +48,7 @@ def grouped_reducescatter(
 
 
 def _each(collective: Callable, tensors: Sequence[Any], name: str | None = None, **options: Any) -> list[Any]:
-    # The count is in the name, so that groups of different lengths are a mismatch at once.
+    # The name includes the count, so that ranks with lists of different lengths fail at the first tensor.
     return [
         collective(tensor, name=f"{name or 'group'}, {place} of {len(tensors)}", **options)
         for place, tensor in enumerate(tensors, 1)

@@ -24,7 +24,8 @@ def join() -> tf.Tensor:
     A rank that has missed updates then takes the weights and the optimizers' state of one that made them all.
     """
     job = jobs.current()
-    job.replica.engine  # noqa: B018  The other ranks may be about to open it.
+    # Opening the engine is collective, and the ranks that are still training may be about to do it.
+    job.replica.engine  # noqa: B018
     if tf.executing_eagerly():
         return _join()
     earlier = [op for op in tf.compat.v1.get_default_graph().get_operations() if op.op_def.is_stateful]
@@ -62,6 +63,6 @@ def _catch_up(variables: list[tf.Variable], root: int) -> None:
         for optimizer, number in list(used_optimizers().items())
         if ids & updated_ids(optimizer)
     }
-    # The garbage collector may have taken a discarded optimizer on some ranks only.
+    # Use only the optimizers that every rank has. A discarded one may have been collected on some ranks only.
     for number in sorted(set.intersection(*jobs.current().world.allgather(set(own)))):
         broadcast_variables(shared_state(own[number]), root)

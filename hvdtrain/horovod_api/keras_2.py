@@ -18,13 +18,13 @@ _BUILDS_WITH_KERAS_3 = re.compile(r"keras($|\.(src\.)?(layers|models))")
 
 
 def adapt() -> None:
-    """Make Keras 2's classes known, if the script has loaded them. That is needed only before `init`."""
+    """Register Keras 2's classes, if the script has imported them. After `init`, that happens by itself."""
     if "tf_keras" in sys.modules:
         importlib.import_module("hvdtrain.patches.keras_2")
 
 
 def refuse_graph_mode(user: str) -> None:
-    """There Keras 2 trains in a session, with another `fit`, and would never run our broadcasts."""
+    """Refuse TensorFlow 1's graph mode, in which Keras 2 uses a `fit` that would never run our broadcasts."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise NotImplementedError(
             f"{user} does not work in TensorFlow 1's graph mode. Remove the call of disable_eager_execution "
@@ -40,7 +40,10 @@ def check_model(user: str, model: object) -> None:
 
 
 def keras_of_the_caller() -> ModuleType:
-    """For a function that is given nothing of Keras's, the imports of the code that calls it must tell."""
+    """Return `keras` or `tf_keras`, judging by the imports of the code that called this function's caller.
+
+    This is for public functions whose arguments do not show which version of Keras the script uses.
+    """
     frame = inspect.stack(0)[2].frame
     named = filter(_named, [*frame.f_globals.values(), *frame.f_locals.values()])
     origins = [str(each.__name__ if inspect.ismodule(each) else each.__module__) for each in named]

@@ -1,4 +1,4 @@
-"""Layers and saved models. Both stay plain Keras."""
+"""Horovod's `SyncBatchNormalization` and `load_model`. Both return plain Keras objects."""
 
 import logging
 import os
@@ -46,7 +46,10 @@ def load_model(
 
 
 def _load_optimizer_from_h5(model: keras.Model, path: Any, objects: dict[str, Any]) -> None:
-    """Keras 3 builds it for none of the layers' weights, and so drops its state and cannot train with it."""
+    """Rebuild the optimizer of a model that was loaded from an .h5 file, and restore its state.
+
+    Keras 3 builds that optimizer without the layers' weights, so it loses its state and cannot train.
+    """
     with h5py.File(path) as file:
         group = file.get("optimizer_weights")
         values = [group[name][()] for name in group.attrs["weight_names"]] if group else []

@@ -46,7 +46,7 @@ def DistributedOptimizer(
     return optimizer
 
 
-@tf.autograph.experimental.do_not_convert  # It would add to `locals`.
+@tf.autograph.experimental.do_not_convert  # AutoGraph would add its own names to `locals()`.
 def PartialDistributedOptimizer(
     optimizer: keras.Optimizer,
     name: str | None = None,

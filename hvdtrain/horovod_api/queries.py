@@ -1,4 +1,4 @@
-"""Horovod's questions about the job and the build."""
+"""Horovod's functions that describe the job and the build, such as `local_rank` and `nccl_built`."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ from hvdtrain.parallel.tensorflow.engines import horovod_built
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called. Under `hvdtrain run` the job has begun even before that."""
+    """Whether `init` has been called. The job that `hvdtrain run` starts before that does not count."""
     return jobs.is_initialized() and not current().script
 
 
@@ -29,11 +29,11 @@ def local_size() -> int:
 
 def cross_rank() -> int:
     """This rank's place among the ranks that have its local rank."""
-    return _across().index(rank())
+    return _cross_ranks().index(rank())
 
 
 def cross_size() -> int:
-    return len(_across())
+    return len(_cross_ranks())
 
 
 def is_homogeneous() -> bool:
@@ -87,11 +87,11 @@ def rocm_built() -> bool:
 
 def _built(feature: str) -> int:
     if find_launch():
-        library.load()  # Horovod would load MPI without the workarounds.
+        library.load()  # Load MPI first, because Horovod would load it without our workarounds.
     return horovod_built(feature)
 
 
-def _across() -> list[int]:
+def _cross_ranks() -> list[int]:
     ranks: dict[str, list[int]] = {}
     for each, host in enumerate(current().world.hosts):
         ranks.setdefault(host, []).append(each)

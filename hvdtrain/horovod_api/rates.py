@@ -65,7 +65,8 @@ class LearningRateScheduleCallback(Callback):
     def _set_rate(self, rate: float) -> None:
         optimizer, old = innermost(self.model.optimizer), self._rate()
         optimizer.learning_rate = rate
-        # A velocity that has the rate multiplied into it must follow the rate (Goyal et al., 2017).
+        # The velocity includes the learning rate as a factor, so it must be rescaled when the rate changes
+        # (Goyal et al., 2017).
         if (
             self.momentum_correction
             and optimizer_internals.has_state(optimizer)
@@ -93,7 +94,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.warmup_epochs, self.verbose = warmup_epochs, verbose
 
     def _ramp(self, epoch: float) -> float:
-        # Taken at the end of the steps about to run, so that the last of them has the full rate.
+        # Measure progress at the end of the steps about to run, so that the warm-up's last step gets the full
+        # rate.
         done = min(1.0, (epoch + fit_internals.steps_per_call(self.model) / self._steps) / self.warmup_epochs)
         return (1 + done * (jobs.size() - 1)) / jobs.size()
 

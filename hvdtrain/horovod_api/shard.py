@@ -1,4 +1,4 @@
-"""Equal shares of a data set."""
+"""`shard`, which gives each rank an equal share of a data set."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ from hvdtrain.patches.keras_classes import classes, package_of
 
 log = logging.getLogger(__name__)
 
-#: Rows are told apart by this many of their values, spread over each.
+#: A row's checksum covers at most this many of its values, evenly spaced.
 _SAMPLED_COLUMNS = 16
 _UNEQUAL_ORDER = (
     "shard needs its data in the same order on every rank, but {}, so some examples would be seen twice and "
@@ -74,7 +74,7 @@ class _SharedSequence:
     def __init__(self, whole: Any, rank: int, size: int) -> None:
         self._whole, self._rank, self._size = whole, rank, size
         self.on_epoch_end = whole.on_epoch_end
-        self.num_batches  # noqa: B018  Too few batches are refused now.
+        self.num_batches  # noqa: B018  This raises at once if there are fewer batches than ranks.
 
     @property
     def num_batches(self) -> int | None:
@@ -107,7 +107,11 @@ def _can_compare() -> bool:
 
 
 def _check_order(seeds: list[tuple[int, int]], arrays: list[Any], *, only_warn: bool = False) -> None:
-    """Elements are not compared, since reading them has effects, and random augmentation would differ."""
+    """Raise on all ranks if the shuffle seeds or the arrays show that the ranks' orders differ.
+
+    A data set's elements are not compared, because reading them can have side effects, and because random
+    augmentation would make them differ anyway.
+    """
     job = jobs.current()
     if not job.synchronizer.sync("hvd.shard()", priority=SyncPriority.OPTIONAL).full:
         return
@@ -131,7 +135,7 @@ def _check_order(seeds: list[tuple[int, int]], arrays: list[Any], *, only_warn: 
 
 
 def _row_checksums(part: Any) -> np.ndarray:
-    """Empty for what would be costly to read, such as a file's array."""
+    """Return a checksum for each row, or none if the data are costly to read, as a memory map is."""
     if isinstance(part, list):
         return np.array([zlib.crc32(repr(each).encode()) for each in part], np.uint64)
     if not isinstance(part, np.ndarray | tf.Tensor) or isinstance(part, np.memmap):
@@ -156,7 +160,8 @@ def _shard_dataset(data: tf.data.Dataset, rank: int, size: int) -> tf.data.Datas
     if length == tf.data.INFINITE_CARDINALITY:
         return data.shard(size, rank)
 
-    # An element is given out only once its group, one for each rank, is known to be whole.
+    # The length is unknown. Read windows of one element for each rank, and drop an incomplete last window, so
+    # that all ranks get equally many.
     def own(*group: Any) -> tf.data.Dataset:
         parts = group if isinstance(data.element_spec, tuple) else group[0]
         return tf.data.Dataset.zip(parts).skip(rank).take(1)

@@ -50,7 +50,7 @@ class DistributedGradientTape:
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
         own = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
-        if is_marking():  # In a shared step they are the whole batch's already.
+        if is_marking():  # In a shared step, the gradients already cover the whole batch.
             factor = self._reducer.weight() * jobs.size()
             return tf.nest.map_structure(lambda each: scaled(each, round(factor)), own)
         reduced = self._reducer(tf.nest.flatten(own), tf.nest.flatten(sources))
@@ -67,7 +67,7 @@ class DistributedGradientTape:
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
-        """Pairs of a source and its gradient: those of the local sources, and those of the others."""
+        """Return two lists of (source, gradient): one for the local sources, and one for the others."""
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
         local = [each for each in pairs if self._reducer.is_local(each[0])]
         return local, [each for each in pairs if not self._reducer.is_local(each[0])]
@@ -83,7 +83,7 @@ class DistributedGradientTape:
         return getattr(object.__getattribute__(self, "_tape"), name)
 
 
-@tf.autograph.experimental.do_not_convert  # It would add to `locals`.
+@tf.autograph.experimental.do_not_convert  # AutoGraph would add its own names to `locals()`.
 def PartialDistributedGradientTape(
     gradtape: tf.GradientTape,
     device_dense: str = "",

@@ -38,7 +38,7 @@ def broadcast_variables(
 def broadcast_(
     variables: Iterable[Any], root_rank: int, name: str | None = None, process_set: Any = None
 ) -> list[tf.Tensor]:
-    """`broadcast_variables`, which also returns the new values."""
+    """Like `broadcast_variables`, but also return the new values."""
     variables = list(variables)
     broadcast_variables(variables, root_rank, process_set)
     return [unwrapped(variable).read_value() for variable in variables]
@@ -62,9 +62,9 @@ def allgather_object(
 
 
 def _from_root(engine: Engine, value: tf.Tensor, root: int) -> tf.Tensor:
-    """Values travel as bytes, which every engine can move, whatever the type."""
+    """Broadcast a tensor as raw bytes, which every engine can send, whatever the tensor's type."""
     if value.dtype == tf.string:
-        # Only the root knows the length, so the others gather its bytes and give none.
+        # Only the root knows the length, so use an allgather to which the other ranks contribute nothing.
         text = tf.io.serialize_tensor(value) if engine.world.rank == root else ""
         codes = tf.cast(engine.allgather(tf.io.decode_raw(text, tf.uint8)), tf.int32)
         alphabet = [bytes([code]) for code in range(256)]
