@@ -13,24 +13,29 @@ from hvdtrain.patches import compat
 
 
 class Supply(NamedTuple):
-    """Under `hvdtrain run`, how the workers get their rows. By default rank 0 cuts them from the whole."""
+    """Says how the workers get their rows under `hvdtrain run`.
 
-    #: Whether the same rows will be in later batches, so that a host should keep them.
+    By default, rank 0 cuts each worker's rows out of the whole batch and sends them.
+    """
+
+    #: Whether later batches will have the same rows, so that the workers' hosts should cache them.
     come_again: bool = False
-    #: Each rank's own batch, under `scale_up`. The last serves any further ranks.
+    #: Each rank's own batch, under `scale_up`. If there are more ranks than batches, the rest get the last
+    #: one.
     batches: Sequence[Any] = ()
-    #: On any rank this returns the batch, in which that rank has made its own rows.
+    #: Set if each rank has loaded its own rows. It returns the batch, of which only the calling rank's rows
+    #: are used.
     held: Callable[[], Any] | None = None
-    #: The `SentAhead`, if the rows are on their way already.
+    #: A `workers.rows.SentAhead`, if the rows were already sent during the previous step.
     ahead: Any = None
 
 
 class Shard(NamedTuple):
     """A batch, or this rank's part of it."""
 
-    #: The first row of each rank, and last the number of rows.
+    #: The first row of each rank, followed by the total number of rows.
     edges: tuple[int, ...]
-    #: For each leaf of the batch, how many rows it has for each of those. With 0, it is not split.
+    #: For each leaf of the batch, its number of rows divided by the batch's. 0 means that it is not split.
     multiples: tuple[int, ...]
     #: The batch with only this rank's rows in the leaves that are split.
     own: Any
@@ -42,7 +47,7 @@ class Shard(NamedTuple):
 
 
 def tensors_of(batch: Any) -> list[tf.Tensor]:
-    """A batch as a traced function takes it, with ragged and sparse tensors in their parts."""
+    """Flatten a batch as a traced function does, with ragged and sparse tensors as their components."""
     leaves = tf.nest.flatten(batch)
     if all(isinstance(each, tf.Tensor) for each in leaves):  # Looking for composites is slow.
         return leaves
@@ -50,7 +55,7 @@ def tensors_of(batch: Any) -> list[tf.Tensor]:
 
 
 def rows_of(leaf: Any) -> int | None:
-    """Those of an eager tensor of any kind. None for a scalar, or for what is no tensor."""
+    """Count the rows of a dense, ragged or sparse eager tensor. Return None for a scalar or a non-tensor."""
     if isinstance(leaf, tf.RaggedTensor):
         return int(leaf.nrows())
     if isinstance(leaf, tf.SparseTensor):
@@ -63,7 +68,10 @@ def rows_in(batch: Any) -> int:
 
 
 def edges_of(rows: Any, shares: Sequence[int]) -> list[Any]:
-    """Divide the rows in proportion to the shares, with at least one for each. `rows` may be a tensor."""
+    """Return each rank's first row, followed by `rows`, which may be a tensor.
+
+    The rows are divided in proportion to `shares`. If `rows` is a number, each rank gets at least one.
+    """
     ends = [0, *itertools.accumulate(shares)]
     if len(set(shares)) == 1 or tf.is_tensor(rows):
         return [rows * end // ends[-1] for end in ends]
@@ -74,17 +82,18 @@ def edges_of(rows: Any, shares: Sequence[int]) -> list[Any]:
 
 
 class Cutter:
-    """Cuts whole batches, on the host, so that a GPU gets only its own rows.
+    """Cuts this rank's rows out of whole batches. It runs on the host, so that a GPU gets only those rows.
 
-    Inputs may differ in their rows, as with 500 unlabelled images and 25 labelled ones. That batch has 25
-    rows, and the first input has 20 for each.
+    Inputs may differ in their number of rows, as with 500 unlabelled images and 25 labelled ones. Such a
+    batch counts as 25 rows, and the first input has a "multiple" of 20.
     """
 
     def __init__(self, world: World, shares: Sequence[int] | None) -> None:
         self._world, self._shares = world, shares or [1] * world.size
-        #: The rules count on a split axis being longer than 1.
+        #: The rules assume that a split axis is longer than 1.
         self._fewest = max(world.size, 2)
-        #: The first batch's. Counts that have a common factor only by chance are not worth a new program.
+        #: The first batch's multiples. A later batch may have others, because its inputs' row counts have a
+        #: common factor by chance, and that is not worth a new program.
         self._multiples: tuple[int, ...] | None = None
 
     def __call__(self, batch: Any) -> Shard:
@@ -110,7 +119,7 @@ def own_rows_of(batch: Any, edges: Sequence[int], multiples: Sequence[int], rank
 
 
 def whole_shard(world: World, batch: Any) -> Shard:
-    """A batch that every rank computes in full."""
+    """Return the shard of a batch that is not split, so that every rank computes all of it."""
     return Shard(tuple(range(world.size + 1)), (0,) * len(tf.nest.flatten(batch)), batch, batch)
 
 
@@ -124,7 +133,7 @@ def _bounds(start: int, end: int, axes: int) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def concatenate(parts: Sequence[Any]) -> Any:
-    """Join batches of one structure along their rows. Of a scalar, the first counts."""
+    """Concatenate batches of one structure along their rows. A scalar is taken from the first batch."""
 
     def join(*leaves: Any) -> Any:
         if rows_of(leaves[0]) is None:
@@ -138,5 +147,5 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 
 def joined(world: World, own: Any) -> Any:
-    """All ranks' rows, through the hosts. A rank that has none gives None. Collective."""
+    """Gather all ranks' rows in host memory. A rank that has no rows passes None. Collective."""
     return concatenate([each for each in world.allgather(own) if each is not None])

@@ -1,4 +1,4 @@
-"""One round of communication: all the sums and gathers that are ready, in as few messages as they allow."""
+"""One round of communication: all the sums and gathers that are ready, in as few messages as possible."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from hvdtrain.sharing.layouts import Split
 from hvdtrain.sharing.markers import Marker, Riders
 from hvdtrain.sharing.rank import Rank, shape_list
 
-#: A larger sum gets a message of its own, as copying it would cost more than the round trip.
+#: A sum of more values gets its own message, because packing it would cost more than the round trip.
 _LARGEST_PACKED = 1 << 16
-#: An integer travels as digits of so many bits, which float32 adds exactly over 4,096 ranks.
+#: An integer is sent as 6 digits of 12 bits, which float32 adds exactly over up to 4,096 ranks.
 _DIGIT_BITS, _DIGITS = 12, 6
 _FLOATS = (tf.float32, tf.float16, tf.bfloat16)
 
@@ -33,12 +33,15 @@ class Gather:
 
 @dataclass(frozen=True)
 class FromChief:
-    """Rank 0's tensors count, as each rank's op may have given others."""
+    """Broadcasts rank 0's results of an op, because the op may have given other results on each rank."""
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """The inputs are the terms of the marker's gradients at `places`. Its others are summed already."""
+    """Exchanges a marker's `count` gradients.
+
+    Those at `places` are partial sums, and the others have been summed already.
+    """
 
     marker: Marker
     places: tuple[int, ...]
@@ -56,7 +59,7 @@ def run_round(rank: Rank, calls: Sequence[_Call]) -> list[Sequence[tf.Tensor]]:
         i: (call.operation, given[0]) for i, (call, given) in enumerate(calls) if isinstance(call, Reduce)
     }
     packed = {i: _as_floats(rank, *each) for i, each in sums.items() if _can_be_packed(rank, *each)}
-    # Only sums of a known size can ride with the gradients. Others can still share a message of their own.
+    # Only a sum of known size can be packed with the gradients. The others share a separate message.
     waiting = {i: _as_floats(rank, *each) for i, each in sums.items() if _is_of_unknown_size(*each)}
     riders = Riders(tf.concat(list(packed.values()), 0) if packed else None)
     for index, (call, given) in enumerate(calls):
@@ -102,13 +105,17 @@ def _is_of_unknown_size(operation: str, term: tf.Tensor) -> bool:
 
 
 def _unpacked(total: tf.Tensor, vectors: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-    """Cut the sum of vectors that were joined into the sum of each."""
+    """Split the sum of the concatenated `vectors` into the sum of each one."""
     lengths = [shape_list(each, 1)[0] for each in vectors.values()]
     return dict(zip(vectors, tf.split(total, lengths, num=len(vectors)), strict=True))
 
 
 def _as_floats(rank: Rank, operation: str, term: tf.Tensor) -> tf.Tensor:
-    """A vector whose sum over the ranks tells the result. For a maximum, each rank fills a table's row."""
+    """Encode a term as a float32 vector, so that a plain sum over the ranks carries out the reduction.
+
+    For any operation but a sum, each rank fills its own row of a table of zeros, and `_from_floats` reduces
+    the rows.
+    """
     if term.dtype.is_integer:
         shifted = tf.bitwise.right_shift(tf.cast(tf.reshape(term, [-1, 1]), tf.int64), _shifts())
         masks = tf.constant([2**_DIGIT_BITS - 1] * (_DIGITS - 1) + [-1], tf.int64)
@@ -141,7 +148,11 @@ def _reduce_alone(rank: Rank, operation: str, term: Any) -> tf.Tensor:
 
 
 def _gather_all(rank: Rank, gathers: dict[int, tuple[Gather, tf.Tensor]]) -> dict[int, tf.Tensor]:
-    """Each tensor becomes a matrix with a line for each row. Those of a type travel side by side."""
+    """Gather tensors in one message for each dtype.
+
+    Each tensor becomes a matrix with one line for each row of the batch, and the matrices are sent side by
+    side.
+    """
     lines = {index: _Lines(rank, *each) for index, each in gathers.items()}
     results: dict[int, tf.Tensor] = {}
     for dtype in dict.fromkeys(each.own.dtype for each in lines.values()):
@@ -154,7 +165,10 @@ def _gather_all(rank: Rank, gathers: dict[int, tuple[Gather, tf.Tensor]]) -> dic
 
 
 class _Lines:
-    """Types of four bytes and more travel as the bits of float32, so that they can share a message."""
+    """A split tensor as a matrix with one line for each row of the batch.
+
+    Types of four or eight bytes are bitcast to float32, so that they can share a message.
+    """
 
     def __init__(self, rank: Rank, gather: Gather, tensor: tf.Tensor) -> None:
         shape, (axis, blocks) = shape_list(tensor, gather.axes), (gather.split.axis, gather.split.blocks)

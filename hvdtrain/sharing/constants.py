@@ -1,6 +1,7 @@
-"""Follows the arithmetic that a graph does on shapes, so that a rule can know what a `Reshape` will be given.
+"""Constant folding for a graph's arithmetic on shapes, so that a rule knows what a `Reshape` will be given.
 
-A value is a NumPy array of objects. Each is a size, or None where only the running step can tell.
+A folded value is a NumPy array of objects. Each entry is a size (see `sizes.py`), or None if it is known only
+when the step runs.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from hvdtrain.sharing import sizes
 from hvdtrain.sharing.graph import Node, NoRule, Value
 from hvdtrain.sharing.sizes import Product, Size
 
-#: A longer tensor holds data, and no shape.
+#: A tensor with more values than this is taken to hold data rather than a shape, and is not folded.
 _LONGEST = 64
 _TYPES = (tf.int32, tf.int64, tf.bool)
 
@@ -22,13 +23,13 @@ _TYPES = (tf.int32, tf.int64, tf.bool)
 class BroadcastAxes(np.ndarray):
     """The axes that a broadcast's gradient sums over, where some are known only when the step runs."""
 
-    #: Those of them that are certain, and those that depend on whether an unknown size is 1.
+    #: The axes that are certainly summed over, and those that are only if an unknown size turns out to be 1.
     certain: list[int]
     possible: list[int]
 
 
 def fold(node: Node) -> list[np.ndarray | None]:
-    """What is known of the values of each of the node's outputs."""
+    """Return the folded value of each of the node's outputs, or None where nothing is known."""
     unknown: list[np.ndarray | None] = [None] * len(node.outputs)
     if node.type not in _FOLDS or node.outputs[0].dtype not in _TYPES or any(x.is_list for x in node.inputs):
         return unknown
@@ -42,7 +43,7 @@ def fold(node: Node) -> list[np.ndarray | None]:
 
 
 def known_entries(value: Value) -> np.ndarray:
-    """The value's array. For a small tensor of unknown values, every entry is None."""
+    """Return the folded value. For a small tensor whose values are unknown, every entry is None."""
     if value.facts.constant is not None and not isinstance(value.facts.constant, BroadcastAxes):
         return value.facts.constant
     if not all(isinstance(each, int) for each in value.dims) or value.estimate() > _LONGEST:
@@ -51,12 +52,12 @@ def known_entries(value: Value) -> np.ndarray:
 
 
 def _holds_sizes(array: np.ndarray) -> bool:
-    """Arithmetic on larger numbers, as on seeds, may overflow in TensorFlow and would not here."""
+    """Reject large numbers such as seeds, whose arithmetic may overflow in TensorFlow but not in Python."""
     return array.size <= _LONGEST and all(not isinstance(x, int) or abs(x) < 2**31 for x in array.flat)
 
 
 def _has_the_shape(array: np.ndarray, value: Value) -> bool:
-    """Some of the functions below know only how their op treats vectors."""
+    """Check a folded shape against TensorFlow's, because some folding functions handle only vectors."""
     return isinstance(array, BroadcastAxes) or tf.TensorShape(value.static_shape).is_compatible_with(
         array.shape
     )
@@ -116,7 +117,10 @@ def _aligned(node: Node) -> list[list[Any]]:
 
 
 def _broadcast_gradient_axes(node: Node) -> tuple:
-    """A sum over an axis of size 1 changes nothing, so it does not matter whether such an axis is listed."""
+    """Fold `BroadcastGradientArgs`.
+
+    A sum over an axis of size 1 changes nothing, so it does not matter whether such an axis is listed.
+    """
 
     def axes_of(own: list[Any], other: list[Any]) -> BroadcastAxes:
         axes = np.array([None], object).view(BroadcastAxes)
@@ -132,7 +136,7 @@ def _broadcast_gradient_axes(node: Node) -> tuple:
     results = axes_of(first, second), axes_of(second, first)
     if any(each.possible for each in results):
         return results
-    # These are what the kernel gives. For equal shapes it lists nothing.
+    # Return exactly what TensorFlow's kernel does. For equal shapes, it lists no axes.
     return tuple([] if first == second else each.certain for each in results)
 
 
@@ -212,7 +216,7 @@ def _list_difference(node: Node) -> tuple:
 
 
 def _split_texts(node: Node) -> tuple:
-    """The last output is the shape of the words, which have a row for each text."""
+    """Fold only the last output, which is the shape of the words. It has one row for each text."""
     return None, None, [node.inputs[0].dims[0], None]
 
 

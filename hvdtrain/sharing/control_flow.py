@@ -1,4 +1,4 @@
-"""A rank's ops for loops, branches and compiled calls."""
+"""Builds a rank's ops for loops, conditionals and calls that XLA compiles."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,13 +15,13 @@ from hvdtrain.sharing.schedule import Schedule
 
 
 def wanted_outputs(node: Node) -> Iterator[tuple[Block, Sequence[Want]]]:
-    """Each of the node's blocks, with the layouts that its results must have."""
+    """Yield each of the node's blocks, with the layouts that its results must have."""
     for index, block in enumerate(node.blocks):
         yield block, [REPLICATED] if node.type in LOOPS and index == 0 else node.choice.outputs
 
 
 def emit(node: Node, schedules: list[Schedule], rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """`schedules` has one for each of the node's blocks."""
+    """Build the node's ops. `schedules` has one schedule for each of the node's blocks."""
     with _in_turn() if any(each.communicates for each in schedules) else nullcontext():
         return (_emit_loop if node.type in LOOPS else _emit_branches)(node, schedules, rank, inputs)
 
@@ -30,8 +30,9 @@ def emit(node: Node, schedules: list[Schedule], rank: Rank, inputs: list[tf.Tens
 def _in_turn() -> Iterator[None]:
     """Keep the collectives within a loop or a branch in order with those around it.
 
-    tf.function chains the stateful ops that take no variable, as the mpi engine's do. A loop that takes one
-    is left out of that chain, so it goes between two ops that are in it.
+    `tf.function` orders the stateful ops that take no variable, which include the mpi engine's, in one chain.
+    It leaves a loop that takes a variable out of that chain. So the loop is tied between two dummy ops that
+    are in the chain.
     """
     if compat.in_xla():
         yield
@@ -54,7 +55,7 @@ def _emit_branches(
             rank.round_trips = before
             results = schedule.emit(rank, inputs[node.type in BRANCHES :])
             round_trips.append(rank.round_trips)
-            return [*results, tf.constant(0)]  # TensorFlow wants a branch to have a result.
+            return [*results, tf.constant(0)]  # TensorFlow requires a branch to have a result.
 
         return run
 

@@ -1,4 +1,4 @@
-"""How each rank comes by the arguments of a step's program. Under `hvdtrain run`, rank 0 supplies them."""
+"""Delivers the arguments of a step's program to each rank. Under `hvdtrain run`, rank 0 sends them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,14 +14,18 @@ from hvdtrain.sharing.batches import Shard, concatenate, joined, own_rows_of, te
 from hvdtrain.sharing.program import Program
 from hvdtrain.workers import Workers, rows
 
-#: Fewer bytes than this for a worker go with the announcement of their step, and not ahead of it.
+#: If a worker's rows have fewer bytes than this, they are sent with their step's announcement, not ahead.
 _LEAST_AHEAD = 1 << 16
-#: Rows that travel ahead wait so long for the step before them to be announced, which they would hold up.
+#: Rows that are sent ahead would delay the current step's announcement, so they wait up to this long for it.
 _YIELDING_SECONDS = 0.1
 
 
 class PerBatch(list):
-    """A result for each batch. Unlike a list, it can stand for each rank's own results in a later call."""
+    """A result for each batch.
+
+    It is a subclass because a plain list cannot be kept by the ranks, to stand for each rank's own results in
+    a later call.
+    """
 
 
 class Call(NamedTuple):
@@ -41,15 +45,18 @@ def as_it_is(call: Call) -> Call:
 
 @dataclass(frozen=True)
 class _Order:
-    """What all ranks are told of a call of a step. Each calls this with what it is sent for each batch."""
+    """The part of a step's call that is the same on all ranks.
+
+    Each rank calls this object with what it has been sent for each batch.
+    """
 
     world: World
-    #: One for all ranks, or one for each.
+    #: One program for all ranks, or one for each rank.
     programs: tuple[Program, ...]
     edges: tuple[int, ...]
     multiples: tuple[int, ...]
     then: Callable[[Call], Any]
-    #: Returns the batch, if each rank has made its own rows of it.
+    #: Returns the batch, if each rank has loaded its own rows of it. See `Supply.held`.
     held: Callable[[], Any] | None = None
 
     def __call__(self, sent: Sequence[Any]) -> PerBatch:
@@ -71,7 +78,7 @@ class Deliverer:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        #: The orders that the workers hold already, by their fields. Most steps repeat an earlier one's.
+        #: The orders that the workers already hold, keyed by their fields. Most steps can reuse one.
         self._orders: dict[tuple, _Order] = {}
 
     def deliver(
@@ -82,7 +89,10 @@ class Deliverer:
         *,
         keeps: bool = False,
     ) -> PerBatch:
-        """Have every rank call `then` with its arguments for each batch. They must be cut alike."""
+        """Have every rank call `then` with its `Call` for each batch.
+
+        All batches must have the same edges.
+        """
         world, workers, first = self._job.world, self._job.workers, shards[0]
         if not workers:
             return PerBatch(then(_own_call(world, programs[0], each)) for each in shards)
@@ -106,7 +116,7 @@ def is_worth_sending_ahead(workers: Workers, batch: Any) -> bool:
 
 
 def send_ahead(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Shard:
-    """From another thread, during a step: send the workers their rows of the next batch."""
+    """Send the workers their rows of the next batch. Another thread calls this while a step runs."""
     if not is_worth_sending_ahead(workers, shard.whole):
         return shard
     workers.announced.wait(_YIELDING_SECONDS)
@@ -117,7 +127,7 @@ def send_ahead(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Shard
 
 
 def whole_batch(job: Job, shard: Shard) -> Any:
-    """All ranks' rows of a batch. Collective."""
+    """Return the batch with all ranks' rows. Collective."""
     if shard.whole is not None:
         return shard.whole
     if shard.supply.batches:
@@ -128,7 +138,7 @@ def whole_batch(job: Job, shard: Shard) -> Any:
 
 
 def _sent_or_packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable[[int], Any]:
-    """Return a function that gives what a worker must be sent with the announcement of this batch."""
+    """Return a function from a worker's rank to what it must be sent with this batch's announcement."""
     held, ahead = shard.supply.held, shard.supply.ahead
     if held or (ahead and ahead.whole_inputs == whole_inputs):
         number = None if held else ahead.use()
@@ -137,7 +147,7 @@ def _sent_or_packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> 
 
 
 def _packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable[[int], list[Any]]:
-    """Return a function that makes a worker's parcel: its own tensors, and then the `whole_inputs`."""
+    """Return a function that packs a worker's part of each input, followed by the `whole_inputs`."""
     supply, edges = shard.supply, shard.edges
     pack = functools.partial(workers.rows.pack, come_again=supply.come_again)
     if batches := supply.batches:
@@ -168,7 +178,7 @@ def _own_call(world: World, program: Program, shard: Shard) -> Call:
 
 
 def _completed(world: World, program: Program, tensors: list[tf.Tensor], edges: tuple[int, ...]) -> Call:
-    """Add the edges, and the whole inputs unless the tensors end with those."""
+    """Complete a program's arguments with the whole inputs, unless `tensors` has them, and the edges."""
     if program.whole_inputs and len(tensors) == program.input_count:
         tensors += joined(world, [tensors[index] for index in program.whole_inputs])
     return Call(program, [*tensors, _edges_tensor(edges)] if program.takes_edges else tensors)

@@ -1,6 +1,6 @@
-"""Finds the rows of a call that does not say which of its tensors are a batch, and whether they are worth it.
+"""Finds the batch in a call that does not say which tensors it is, and whether it is worth splitting.
 
-A choice here decides speed and never a result, because the rules are right for any tensor that is split.
+A choice here affects only speed and never a result, because the rules are right whichever tensor is split.
 """
 
 import math
@@ -21,9 +21,9 @@ from hvdtrain.sharing.summary import is_shared, work_in
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
-#: So many multiplications take about a millisecond. Sharing a call costs at least that.
+#: This many multiplications take about a millisecond, which is the least that sharing a call costs.
 _LEAST_WORK, _LEAST_WORK_ON_A_GPU = 1 << 25, 1 << 32
-#: Sending a value, or passing it through a light op, takes at least as long as so many multiplications.
+#: Sending one value, or passing it through a light op, takes at least as long as this many multiplications.
 _WORK_PER_VALUE = 16
 _DRAWS = frozenset({*draws.STATELESS, *draws.STATELESS.values()})
 
@@ -33,12 +33,13 @@ class Survey(NamedTuple):
 
     #: The multiplications in its products, convolutions and RNNs, by the type of op.
     work: Counter[str]
-    #: Those, and as many more as its light ops on the inputs are worth.
+    #: The total of `work`, plus the cost in multiplications of the light ops on the inputs.
     effort: int
-    #: The first sizes of its random draws, and of the results of those ops. The largest come first.
+    #: The first dimensions of its random draws, and of its heavy ops' results. The one with the most values,
+    #: or the most work, comes first.
     drawn_rows: list[int]
     worked_rows: list[int]
-    #: Those that would become an exchange of gradients.
+    #: The markers that would become an exchange of gradients.
     markers: list[Marker]
     #: Whether it takes gradients of weights from a tape.
     has_a_tape: bool
@@ -48,13 +49,13 @@ class Division(NamedTuple):
     """One way to divide a call among the ranks."""
 
     rows: int
-    #: For each input, how many rows it has for each of those. With 0, every rank gets all of it.
+    #: For each input, its number of rows divided by `rows`. 0 means that every rank gets all of it.
     multiples: tuple[int, ...]
     #: Whether its program serves this number of rows only.
     is_fixed: bool
 
     def applied_to(self, shapes: Shapes) -> "Division | None":
-        """The division of other inputs that needs no new plan, if there is one."""
+        """Return this division for inputs of other shapes, or None if they would need a new plan."""
         counts = {divmod(shape[0], k) for shape, k in zip(shapes, self.multiples, strict=True) if k and shape}
         if self.is_fixed or len(counts) != 1:
             return None
@@ -67,7 +68,10 @@ def least_work(devices: Devices) -> int:
 
 
 def survey(block: Block, shapes: Shapes) -> Survey:
-    """`shapes` has those of the block's first inputs. The block serves for nothing else afterwards."""
+    """Measure a block's work, given the `shapes` of its first inputs.
+
+    This changes the block, so the caller must not use it again.
+    """
     has_a_tape = any(node.marker and node.marker.only_if_read for node in block.all_nodes())
     passes.drop_idle_markers(block, waits=True)
     planner = Planner(None, in_xla=False)
@@ -88,12 +92,15 @@ def survey(block: Block, shapes: Shapes) -> Survey:
 
 
 def candidates(found: Survey, shapes: Shapes, may_vary: Sequence[bool], fewest: int) -> Iterator[Division]:
-    """The likeliest first. `may_vary` says of each input whether its number of rows is left open."""
+    """Yield the ways to divide a call, the likeliest first.
+
+    `may_vary` says for each input whether the trace leaves its number of rows open.
+    """
     given = Counter[int]()
     for shape in filter(None, shapes):
         given[shape[0]] += math.prod(shape)
     likely = [each for each in (*_by_weight(given)[:2], *found.drawn_rows[:2]) if each >= fewest]
-    # A generator may draw 256 rows of noise beside an epoch's last 96 images. Both are multiples of 32.
+    # A GAN may draw 256 rows of noise beside an epoch's last 96 images, so try their common divisor, 32.
     for rows in dict.fromkeys([*likely, math.gcd(*likely), *found.worked_rows[:2]]):
         if rows < fewest:
             continue
@@ -105,7 +112,7 @@ def candidates(found: Survey, shapes: Shapes, may_vary: Sequence[bool], fewest: 
 
 
 def outweighs_the_sending(block: Block, inputs: int) -> bool:
-    """Whether the work that a planned block divides takes longer than its inputs and results travel."""
+    """Whether the work that a planned block divides takes longer than sending its inputs and results."""
     divided = sum(amount for node, amount in work_in(block) if node.type in HEAVY and is_shared(node))
     results = (each for each in block.outputs if isinstance(each.layout, Split))
     sent = (each for each in (*block.inputs[:inputs], *results) if each.dtype != tf.resource)

@@ -28,22 +28,22 @@ from hvdtrain.sharing.streams import Streams, has_seeded_draws
 from hvdtrain.sharing.summary import Summary, summarize
 from hvdtrain.workers import CannotSend
 
-#: A call of which less than this would be shared gains too little to pay for its messages.
+#: If less than this fraction of a call's work would be shared, the gain does not pay for the messages.
 _LEAST_SHARE = 0.25
-#: Finding a division takes about as long as a trace. A trace gets so many searches, and so many programs.
+#: Finding a division takes about as long as tracing, so each trace has a limit on searches and on programs.
 _MOST_SEARCHES, _MOST_PROGRAMS = 16, 64
 _MOST_SHAPES = 4096
-#: A trace's calls may grow, and its random numbers must then go on. Keeping track slows a small call,
-#: so that is done only if so many times the first call's work would be shared.
+#: A later call may be large enough to share, and must then continue the earlier calls' random numbers.
+#: Tracking those slows a small call, so it is done only if a call this many times the first would be shared.
 _MOST_GROWTH = 256
 
 
 class Verdict(NamedTuple):
-    """How the calls with some shapes run."""
+    """The decision on how to run the calls that have certain input shapes."""
 
     #: None if rank 0 runs them alone.
     division: Division | None
-    #: Why it does. It completes a sentence that ends in "because".
+    #: Why rank 0 runs them alone, worded to follow "because".
     reason: str = ""
     #: Whether the plan must split nothing that could not be gathered again.
     is_cautious: bool = False
@@ -56,7 +56,7 @@ _TOO_VARIED = Verdict(None, "each of its many sizes of batch would need a progra
 class Arguments(NamedTuple):
     """One call's tensors."""
 
-    #: Those that travel with each call.
+    #: The tensors that are sent with each call.
     inputs: list[tf.Tensor]
     shapes: Shapes
     #: The variables and constants, which are part of a program.
@@ -78,9 +78,10 @@ class SharedFunction:
     def __init__(
         self, job: Job, function: Any, tensors: Sequence[Any], is_constant: Sequence[bool], *, restarts: bool
     ) -> None:
-        """`tensors` are the first call's, with the captured ones. Each `is_constant` or not in later calls.
+        """`tensors` are the first call's inputs, including the captured ones.
 
-        A function that `restarts` may be told to begin its random numbers again.
+        `is_constant` says for each whether it stays the same in later calls. `restarts` says that the caller
+        may restart the function's random numbers.
         """
         self._job, self._graph = job, function.graph
         self._outputs = function_internals.output_count(function)
@@ -97,7 +98,7 @@ class SharedFunction:
         self.is_static = all(each.is_fully_defined() for each in declared)
         block, self._first_shapes = self._read(), self.arguments(tensors).shapes
         self._obstacle = _obstacle_in(block)
-        #: XLA's own generator follows no seed.
+        #: Whether it has seeded random ops to track. Under XLA it has none, as XLA's generator ignores seeds.
         self._has_streams = has_seeded_draws(block) and not (self._compiles or self._obstacle)
         #: What the first call does.
         self.survey = divisions.survey(block, self._first_shapes)
@@ -117,7 +118,10 @@ class SharedFunction:
 
     @property
     def draws_from_streams(self) -> bool:
-        """Whether a call that is not shared needs `run_alone`, as TensorFlow's kernels would draw others."""
+        """Whether a call that is not shared must use `run_alone`.
+
+        TensorFlow's own kernels would draw other random numbers than those that `streams` has reached.
+        """
         return self._has_streams and (self._needs_streams or bool(self._programs))
 
     def arguments(self, tensors: Sequence[Any]) -> Arguments:
@@ -126,7 +130,8 @@ class SharedFunction:
         return Arguments(inputs, shapes, [tensors[place] for place in self._bound])
 
     def is_too_small(self, call: Arguments) -> bool:
-        """The work is taken to grow with the inputs, as a new survey would cost more than a small call."""
+        """Assume that the work grows with the inputs, since a new survey would cost more than a small call.
+        """
         work = self.survey.effort * _values_in(call.shapes) / _values_in(self._first_shapes)
         return work < divisions.least_work(self._job.devices)
 
@@ -145,7 +150,10 @@ class SharedFunction:
         return verdict
 
     def prepare(self, call: Arguments, verdict: Verdict) -> Prepared:
-        """Raises `CannotSend` if the workers cannot run it. Later verdicts then say so."""
+        """Build the call's program on every rank, unless it exists already.
+
+        Raise `CannotSend` if the workers cannot run it. Later verdicts then give that as their reason.
+        """
         division = verdict.division
         assert division
         kind = division if division.is_fixed else division.multiples
@@ -168,7 +176,7 @@ class SharedFunction:
         return Rehearsal(Deliverer(self._job).deliver([program], [shard], as_it_is, keeps=True))
 
     def run_alone(self, call: Arguments) -> list[tf.Tensor]:
-        """On rank 0, with the random numbers that follow those of the shared calls."""
+        """Run the call on rank 0 alone, with random numbers that continue those of the shared calls."""
         if (key := tuple(map(id, call.bound))) not in self._lone_programs:
             self.builds += 1
             edges = tuple(range(self._job.world.size + 1))
@@ -184,7 +192,7 @@ class SharedFunction:
             self.streams.restart()
 
     def _read(self, *, is_marked: bool = True) -> Block:
-        """A program takes the inputs that travel first."""
+        """Read the graph, and move the inputs that are sent with each call first, as a program expects."""
         block = read_graph(self._graph, in_xla=self._compiles, is_marked=is_marked)
         block.inputs = [block.inputs[place] for place in (*self._free, *self._bound)]
         if len(block.outputs) > self._outputs:
@@ -194,7 +202,7 @@ class SharedFunction:
 
     @cached_property
     def _fewest_rows(self) -> int:
-        """The rules count on a split axis being longer than 1."""
+        """The rules assume that a split axis is longer than 1."""
         return max(self._job.world.size, 2)
 
     def _judge(self, call: Arguments) -> Verdict:
@@ -208,7 +216,8 @@ class SharedFunction:
             if division and division.rows >= self._fewest_rows:
                 return earlier._replace(division=division)
         if (key := (ranks, tuple(shape[:1] for shape in call.shapes))) not in self._searched:
-            # XLA would compile each size under `python` too.
+            # A compiled function has no limit, because XLA compiles it for each size under plain `python`
+            # too.
             if len(self._searched) >= _MOST_SEARCHES and not self._compiles:
                 return _TOO_VARIED
             self._searched[key] = self._search(call)
@@ -275,7 +284,10 @@ class SharedFunction:
 
 
 def cannot_read(error: Exception) -> str:
-    """The reason for a graph that we have failed on. A script that works under `python` must still do so."""
+    """Word the reason for not sharing a graph whose analysis has raised an error.
+
+    The error is not passed on, because a script that works under `python` must still work.
+    """
     return f"hvdtrain cannot follow its graph ({type(error).__name__}: {error})"
 
 

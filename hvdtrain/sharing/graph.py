@@ -19,7 +19,7 @@ from hvdtrain.sharing.sizes import Dims
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
-#: The gradients have been built already, so these only pass their inputs on.
+#: These ops only pass their inputs on. That includes `StopGradient`, since the gradients are already built.
 IDENTITIES = frozenset({"Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient"})
 #: TensorFlow calls these stateful. They change nothing, so they may be dropped if their results are unused.
 ONLY_READ = frozenset(
@@ -37,7 +37,7 @@ Emit: TypeAlias = Callable[[Rank, list[tf.Tensor]], Sequence[tf.Tensor]]
 
 
 class NoRule(Exception):
-    """A rule needs something that is not known until the step runs. The op then gets whole inputs."""
+    """A rule needs something that is not known until the step runs. The op then gets replicated inputs."""
 
 
 class Choice(NamedTuple):
@@ -47,16 +47,16 @@ class Choice(NamedTuple):
     outputs: Sequence[Layout]
     #: By default the op is copied as it is.
     emit: Emit | None = None
-    #: Computes one tensor from the split inputs. It is summed over the ranks, and `emit` gets it last.
+    #: Computes one tensor from the split inputs. Its sum over the ranks becomes the last input of `emit`.
     statistics: Emit | None = None
-    #: The values that it reads in place of the node's inputs, each with its layout.
+    #: If not empty, the values that the op reads instead of the node's inputs, each with its layout.
     reads: Sequence[tuple["Value", Want]] = ()
 
 
 class Facts(NamedTuple):
     """What is known of a tensor. For a TensorList or an Optional, it is what is known of the elements."""
 
-    #: Those of the whole tensor. None if not even their number is known.
+    #: The whole tensor's sizes. None if not even the number of axes is known.
     dims: Dims | None = None
     layout: Layout = REPLICATED
     #: The values of a small integer tensor, as an array of sizes.
@@ -70,7 +70,7 @@ class Facts(NamedTuple):
 
 
 class Value:
-    """A tensor of the whole batch's step."""
+    """A tensor in the trace of the step on the whole batch."""
 
     __slots__ = ("dtype", "facts", "producer", "static_shape")
 
@@ -99,7 +99,7 @@ class Value:
 
     @property
     def sizes(self) -> list[Any]:
-        """The flat values of a tensor that holds sizes. Each is a size, or None."""
+        """The flattened values of a tensor that holds sizes. An entry is None if it is unknown."""
         if self.facts.constant is None:
             raise NoRule
         return self.facts.constant.ravel().tolist()
@@ -111,7 +111,7 @@ class Value:
         return self.sizes
 
     def own_shape(self, rank: Rank, layout: Want) -> list[int | None] | None:
-        """What is known of the shape of a rank's tensor, if it holds the value in this layout."""
+        """Return the static shape of a rank's tensor, if the rank holds the value in this layout."""
         if self.is_list or self.dtype == tf.resource:
             return []
         if self.facts.dims is None or isinstance(layout, Opaque):
@@ -139,15 +139,16 @@ class Node:
     has_effect: bool = False
     #: The nodes that must run first although it reads none of their results.
     after: list["Node"] = field(default_factory=list)
-    #: Those of them that only `tf.control_dependencies` puts first.
+    #: The nodes in `after` that are there only because of `tf.control_dependencies`.
     asked_after: list["Node"] = field(default_factory=list)
     #: Whether it is in another node's `asked_after`.
     is_awaited: bool = False
-    #: Whether it makes do with an estimate from this rank's rows, where it would have to wait for a sum.
+    #: Whether it estimates a sum from this rank's rows, instead of waiting for the other ranks.
     is_local: bool = False
-    #: Whether it adds to a variable that each rank keeps to itself for now.
+    #: Whether it adds to a variable that each rank accumulates locally, until the copies are averaged.
     accumulates: bool = False
-    #: Whether ranks that compile it apart might round it differently, and so drift apart.
+    #: Whether it must run outside XLA, because each rank's compilation might round it differently, and the
+    #: replicas would drift apart.
     avoids_xla: bool = False
     #: For a loop, about how often its body runs.
     repeats: int = 1
@@ -159,7 +160,7 @@ class Node:
 
     @property
     def needs_whole_batch(self) -> bool:
-        """Whether its statistics are to be the whole batch's even in a step that otherwise does not wait."""
+        """Whether it needs the whole batch's statistics, even in a step that estimates its other ones."""
         return WHOLE_BATCH_SCOPE in self.op.name
 
     def copy(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -219,9 +220,10 @@ class Block:
 
 
 def read_graph(graph: tf.Graph, *, in_xla: bool, is_marked: bool = True) -> Block:
-    """`in_xla` says that XLA will compile all of it, so that a function which asks for XLA can be inlined.
+    """Read a traced graph into a `Block`.
 
-    Unless it `is_marked`, the graph is read as TensorFlow would run it.
+    `in_xla` says that XLA will compile all of it, so that a function which asks for XLA can be inlined.
+    Without `is_marked`, markers are ignored, and the graph is read as TensorFlow would run it.
     """
     return _Reader(in_xla, is_marked).block(graph, len(graph.outputs))
 
@@ -231,7 +233,7 @@ class _Reader:
         self._in_xla, self._is_marked = in_xla, is_marked
 
     def block(self, graph: tf.Graph, outputs: int) -> Block:
-        """A gradient may have added further outputs to the graph since the function was defined."""
+        """Read a graph with only its first `outputs`, since taking a gradient may have added more."""
         block = Block(list(map(Value, graph.inputs)), [], [])
         block.outputs = self._read(graph, block.inputs, block.nodes)[:outputs]
         block.prune()
@@ -283,7 +285,7 @@ class _Reader:
 
 
 def function_names(op: tf.Operation) -> list[str]:
-    """Those of a loop's condition and body, of a conditional's branches, or of what a call calls."""
+    """Name the functions of a loop's condition and body, of a conditional's branches, or of a call."""
     if op.type in LOOPS:
         functions = [op.get_attr("cond"), op.get_attr("body")]
     elif op.type in ("If", "StatelessIf"):
@@ -296,7 +298,10 @@ def function_names(op: tf.Operation) -> list[str]:
 
 
 def in_order(graph: tf.Graph) -> Iterator[tuple[tf.Operation, list[str]]]:
-    """Each op with its inputs' names, in program order but for the inputs that a gradient adds to a loop."""
+    """Yield each op with its inputs' names, in program order.
+
+    The exception is an input that a gradient has added to a loop later, which is yielded before the loop.
+    """
     seen: set[str] = set()
 
     def visit(op: tf.Operation) -> Iterator[tuple[tf.Operation, list[str]]]:
@@ -313,7 +318,10 @@ def in_order(graph: tf.Graph) -> Iterator[tuple[tf.Operation, list[str]]]:
 
 
 def _note_control_inputs(node: Node, earlier: list[Node]) -> None:
-    """Keep the order that the step has asked for. `_order_effects` finds the one that tf.function adds."""
+    """Record the step's explicit control dependencies.
+
+    Those that `tf.function` adds by itself are left out, because `_order_effects` works them out again.
+    """
 
     def resources(node: Node) -> set[Value | None]:
         return {each for each in node.inputs if each.dtype == tf.resource} or {None}
@@ -326,7 +334,7 @@ def _note_control_inputs(node: Node, earlier: list[Node]) -> None:
 
 
 def _passed_through(node: Node) -> list[Value]:
-    """The node's results. Where a loop leaves a variable as it is, the result is the input itself."""
+    """Return the node's results, with the input itself for a variable that a loop leaves unchanged."""
     if node.type not in LOOPS:
         return node.outputs
     body = node.blocks[1]

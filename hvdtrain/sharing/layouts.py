@@ -1,4 +1,4 @@
-"""How the ranks hold a tensor of the whole batch's step."""
+"""Layouts, which say how the ranks hold each tensor of a step that was traced on the whole batch."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -13,8 +13,9 @@ class Replicated:
 class Split:
     """Each rank has the part of one axis that belongs to its rows.
 
-    The axis is made of `blocks` equal blocks, and each block has an equal stretch for every row of the batch.
-    A batch of real images that is joined to a batch of generated ones has two blocks.
+    The axis is made of `blocks` equal blocks, and within each block every row of the batch has an equally
+    long, contiguous range. For example, a batch of real images that is concatenated with a batch of generated
+    ones has two blocks.
     """
 
     axis: int
@@ -37,7 +38,7 @@ class Opaque:
 
 @dataclass(frozen=True)
 class OwnShape:
-    """For an input that lists sizes: the entry at `index` is to count only this rank's part."""
+    """For an input that is a shape: the entry at `index` must be the size of this rank's part only."""
 
     index: int
 
@@ -55,4 +56,4 @@ REPLICATED, SUM, AS_HELD = Replicated(), Partial(), AsHeld()
 
 
 class CannotConvert(Exception):
-    """A plan needs a tensor in a layout that there is no way to reach, as a gather of a TensorList."""
+    """A plan needs a layout that a tensor cannot be converted to, as when it would gather a TensorList."""

@@ -29,9 +29,10 @@ from hvdtrain.sharing.rules.draws import STATELESS
 from hvdtrain.sharing.schedule import Instruction, Schedule, Slot, own_entries
 from hvdtrain.sharing.sizes import Product, Size, Symbol
 
-#: A tensor that is so few light ops away from the batch is computed from the whole batch, and not gathered.
+#: A tensor that is at most this many light ops from the inputs is recomputed from the whole batch instead of
+#: being gathered.
 _MOST_RECOMPUTED = 32
-#: Every rank's copy of these ops has the same effect, and gives the same results.
+#: Prefixes of the stateful ops that have the same effect and results on every rank, so that all can run them.
 _REPEATABLE = ("Assign", "Resource", "LookupTable", "Mutable", "Rng", "Stateful", "Assert")
 
 
@@ -42,11 +43,12 @@ class Settings:
     rows: Size
     #: The sizes that a rank can read from its inputs.
     symbols: Collection[Symbol]
-    #: If False, a rank makes do with its own estimate of a statistic.
+    #: Whether the step waits for the whole batch's statistics. If not, a rank estimates them from its own
+    #: rows.
     waits: bool
     #: Whether each rank has a batch of its own, so that what it stores or returns must be averaged.
     averages: bool
-    #: The variables that must stay equal on the ranks even then.
+    #: The variables that must stay equal on all ranks, even under `averages`.
     kept_equal: Collection[Value]
     #: Whether the engine's collectives can run within XLA.
     compiles_collectives: bool
@@ -80,7 +82,11 @@ def lower(
     settings: Settings,
     whole_inputs: Mapping[Value, Slot] | None = None,
 ) -> Schedule:
-    """`whole_inputs` has the split inputs that the caller can also give whole, after the block's own."""
+    """Turn a planned block into a schedule whose results have the layouts in `outputs`.
+
+    `whole_inputs` has the split inputs that the caller can also pass whole, after the block's own inputs. It
+    is None for the block of a loop or a branch.
+    """
     lowering = _Lowering(block, settings, whole_inputs or {})
     inputs = [lowering.held[each] for each in block.inputs] + list((whole_inputs or {}).values())
     for node in block.nodes:
@@ -99,9 +105,9 @@ class _Lowering:
         self._converted: dict[tuple[Value, Want, bool], Slot] = {
             (value, REPLICATED, False): slot for value, slot in whole_inputs.items()
         }
-        #: For the split values that can be computed from whole inputs, how many ops that takes in a row.
+        #: For each split value that can be recomputed from whole inputs, the longest chain of ops to it.
         self._distance = dict.fromkeys(whole_inputs, 0)
-        #: The values that depend on other ranks' rows. A rank's term of one is no estimate of the sum.
+        #: The values that depend on other ranks' rows. Their sums cannot be estimated from one rank's term.
         self._mixed: set[Value] = set()
 
     def add(self, node: Node) -> None:
@@ -132,7 +138,10 @@ class _Lowering:
         return self._averaged(value, slot) if is_averaged else slot
 
     def slot(self, value: Value, want: Want, is_local: bool = False) -> Slot:
-        """The value in a layout. With `is_local`, an estimate will do for a sum."""
+        """Return the value in the wanted layout.
+
+        With `is_local`, a sum is estimated from this rank's term.
+        """
         if (isinstance(want, OwnShape) or want == REPLICATED) and self._is_known(value, want):
             return Slot(value, want, is_known=True)
         if want in (AS_HELD, value.layout):
@@ -148,7 +157,7 @@ class _Lowering:
         return is_gathered or (value in self._mixed and want != AS_HELD)
 
     def _can_estimate(self, value: Value) -> bool:
-        """Whether this is a statistic, for which the step need not wait."""
+        """Whether this is a statistic that may be estimated from this rank's rows."""
         is_asked_for = self._settings.waits or (value.producer and value.producer.needs_whole_batch)
         return not (is_asked_for or value.facts.has_rows or value in self._mixed)
 
@@ -245,7 +254,7 @@ class _Lowering:
         prints = node.type == "PrintV2" or "Summary" in node.type
         if not node.outputs and (prints or (self._settings.has_workers and not is_repeatable)):
             action = partial(_on_the_chief, action)
-        # An effect that has a rule, as CheckNumerics has, gives each rank results of its own.
+        # A stateful op that has a rule, such as CheckNumerics, gives split results, which need no broadcast.
         has_values = outputs and all(
             each.dtype not in (tf.resource, tf.variant) and each.layout == REPLICATED for each in node.outputs
         )
@@ -259,7 +268,7 @@ class _Lowering:
             self.instructions.append(Instruction(action, inputs, outputs, node))
 
     def _averaged(self, value: Value, slot: Slot) -> Slot:
-        """Where each rank has a batch of its own, their mean. Otherwise all the ranks have the same."""
+        """Average a value over the ranks if each has a batch of its own. Otherwise it is equal already."""
         settings = self._settings
         if not (settings.averages and settings.waits and value.facts.has_rows and value.dtype.is_floating):
             return slot
@@ -273,7 +282,7 @@ class _Lowering:
 def _copy(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     if node.has_effect and node in rank.streams and not compat.in_xla():
         return rank.streams[node](inputs)
-    # This covers the ops that turn a seed into a key, and the draws that have no rule.
+    # The prefix matches the ops that turn a seed into a key, and the random ops that have no rule.
     is_random = node.type.startswith("Stateless")
     return rank.draw(node.copy, inputs) if is_random else node.copy(inputs)
 
@@ -287,17 +296,20 @@ def _estimate(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
 
 
 def _times_the_ranks(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """A variable that the ranks keep to themselves stands for the mean of their copies."""
+    """Scale a term up, because the copies of a locally accumulated variable are later averaged."""
     return [inputs[0] * rank.size]
 
 
 def _unless_borrowed(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """A rank whose own data have ended steps on a batch that does not count."""
+    """Zero the term of a rank whose own data have ended, and which steps on a placeholder batch."""
     return [inputs[0] * tf.cast(rank.length > 0, inputs[0].dtype)]
 
 
 def _add_to_variable(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """For a write that was found to be an addition. What it adds may be a scalar, which is broadcast."""
+    """Emit an assignment that `passes.py` has rewritten as an addition.
+
+    `AssignAddVariableOp` will not do, because the change may be a scalar that must be broadcast.
+    """
     variable, change = inputs
     current = tf.raw_ops.ReadVariableOp(resource=variable, dtype=change.dtype)
     tf.raw_ops.AssignVariableOp(resource=variable, value=current + change)
@@ -311,7 +323,10 @@ def _on_the_chief(action: Emit, rank: Rank, inputs: list[tf.Tensor]) -> Sequence
 def _on_the_chief_with_results(
     node: Node, action: Emit, rank: Rank, inputs: list[tf.Tensor]
 ) -> Sequence[tf.Tensor]:
-    """A worker has zeros until rank 0's results arrive. All ranks must know just as much of their shapes."""
+    """Run the op on rank 0 only. A worker has zeros until rank 0's results arrive.
+
+    The static shapes are then reset, because they must be the same on all ranks.
+    """
     shapes = [each.own_shape(rank, REPLICATED) for each in node.outputs]
     if rank.index:
         sides = ([size or 0 for size in shape or ()] for shape in shapes)
@@ -322,5 +337,8 @@ def _on_the_chief_with_results(
 
 
 def _overflowing_as_float16(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """One machine adds a layer's rows in float16, and so skips a step whose sum would not fit."""
+    """Turn a sum that is too large for float16 into infinity.
+
+    One machine adds a layer's rows in float16, so it would overflow here and skip the step.
+    """
     return [tf.where(tf.abs(inputs[0]) > tf.float16.max, np.inf, inputs[0])]

@@ -1,4 +1,4 @@
-"""Marks the gradients in a step's graph while it is traced, so that they can take the gradients' route.
+"""Marks the gradients in a step's graph while it is traced, so that they go through the gradient exchange.
 
 The rules alone would sum any gradient correctly, in float32. A marker adds what only the caller knows: the
 wire format, the strategy, and the weights that the gradients belong to. It is traced as an identity.
@@ -12,28 +12,29 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-#: The attributes in which a graph keeps its markers by their ops' names, and the names of its fallback's ops.
+#: The attributes in which a graph keeps its markers, by op name, and the names of the ops traced in
+#: `fallback`.
 _MARKERS, _FALLBACK = "hvdtrain_markers", "hvdtrain_fallback"
 #: The ops whose names hold this scope take their statistics from this rank's rows alone.
 OWN_ROWS_SCOPE = "hvdtrain_own_rows"
-#: The ops whose names hold this one take the whole batch's statistics, even in a step that does not wait.
+#: The ops whose names hold this scope use the whole batch's statistics, even in a step that estimates others.
 WHOLE_BATCH_SCOPE = "hvdtrain_whole_batch"
 
 
 @dataclass
 class Riders:
-    """Small float32 values that wait for a sum. Going with the gradients saves them a round trip."""
+    """Small float32 values that need a sum. Sending them with the gradients saves a round trip."""
 
     values: tf.Tensor | None
-    #: Whoever carries them sets this.
+    #: Set by the marker that has sent the values with its gradients. It stays None if no marker has.
     sums: tf.Tensor | None = None
-    #: The exchanges that the markers of this round have made.
+    #: How many round trips the markers of this round have made.
     round_trips: int = 0
 
 
-#: It gets this rank's term of each gradient, or None for one that has been summed, and returns the sums.
+#: Takes this rank's term of each gradient, or None for one that is already summed, and returns the sums.
 SumGradients: TypeAlias = Callable[[list[tf.Tensor | None], Riders], Sequence[tf.Tensor | None]]
-#: It gets this rank's terms and moves the weights. Without riders, the gradients have been summed already.
+#: Takes this rank's terms and updates the weights. If the riders are None, the gradients are already summed.
 UpdateWeights: TypeAlias = Callable[[list[tf.Tensor], Riders | None], None]
 
 
@@ -41,7 +42,8 @@ UpdateWeights: TypeAlias = Callable[[list[tf.Tensor], Riders | None], None]
 class Marker:
     sum: SumGradients | None = None
     update: UpdateWeights | None = None
-    #: Whether the marker counts only if the step reads the gradients before it gives them to another marker.
+    #: Whether to drop the marker if its gradients only go on to another marker, without the step reading
+    #: them.
     only_if_read: bool = False
 
 
@@ -50,7 +52,7 @@ _is_marking: ContextVar[bool] = ContextVar("is_marking", default=False)
 
 @contextmanager
 def marking() -> Iterator[None]:
-    """Surrounds the trace of a step that is to be shared."""
+    """Turn markers on while a step that will be shared is traced."""
     token = _is_marking.set(True)
     try:
         yield
@@ -59,14 +61,14 @@ def marking() -> Iterator[None]:
 
 
 def is_marking() -> bool:
-    """What a step runs eagerly while it is traced is no part of it."""
+    """Whether to add markers now. Code that runs eagerly during the trace is not part of the step."""
     return _is_marking.get() and not tf.executing_eagerly()
 
 
 def mark_sum(
     gradients: Sequence[tf.Tensor], function: SumGradients, *, only_if_read: bool = False
 ) -> list[tf.Tensor]:
-    """Return the gradients. In the shared step, they are what `function` has made of the ranks' terms."""
+    """Return the gradients, marked so that the shared step replaces them with `function` of the terms."""
     return _mark(Marker(sum=function, only_if_read=only_if_read), gradients) if gradients else []
 
 
@@ -79,9 +81,9 @@ def mark_update(
 
 @contextmanager
 def fallback() -> Iterator[None]:
-    """The block traces the update that a marker stands for, so that the graph can also run unshared.
+    """Trace the ordinary update that a marker replaces, so that the graph can also run unshared.
 
-    A shared step leaves these ops out.
+    A shared step leaves out the ops that are traced within this context.
     """
     graph = tf.compat.v1.get_default_graph()
     count = len(graph.get_operations())
@@ -90,7 +92,7 @@ def fallback() -> Iterator[None]:
 
 
 def markers_in(graph: tf.Graph) -> Mapping[str, Marker]:
-    """By the names of their ops, in program order. A graph that was loaded from a file has none."""
+    """Return the markers by op name, in program order. A graph that was loaded from a file has none."""
     return getattr(graph, _MARKERS, {})
 
 
@@ -99,7 +101,7 @@ def fallback_in(graph: tf.Graph) -> Collection[str]:
 
 
 def carry_over(op: tf.Operation, copy: tf.Operation) -> None:
-    """Give the copy of an op, in another graph, the same meaning."""
+    """Give the copy of an op in another graph the op's marker, or its place in a fallback."""
     if marker := markers_in(op.graph).get(op.name):
         _kept(copy.graph, _MARKERS, {})[copy.name] = marker
     if op.name in fallback_in(op.graph):
@@ -107,7 +109,7 @@ def carry_over(op: tf.Operation, copy: tf.Operation) -> None:
 
 
 def _kept(graph: tf.Graph, attribute: str, empty: Any) -> Any:
-    """What a graph keeps in an attribute lives for just as long as the graph does."""
+    """Return a collection that is stored on the graph itself, so that it is freed with the graph."""
     if not hasattr(graph, attribute):
         setattr(graph, attribute, empty)
     return getattr(graph, attribute)

@@ -15,9 +15,10 @@ from hvdtrain.sharing.rules.draws import Draw
 from hvdtrain.sharing.rules.indexing import SCATTERS
 from hvdtrain.sharing.sizes import Size
 
-#: The ranks sum a table of up to so many values, however few of its rows the batch has touched.
+#: A scatter into a table of at most this many values is always summed, however few rows the batch touches.
 _SMALL_TABLE = 1 << 14
-#: A table's sum travels there and back, and Adam needs that of the squares too. A row travels one way.
+#: Summing a table costs about this many times as much for each value as gathering the scattered rows does: a
+#: sum is sent both ways, and Adam needs the sum of the squares too, while a row is sent one way.
 _ROWS_PER_TABLE_ROW = 4
 
 
@@ -29,7 +30,7 @@ class OpPlanner:
     in_xla: bool
     #: Split nothing that could not be gathered again: lists, texts, scratch memory, or anything within XLA.
     is_cautious: bool = False
-    #: If False, a rank estimates the batch's statistics from its own rows.
+    #: Whether to wait for the whole batch's statistics. If not, a rank estimates them from its own rows.
     waits: bool = True
     #: Whether no input is split, so that the rows may come from any table that the step holds.
     finds_rows: bool = False
@@ -41,7 +42,7 @@ class OpPlanner:
         for value, want in node.reads():
             is_sent = value.layout not in (want, REPLICATED) and want != AS_HELD
             is_sent |= bool(node.choice.statistics) and isinstance(want, Split)
-            # A size is known from the start, whenever its tensor is ready.
+            # An op that reads only a tensor's shape does not have to wait for the tensor's values.
             numbers.append(0 if want == AS_HELD else self._rounds[value] + is_sent)
         return max(numbers)
 
@@ -61,7 +62,7 @@ class OpPlanner:
         value.facts = facts._replace(dims=dims)
 
     def fits(self, facts: Facts, layout: Want) -> bool:
-        """Whether a tensor is known to have room for every row in the axis that a layout splits."""
+        """Whether the axis that a layout splits is known to be a multiple of the rows times the blocks."""
         if not isinstance(layout, Split) or facts.is_empty:
             return True
         if facts.dims is None or layout.axis >= len(facts.dims):
@@ -74,12 +75,12 @@ class OpPlanner:
     def _split_if_wanted(self, node: Node, wanted: list[set[Want]]) -> None:
         index = next((index for index, each in enumerate(wanted) if each), 0)
         split = next(iter(wanted[index]), None) if wanted else None
-        # A list that is full cannot be cut, so an op that reads one stays whole.
+        # A list that already has elements cannot be cut, so an op that reads one stays replicated.
         reads_a_list = any(each.is_list for each in node.inputs) and not node.outputs[index].is_list
         if not isinstance(split, Split) or reads_a_list or node.marker:
             return
         rule = rule_for(node)
-        if isinstance(rule, Draw) and self.in_xla:  # There, a draw of another length has other values.
+        if isinstance(rule, Draw) and self.in_xla:  # XLA's values depend on the draw's length.
             return
         with suppress(NoRule):
             choice = rule.split_output(index, split)
@@ -129,7 +130,10 @@ class OpPlanner:
             node.inputs[0].facts = node.inputs[0].facts._replace(is_summed=True)
 
     def _keeps_rows(self, node: Node, value: Value) -> bool:
-        """Whether a result of rows still has values for each example, as a shape or a statistic has not."""
+        """Whether a result that is computed from rows still has values for each example.
+
+        A shape or a statistic does not.
+        """
         if isinstance(value.layout, Partial):
             is_scattered = node.type in SCATTERS and self.fits(value.facts, Split(0))
             return is_scattered or any(map(sizes.counts_rows, value.facts.dims or ()))
@@ -157,7 +161,7 @@ class OpPlanner:
         yield from given.items()
         if given or node.type not in HEAVY or self.rows is None:
             return
-        # Cutting is free, so heavy work is shared again after a gather.
+        # Cutting a replicated tensor is free, so a heavy op after a gather is split again.
         for index, value in enumerate(node.inputs):
             dims = value.facts.dims if value.facts.has_rows else None
             axes = [axis for axis, size in enumerate(dims or ()) if sizes.counts_rows(size)] or [0]
@@ -167,7 +171,7 @@ class OpPlanner:
 
     def _is_possible(self, node: Node, choice: Choice) -> bool:
         for value, want in zip(node.inputs, choice.inputs, strict=True):
-            # The op itself requires this axis to match the split one, so it can be cut while the step runs.
+            # The op requires this axis to match the split one, so it can be cut even if its size is unknown.
             is_implied = isinstance(want, Split) and want.blocks == 1 and value.facts.dims is not None
             if not (self.fits(value.facts, want) or (is_implied and not value.is_list)):
                 return False
@@ -192,7 +196,7 @@ def _can_be_gathered(value: Value, layout: Layout) -> bool:
 
 
 def _values_moved(node: Node, choice: Choice) -> int:
-    """The inputs that must travel before the op, and the outputs that must be summed after it."""
+    """Count the values of the inputs that are sent before the op, and of the outputs summed after it."""
     inputs = zip(node.inputs, choice.inputs, strict=True)
     outputs = zip(node.outputs, choice.outputs, strict=True)
     moved = [value for value, want in inputs if value.layout not in (want, REPLICATED)]

@@ -1,4 +1,4 @@
-"""Edits of a step's nodes that come before the plan."""
+"""Passes that rewrite a step's nodes before they are planned."""
 
 from collections.abc import Collection
 
@@ -29,15 +29,19 @@ def drop_idle_markers(block: Block, *, waits: bool) -> None:
 
 
 def normalize_over_own_rows(block: Block) -> None:
-    """A fused batch norm takes its statistics within one op, where no estimate could replace their sum."""
+    """Make fused batch norms use only this rank's rows.
+
+    They compute their statistics inside one op, so there is no separate sum that an estimate could replace.
+    """
     for node in block.all_nodes():
         node.is_local |= node.type == "FusedBatchNormV3" and not node.needs_whole_batch
 
 
 def find_accumulators(block: Block, candidates: Collection[Value]) -> list[Value]:
-    """Mark the writes to those variables that the step only adds to, as it does to most metrics. Return them.
+    """Return the variables that the step only adds to, as it does to most metrics, and mark those writes.
 
-    Such a variable need not be summed over the ranks at every step. What the step returns may read it.
+    Such a variable need not be summed over the ranks at every step. It still qualifies if the step reads it
+    only to compute what it returns.
     """
     for node in block.nodes:
         if node.type == "AssignVariableOp" and node.inputs[0] in candidates:
@@ -56,21 +60,21 @@ def find_accumulators(block: Block, candidates: Collection[Value]) -> list[Value
 
 
 def _rewrite_as_addition(write: Node) -> None:
-    """Keras adds to a variable by reading it, adding, and assigning the result."""
+    """Recognize Keras's way to add to a variable (read, add, assign), and make it one addition."""
     variable, total = write.inputs
     if not total.producer or total.producer.type != "AddV2":
         return
     for old, change in (total.producer.inputs, total.producer.inputs[::-1]):
         read = old.producer
         is_read = read and read.type == "ReadVariableOp" and read.inputs[0] is variable
-        # The write comes after just those reads that no other write has followed.
+        # A read is in `write.after` only if no other write to the variable lies between the two.
         if is_read and read in write.after and old.static_shape == total.static_shape:
             write.type, write.inputs = "AssignAddVariableOp", [variable, change]
             return
 
 
 def _needing_exact_inputs(block: Block) -> list[Node]:
-    """The nodes that lead to an effect, or to a loop or a branch, where all ranks must take one path."""
+    """Return the nodes that lead to an effect, or to a loop or branch, where all ranks must take one path."""
     values: set[Value] = set()
     nodes = []
     for node in reversed(block.nodes):
@@ -81,14 +85,14 @@ def _needing_exact_inputs(block: Block) -> list[Node]:
 
 
 def estimate_the_outputs(block: Block) -> None:
-    """Let what is computed only to be returned make do with this rank's rows."""
+    """Let the nodes that only compute return values use estimates from this rank's rows."""
     needed = set(_needing_exact_inputs(block))
     for node in block.nodes:
         node.is_local |= node not in needed
 
 
 def keep_only_the_gradients(block: Block) -> None:
-    """The step then returns its marked gradients, and does nothing with them."""
+    """Make the step return its marked gradients, and drop all its effects, including the update."""
     marked = (value for node in block.nodes if node.marker for value in node.inputs)
     block.outputs = [each for each in marked if each.dtype != tf.resource]
     for node in block.nodes:

@@ -35,7 +35,7 @@ class Planner(OpPlanner):
                 self._rounds[value] = number
 
     def split_where_wanted(self, block: Block, outputs: Sequence[Want]) -> None:
-        """The backward pass. `outputs` are the layouts that the block's results must have."""
+        """Run the backward pass. `outputs` are the layouts that the block's results must have."""
         wanted: dict[Value, set[Want]] = {}
         for value, want in zip(block.outputs, outputs, strict=True):
             wanted.setdefault(value, set()).add(want)
@@ -56,7 +56,11 @@ class Planner(OpPlanner):
         return [each.facts for each in block.outputs]
 
     def _either(self, first: Facts, second: Facts) -> Facts:
-        """A whole tensor can take any layout for free. Two others that differ are both made whole."""
+        """Return the facts of a tensor that may be either of two, as after a branch.
+
+        A replicated tensor takes the other's layout, which is free. If two other layouts differ, the result
+        is replicated.
+        """
         facts, layouts = join(first, second), {first.layout, second.layout} - {REPLICATED}
         layout: Layout = layouts.pop() if len(layouts) == 1 else REPLICATED
         if not self.fits(facts, layout) or (isinstance(layout, Partial) and layout != SUM):
@@ -64,7 +68,7 @@ class Planner(OpPlanner):
         return facts._replace(layout=layout)
 
     def _plan_branches(self, node: Node) -> None:
-        """A call that XLA must compile counts as a single branch with no condition."""
+        """Plan a conditional. A call that XLA must compile counts as a single branch with no condition."""
         has_condition = node.type in BRANCHES
         inputs = [_summed_first(each.facts) for each in node.inputs[has_condition:]]
         inner = self if has_condition else replace(self, in_xla=True)
@@ -94,7 +98,7 @@ class Planner(OpPlanner):
             gathered, following = _wanted_whole(body), []
             for index, (before, after) in enumerate(zip(state, results, strict=True)):
                 facts = before if stays[index] else self._either(before, after)
-                # What stays the same is gathered once, before the loop.
+                # An input that the loop leaves unchanged but needs whole is gathered once, before the loop.
                 is_lost = body.inputs[index] in gathered if stays[index] else facts.layout == REPLICATED
                 if is_lost and before.layout != REPLICATED:
                     whole.add(index)
@@ -115,12 +119,15 @@ class Planner(OpPlanner):
 
 
 def _summed_first(facts: Facts) -> Facts:
-    """A sum is taken before the block, where it can travel with others."""
+    """Have a partial sum reduced before the block, where it can share a message with other sums."""
     return facts._replace(layout=REPLICATED) if isinstance(facts.layout, Partial) else facts
 
 
 def _texts_whole(values: Sequence[Value], facts: Sequence[Facts]) -> list[Facts]:
-    """A text cannot be gathered. Only outside a block can it be read from the whole batch instead."""
+    """Make a block's string inputs replicated.
+
+    Strings cannot be gathered, and only outside a block can they be recomputed from the whole batch instead.
+    """
     pairs = zip(values, facts, strict=True)
     return [each._replace(layout=REPLICATED) if value.dtype == tf.string else each for value, each in pairs]
 

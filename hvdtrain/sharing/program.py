@@ -31,7 +31,7 @@ class Results(enum.Enum):
 
     #: One machine's results, on every rank.
     WHOLE = enum.auto()
-    #: Results that nobody relies on. They are estimates from this rank's rows, and cost no round trip.
+    #: Estimates from this rank's rows, which cost no round trip. For results that need not be exact.
     ESTIMATES = enum.auto()
     #: This rank's rows of each result that has rows, for the caller to join later. The others are whole.
     OWN_ROWS = enum.auto()
@@ -42,18 +42,18 @@ class Results(enum.Enum):
 class Input(NamedTuple):
     """One tensor of the batch."""
 
-    #: The whole tensor's, in the batch at hand.
+    #: The whole tensor's shape in the current batch.
     shape: tuple[int, ...]
-    #: It has so many rows for each of the batch's, and is split. With 0, every rank has all of it.
+    #: Its number of rows divided by the batch's, if it is split. 0 means that every rank has all of it.
     multiple: int
 
 
 @dataclass(frozen=True)
 class Variant:
-    """All that a program depends on beside its trace."""
+    """Everything that a program depends on, apart from its trace."""
 
     results: Results
-    #: The ranks' first rows and the number of rows, if they are fixed in the program.
+    #: Each rank's first row, followed by the number of rows. None if they are an argument of each call.
     edges: tuple[int, ...] | None
     #: Whether each rank has a batch of its own, which cannot be joined to the others.
     averages: bool
@@ -65,18 +65,18 @@ class Variant:
     finds_rows: bool = False
     #: Whether rank 0 runs the step by itself, on whole inputs.
     is_alone: bool = False
-    #: Whether the program is only for rows of the shapes at hand, though the trace leaves those open.
+    #: Whether the program serves only the current shape of a row, although the trace leaves that shape open.
     fixes_sizes: bool = False
 
 
 class Trace(NamedTuple):
     """What a program needs of a concrete function, in a form that can be sent to a worker."""
 
-    #: Planning changes it, so it serves one attempt only.
+    #: Planning changes the block, so each attempt needs a fresh one.
     block: Block
     captured_inputs: list[tf.Tensor]
     trainable_variables: list[tf.Variable]
-    #: For each result, whether it is a tensor by itself and no part of a ragged or sparse one.
+    #: For each result, whether it is a dense tensor, rather than a component of a ragged or sparse one.
     dense_results: list[bool]
 
     @staticmethod
@@ -133,7 +133,7 @@ class Plan:
             passes.normalize_over_own_rows(block)
         if variant.results is Results.GRADIENTS:
             passes.keep_only_the_gradients(block)
-        #: The variables that the ranks keep to themselves, until the caller averages them.
+        #: The variables that each rank accumulates locally, until the caller averages them.
         self.unsummed: list[tf.Variable] = []
         if variant.results is Results.ESTIMATES or variant.averages:
             candidates = self._values_of(block, accumulators)
@@ -143,7 +143,7 @@ class Plan:
                 passes.estimate_the_outputs(block)
 
     def _values_of(self, block: Block, variables: Sequence[tf.Variable]) -> dict[Value, tf.Variable]:
-        """The block's inputs that stand for these variables."""
+        """Map the block's inputs that are handles of these variables to the variables."""
         values = dict(
             zip(map(id, self._trace.captured_inputs), block.inputs[len(self._inputs) :], strict=True)
         )
@@ -187,9 +187,10 @@ class Plan:
 
 
 class Program(Plan):
-    """Building one is collective, unless the ranks have batches of their own.
+    """A plan that has been built into a function for this rank.
 
-    If it raises `CannotConvert`, it does so on all ranks, and a plan that `is_cautious` will succeed.
+    Building one is collective, unless the ranks have batches of their own. If it raises `CannotConvert`, it
+    does so on all ranks, and a second attempt with `is_cautious` will succeed.
     """
 
     def __init__(
@@ -212,13 +213,13 @@ class Program(Plan):
         self._kernels = {} if variant.compiles else streams.kernels_of(block)
         self._estimates = variant.averages or not variant.waits or any(x.is_local for x in block.all_nodes())
         whole = dict(zip(self._split, self._schedule.inputs[len(block.inputs) :], strict=True))
-        #: The places of the split inputs that the program needs whole as well.
+        #: The indices of the split inputs that the program also needs whole.
         self.whole_inputs = [index for index, slot in whole.items() if slot in self._schedule.used]
-        #: The places of the results that are only this rank's rows.
+        #: The indices of the results that hold only this rank's rows.
         self.own_results = [i for i, slot in enumerate(self._schedule.outputs) if slot.layout == Split(0)]
         self.communicates = self._schedule.communicates
         self._round_trips, self.takes_edges = 0, not variant.edges
-        #: Whether one XLA program does all of it.
+        #: Whether the whole step is a single XLA program.
         self.is_one_program = False
         self.function = self._build(block)
         self.summary = summarize(block, self._round_trips)
@@ -226,7 +227,7 @@ class Program(Plan):
         self._trace = trace._replace(block=Block([], [], []))
 
     def __call__(self, inputs: list[tf.Tensor]) -> Any:
-        """It takes this rank's part of each input, the `whole_inputs`, and the edges if it `takes_edges`."""
+        """Run on this rank's part of each input, then the `whole_inputs`, then the edges if `takes_edges`."""
         return compat.call_flat(self.function, inputs)
 
     def _agree(self, seeds: list[Any]) -> list[Any]:

@@ -13,12 +13,12 @@ from hvdtrain.sharing import sizes
 from hvdtrain.sharing.layouts import Split
 from hvdtrain.sharing.sizes import Product, Size, Symbol
 
-#: Shares that are multiples of 1/256 divide a count into terms that float32 adds up again without error.
+#: Shares are rounded to multiples of 1/256, so that the terms of a count add up exactly in float32.
 _EXACT_STEPS = 256
 
 
 class Rank:
-    """`edges` has the first row of each rank, and last the number of rows. They are numbers or a tensor."""
+    """`edges` holds each rank's first row, followed by the number of rows, as numbers or as a tensor."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Rank:
         estimates: bool,
         draws_in_xla: bool,
     ) -> None:
-        """With `estimates`, the sums are estimated from this rank's terms, so those must be unbiased."""
+        """`estimates` says that sums may be estimated from this rank's terms, which must then be unbiased."""
         self.engine, self.rows, self.streams, self._draws_in_xla = engine, rows, streams, draws_in_xla
         self.index, self.size = index, size = engine.world.rank, engine.world.size
         #: How often the ops that have been built so far wait for the other ranks.
@@ -55,24 +55,28 @@ class Rank:
         self._made: dict[tuple, tf.Tensor] = {}
 
     def draw(self, function: Callable[[list[tf.Tensor]], Any], inputs: list[tf.Tensor]) -> Any:
-        """Add random ops. XLA's give other values than TensorFlow's, so it runs them in a compiled step."""
+        """Add the random ops that `function` builds.
+
+        XLA draws other values than TensorFlow's kernels, so in a compiled step they always run in XLA, even
+        where the ops around them do not.
+        """
         if not self._draws_in_xla or compat.in_xla():
             return function(inputs)
 
         def compiled(given: list[tf.Tensor]) -> Any:
-            # A stateful op, which XLA drops. Without one, TensorFlow's own kernels would work out a draw
-            # from a constant seed before the step runs.
+            # XLA drops this stateful op. Without it, TensorFlow would constant-fold a draw that has a
+            # constant seed, using its own kernels.
             tf.raw_ops.RandomStandardNormal(shape=[0], dtype=tf.float32)
             return function(given)
 
         return tf.function(compiled, jit_compile=True, autograph=False)(inputs)
 
     def own_size(self, size: Size | None) -> Size | None:
-        """This rank's part of an axis that is split."""
+        """Return the length of this rank's part of a split axis."""
         return sizes.multiply(sizes.divide(size, self.rows), self._own_rows)
 
     def tensor_of(self, array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
-        """Of an array whose entries are numbers, or sizes of the batch. Each is made once in a graph."""
+        """Turn an array of numbers and symbolic sizes into a tensor. Each is built only once in a graph."""
         graph, entries = tf.compat.v1.get_default_graph(), tuple(array.ravel().tolist())
         if (key := (graph, entries, array.shape, dtype)) not in self._made:
             if all(isinstance(each, int) for each in entries):
@@ -95,20 +99,24 @@ class Rank:
         return _rescaled(shape, index, self.total, self.length)
 
     def term_of(self, whole: tf.Tensor) -> tf.Tensor:
-        """This rank's term of a tensor that all ranks hold. The terms add up to it."""
+        """Return this rank's term of a replicated tensor, such that the ranks' terms add up to the tensor."""
         if whole.dtype.is_integer:
             return whole if self.index == 0 else tf.zeros_like(whole)
         # A small share is rounded to zero, which must not turn an infinity into a NaN.
         return tf.math.multiply_no_nan(whole, tf.cast(self._weight, whole.dtype))
 
     def estimate_of(self, term: tf.Tensor) -> tf.Tensor:
-        """What the sum would be if the other ranks' rows were like this rank's."""
+        """Estimate the sum over the ranks, assuming that the other ranks' rows are like this rank's."""
         if term.dtype.is_integer:
             return term * self.size
         return term / tf.cast(self.share, term.dtype)
 
     def cut(self, whole: tf.Tensor, split: Split, rank: int, *, may_be_one: bool = False) -> tf.Tensor:
-        """This rank's part of a tensor with `rank` axes. An axis that `may_be_one` is broadcast if it is."""
+        """Return this rank's part of a tensor that has `rank` axes.
+
+        With `may_be_one`, the split axis may turn out to have size 1. It is then left as it is, to be
+        broadcast.
+        """
         shape, axis = shape_list(whole, rank), split.axis
         size = shape[axis]
         if split.blocks > 1:
@@ -131,7 +139,7 @@ class Rank:
 
 
 def shape_list(tensor: tf.Tensor, rank: int) -> list[Any]:
-    """Each size as a number if it is known now, and otherwise as a tensor."""
+    """Return each size as a number if it is known now, and otherwise as a tensor."""
     static = tensor.shape.with_rank(rank).as_list()
     running = tf.shape(tensor) if None in static else None
     return [running[axis] if size is None else size for axis, size in enumerate(static)]  # type: ignore[index]
@@ -144,7 +152,11 @@ def _ratio(first: Any, second: Any) -> Any:
 
 
 def _rescaled(shape: tf.Tensor, index: int, times: Any, over: Any) -> tf.Tensor:
-    """An entry of -1 stands for a size that the op works out, and stays. So does a shape that is just -1."""
+    """Multiply a shape's entry at `index` by `times / over`.
+
+    An entry of -1 stands for a size that the op works out, so it is left unchanged, as is a shape that is
+    just -1.
+    """
     wide = tf.cast(shape, tf.int64)
     is_split = tf.reshape(tf.equal(tf.range(tf.size(shape)), index), tf.shape(shape)) & tf.not_equal(wide, -1)
     scaled = wide * tf.cast(times, tf.int64) // tf.cast(over, tf.int64)

@@ -1,7 +1,7 @@
-"""Makes the ops that every rank repeats round alike, wherever their result goes into a variable.
+"""Makes the ops that every rank repeats round identically, wherever their result goes into a variable.
 
-A last bit that differs in a gradient is harmless, as the exchange gives all ranks one sum. In the update that
-follows it would let the replicas drift apart.
+A gradient may differ in its last bit, because the exchange gives all ranks the same sum. The same difference
+in the update that follows would make the replicas drift apart.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,15 @@ from hvdtrain.sharing.layouts import REPLICATED
 from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.rules import HEAVY
 
-#: TensorFlow gives a shorter sum to one thread.
+#: TensorFlow computes a sum of up to this many values in one thread, so its order is fixed.
 _LONG_SUM = 1024
 
 
 def round_alike(block: Block, *, on_gpu: bool, results_count: bool = False) -> None:
-    """With `results_count`, the block's results go into variables too."""
+    """Fix the rounding of the ops that lead to an effect.
+
+    `results_count` says that the block's results go into variables too.
+    """
     stored: set[Value] = set(block.outputs if results_count else ())
     for node in reversed(block.nodes):
         is_used = any(each in stored and each.layout == REPLICATED for each in node.outputs)
@@ -38,7 +41,8 @@ def round_alike(block: Block, *, on_gpu: bool, results_count: bool = False) -> N
 def _fix_the_order(node: Node, on_gpu: bool) -> None:
     emit = None
     if node.type in HEAVY:
-        # XLA picks a product's kernel by timing several. What is computed from the rows ends in a metric.
+        # XLA picks a product's kernel by timing several, so the ranks may pick different ones. A product of
+        # the batch's rows may stay in XLA, because its result only ends in a metric.
         node.avoids_xla = not any(each.facts.has_rows for each in node.inputs)
     elif node.type in ("Sum", "Mean", "L2Loss", "EuclideanNorm"):
         if node.inputs[0].dtype == tf.float32 and node.inputs[0].estimate() > _LONG_SUM:
@@ -53,7 +57,7 @@ def _fix_the_order(node: Node, on_gpu: bool) -> None:
 
 
 def _reduce_in_float64(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """The last bit of a sum depends on the number of threads, which may differ from host to host."""
+    """Sum in float64, since a float32 sum's last bit depends on the host's number of threads."""
     wide = tf.cast(inputs[0], tf.float64)
     if node.type == "L2Loss":
         return [tf.cast(tf.nn.l2_loss(wide), tf.float32)]

@@ -1,4 +1,4 @@
-"""Whether each row of a function's results depends only on the same row of its inputs, by the rules."""
+"""Uses the rules to tell whether each row of a function's results depends only on that row of its inputs."""
 
 import tensorflow as tf
 
@@ -9,7 +9,7 @@ from hvdtrain.sharing.planner import Planner
 
 
 def goes_row_by_row(graph: tf.Graph, arguments: int) -> bool:
-    """The graph's first `arguments` are a batch, and its other inputs are what it has captured."""
+    """The graph's first `arguments` inputs must be the batch, and the rest its captured tensors."""
     block = read_graph(graph, in_xla=True)
     batch = block.inputs[:arguments]
     if not all(each.static_shape for each in batch):

@@ -1,4 +1,7 @@
-"""A rank's instructions, in rounds: run all that needs no other rank, then send all that waits, together."""
+"""Orders a rank's instructions into rounds.
+
+Each round runs everything that needs no other rank, and then all the collectives that are ready, together.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +23,7 @@ class Slot:
 
     value: Value | None
     layout: Any
-    #: Whether it is made from the value's known sizes wherever it is needed, and so by no instruction.
+    #: Whether it is built from known sizes wherever it is read, so that no instruction produces it.
     is_known: bool = False
 
 
@@ -29,7 +32,7 @@ class Instruction:
     action: Emit | Collective
     inputs: list[Slot]
     outputs: list[Slot]
-    #: The node whose work it does, unless it only changes a layout.
+    #: The node that it carries out. None if it only changes a layout.
     node: Node | None = None
     #: The schedules of the node's blocks.
     inner: list["Schedule"] = field(default_factory=list)
@@ -66,7 +69,7 @@ class Schedule:
                 ready[each.node] = number + each.is_collective
 
     def messages(self) -> list[Any]:
-        """What the ranks send, in a form that is equal on all of them unless their steps differ."""
+        """Describe the collectives, in a form that is equal on all ranks unless their steps differ."""
         return [
             [type(each.action).__name__, [slot.value and slot.value.static_shape for slot in each.inputs]]
             if each.is_collective
@@ -90,14 +93,14 @@ class Schedule:
         return run.read(self.outputs)
 
     def _parts(self, instructions: list[Instruction]) -> list[tuple[list[Instruction], bool]]:
-        """Cut a round's work into parts, and say of each whether XLA can have it."""
+        """Cut a round's work into parts, each with whether XLA can compile it."""
         unfit = [index for index, each in enumerate(instructions) if each.avoids_xla or _communicates(each)]
         first, last = (unfit[0], unfit[-1] + 1) if unfit else (0, 0)
         parts = [(instructions[:first], True), (instructions[first:last], False), (instructions[last:], True)]
         return [(part, fits and not self._shares_a_list(part)) for part, fits in parts if part]
 
     def _results_of(self, part: list[Instruction]) -> list[Slot]:
-        """What the part makes for the rest of the step."""
+        """Return the part's outputs that the rest of the step needs."""
         own = set(part)
         needed = {
             *self.outputs,
@@ -106,7 +109,10 @@ class Schedule:
         return [slot for each in part for slot in each.outputs if slot in needed]
 
     def _shares_a_list(self, part: list[Instruction]) -> bool:
-        """XLA keeps a TensorList in a form of its own, which cannot enter or leave a compiled function."""
+        """Whether a TensorList enters or leaves the part.
+
+        Such a part cannot be compiled, because XLA keeps lists in a form of its own.
+        """
         taken = {slot for each in part for slot in each.inputs} - {x for each in part for x in each.outputs}
         return any(slot.value and slot.value.is_list for slot in (*taken, *self._results_of(part)))
 
@@ -120,7 +126,7 @@ class _Run:
 
     def __init__(self, rank: Rank, tensors: dict[Slot, tf.Tensor]) -> None:
         self._rank, self._tensors = rank, tensors
-        #: By a node with an effect, the ops that it has become.
+        #: The ops that were built for each node that another node has a control dependency on.
         self._effects: dict[Node, list[tf.Operation]] = {}
 
     def read(self, slots: Sequence[Slot]) -> list[tf.Tensor]:
@@ -168,7 +174,7 @@ class _Run:
 
 
 def own_entries(entries: np.ndarray, layout: OwnShape, own_size: Any) -> np.ndarray:
-    """The sizes of a rank's part, given the whole tensor's. One that cannot be told is None."""
+    """Turn a whole tensor's shape into that of a rank's part. A size that cannot be worked out is None."""
     own = entries.copy()
     if own.ndim and own[layout.index] not in (0, -1):
         own[layout.index] = own_size(own[layout.index])

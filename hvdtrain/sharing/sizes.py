@@ -16,7 +16,7 @@ _USUAL_SIZE = 16
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    #: The size that it had in the first batch, or a guess. It decides speed and never a result.
+    #: The size in the first batch, or a guess. It affects only speed, and never a result.
     estimate: int
     is_rows: bool = False
 
@@ -29,7 +29,10 @@ class Product:
 
 
 class RowCount(int):
-    """The batch's number of rows, where that is static. A layer's width may be equal, but is a plain int."""
+    """The batch's number of rows, when it is static.
+
+    The type tells it apart from a size that is equal by chance, such as a layer's width.
+    """
 
 
 Size: TypeAlias = int | Product
@@ -38,7 +41,7 @@ Dims: TypeAlias = tuple[Size | None, ...]
 
 
 def symbol(estimate: int = _USUAL_SIZE, *, is_rows: bool = False) -> Product:
-    """A size that equals no other."""
+    """Return a new unknown size, which equals no other."""
     return Product(1, (Symbol(estimate, is_rows),))
 
 

@@ -24,11 +24,11 @@ from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
-#: If less of a step's work than this is shared, one line says why.
+#: If less than this fraction of a step's work is shared, a warning says why.
 WELL_SHARED = 0.9
-#: A program for each shape of a row must share this much more of the work than one for all shapes.
+#: Building a program for each shape of a row must raise the shared fraction of the work by this much.
 _WORTH_A_PROGRAM = 0.25
-#: So many shapes of batches are remembered with their programs. Texts may come in any number of lengths.
+#: The most batch shapes whose programs are cached. Texts may come in any number of lengths.
 _MOST_SHAPES = 4096
 _RESULTS = tuple(Results)
 
@@ -39,15 +39,17 @@ class SharingOptions:
     name: str = "the step"
     #: Whether XLA is to compile it.
     compiles: bool = False
-    #: If False, a rank estimates the batch's statistics from its own rows and does not wait for the others.
+    #: Whether to wait for the whole batch's statistics. If not, a rank estimates them from its own rows.
     waits: bool = True
     #: The proportions in which the ranks share a batch's rows. By default they are equal.
     shares: Sequence[int] | None = None
-    #: Gives the variables that only count, as a metric's do. See `Results.ESTIMATES` and `SharedStep.flush`.
+    #: Returns the variables that only accumulate, as a metric's do. Under `Results.ESTIMATES`, each rank adds
+    #: to its own copy until `SharedStep.flush`.
     accumulators: Callable[[], Sequence[tf.Variable]] = list
-    #: Surrounds each trace, and is told whether the ranks' batches stand alone. See `markers.py`.
+    #: Returns a context to enter around each trace. The shard says whether each rank has a batch of its own.
+    #: See `markers.py`.
     tracing: Callable[[Shard], AbstractContextManager] = lambda shard: nullcontext()
-    #: Is told how well each trace is shared.
+    #: Called with the summary of how well each trace is shared.
     on_summary: Callable[[Summary], object] = lambda summary: None
 
 
@@ -74,7 +76,8 @@ class SharedStep:
 
     def __init__(self, job: Job, function: Callable[[Any], Any], options: SharingOptions) -> None:
         self._job, self._options = job, options
-        #: By whether the ranks' batches stand alone. Such a trace marks its gradients in another way.
+        #: Indexed by `Shard.stands_alone`, because a trace for separate batches marks its gradients
+        #: differently.
         self._functions = [
             tf.function(function, reduce_retracing=True, jit_compile=options.compiles) for _ in (False, True)
         ]
@@ -82,7 +85,8 @@ class SharedStep:
         self.cut = Cutter(job.world, options.shares)
         self._deliver = Deliverer(job).deliver
         self._streams: dict[Any, Streams] = {}
-        #: The positions for the traces that are yet to be made, and the seeding that they belong to.
+        #: A checkpoint's random positions for the traces not yet made, and the seeding under which they
+        #: apply.
         self._resumed_draws: tuple[list[Any], object] = [], None
         self._programs: dict[tuple, Program] = {}
         self._gains_nothing_from_sizes: set[Any] = set()
@@ -100,11 +104,11 @@ class SharedStep:
 
     @property
     def draws(self) -> list[Any]:
-        """For a checkpoint: how far the stateful random ops of each trace have come."""
+        """The position of each trace's stateful random ops, for a checkpoint."""
         return [each.positions() for each in self._streams.values()] + self._later_draws()
 
     def resume_draws(self, draws: list[Any]) -> None:
-        """Have the traces go on from these positions, in the order in which they are made. Collective."""
+        """Restore `draws`, which are matched with the traces in the order of their making. Collective."""
         self._resumed_draws = draws, compat.latest_seeding()
         for streams, positions in zip(self._streams.values(), draws, strict=False):
             self._job.everywhere(streams.resume, positions)
@@ -114,11 +118,17 @@ class SharedStep:
         return draws[len(self._streams) :] if seeding is compat.latest_seeding() else []
 
     def __call__(self, batch: Any, results: Results = Results.WHOLE, spec: Any = None) -> Any:
-        """`batch` is a whole batch of eager tensors, or a `Shard`. With a `spec`, it is traced for that."""
+        """Run on a whole batch of eager tensors, or on a `Shard`.
+
+        A `spec` is traced instead of its shapes.
+        """
         return self.call_on_each([batch if isinstance(batch, Shard) else self.cut(batch)], results, spec)[0]
 
     def call_on_each(self, shards: Sequence[Shard], results: Results, spec: Any = None) -> list[Any]:
-        """Return the results for several batches. Those that are alike reach the workers in one message."""
+        """Return the results for several batches.
+
+        Consecutive batches with the same program and edges reach the workers in one message.
+        """
 
         def kind(prepared: tuple[tuple[Any, Program], Shard]) -> tuple:
             made, shard = prepared
@@ -136,7 +146,7 @@ class SharedStep:
         return Rehearsal(self._deliver(programs, [shard], as_it_is, keeps=True))
 
     def send_ahead(self, shard: Shard) -> Shard:
-        """From another thread, during a call: send the workers their rows for the next one."""
+        """Send the workers their rows for the next call. Another thread calls this during a call."""
         workers = self._job.workers
         return send_ahead(workers, shard, self._whole_inputs) if workers else shard
 
@@ -192,9 +202,10 @@ class SharedStep:
         return packed
 
     def _program(self, trace: Any, shard: Shard, results: Results) -> Program:
-        """Keras 2 traces a generator's batches with no size known, and a reshape may then hide the rows.
+        """Return the program for a trace, with the sizes of a row fixed if that shares much more work.
 
-        Where it helps, each shape of a row therefore gets a program of its own, from the same trace.
+        Keras 2 traces a generator's batches with all sizes unknown, and the planner may then lose track of
+        the rows in a reshape. A program for each shape of a row, from the same trace, avoids that.
         """
         program = self._planned(trace, shard, results, fixes_sizes=False)
         is_poor = program.summary.work < WELL_SHARED and not self._options.compiles
@@ -253,7 +264,7 @@ class SharedStep:
             return job.everywhere(Program, *arguments, keeps=True, is_checked=True)
 
     def _programs_for(self, shard: Shard, results: Results, spec: Any) -> list[Program]:
-        """One for each rank, where rank 0 has batches for the workers that may be of other shapes."""
+        """Return a program for each rank, if rank 0 supplies separate batches, whose shapes may differ."""
         if not (shard.stands_alone and (batches := shard.supply.batches)):
             return []
         own = (batches[min(rank, len(batches) - 1)] for rank in range(self._job.world.size))
@@ -262,14 +273,17 @@ class SharedStep:
     def _record(self, trace: Any, summary: Summary, shard: Shard) -> None:
         if shard.stands_alone:
             summary = Summary(1.0, summary.round_trips, [], "")
-        elif self._summaries and not _is_all_split(shard):  # The last batch of an epoch may be odd.
+        elif self._summaries and not _is_all_split(shard):  # An epoch's last batch may be atypical.
             return
         if trace not in self._summaries:
             self._summaries[trace] = summary
             self._options.on_summary(summary)
 
     def _explain_if_slow(self, summary: Summary, shard: Shard) -> None:
-        """Say so once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
+        """Warn once, when most calls so far have been poorly shared.
+
+        One poorly shared call is no cause for a warning, as it may be an epoch's small last batch.
+        """
         is_poor = summary.work < WELL_SHARED and any(shard.multiples)
         self._poor_calls += 1 if is_poor else -1
         if self._poor_calls > 0 and not self._has_explained:
@@ -286,7 +300,7 @@ class Rehearsal:
     calls: PerBatch
 
     def __call__(self) -> int:
-        """Return the number of the program's round trips, once it has ended."""
+        """Run the program, wait for it to end, and return its number of round trips."""
         run(call := self.calls[0])
         tf.test.experimental.sync_devices()  # The call returns once a GPU's kernels are queued.
         return call.program.summary.round_trips
@@ -318,7 +332,7 @@ def _average_variables(job: Job, variables: Sequence[tf.Variable]) -> None:
 
 
 def _has_open_sizes(trace: Any, shard: Shard) -> bool:
-    """Whether the trace leaves open a size of the rows that the ranks divide."""
+    """Whether the trace leaves any size but the first unknown in an input that is split."""
     split = (tensor for tensor, each in zip(trace.inputs, _inputs(shard), strict=False) if each.multiple)
     return any(not tensor.shape[1:].is_fully_defined() for tensor in split)
 
@@ -350,7 +364,7 @@ def _key(shard: Shard, results: Results) -> tuple:
 
 
 def _signature(part: Any) -> Hashable:
-    """The structure, types and shapes of a batch. `tf.nest` would take longer than a small step does."""
+    """Return a batch's structure, types and shapes. `tf.nest` would take longer than a small step does."""
     if isinstance(part, tf.Tensor):
         return part.dtype.name, compat.shape_tuple(part)
     if isinstance(part, Mapping):

@@ -16,23 +16,23 @@ from hvdtrain.parallel.tensorflow.ops import on_host
 from hvdtrain.patches import compat
 from hvdtrain.sharing.graph import STATEFUL_DRAWS, Block, Node
 
-#: These have no stateless form that gives the same values, so rank 0 runs their own kernels.
+#: These random ops have no stateless form that gives the same values, so rank 0 runs their real kernels.
 _OTHER_DRAWS = frozenset(
     "Multinomial ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomShuffle".split()
 )
-#: An op, and which of its calls it is.
+#: An op and the number of its occurrence, since a function's op occurs once for each inlined call.
 _Key: TypeAlias = tuple[tf.Operation, int]
 
 
 class Streams:
     def __init__(self, *, keeps_kernels: bool = False) -> None:
-        """With `keeps_kernels`, all programs draw from one kernel for each op that needs its own."""
+        """With `keeps_kernels`, all programs share one kernel for each seeded op in `_OTHER_DRAWS`."""
         #: Each op's variable, and its first state if it has a seed.
         self._streams: dict[_Key, tuple[tf.Variable, list[int] | None]] = {}
         self._seeding = compat.latest_seeding()
-        #: Where a checkpoint has left the ops, in the order in which they get their variables.
+        #: The positions from a checkpoint, in the order in which the ops get their variables.
         self._resumed: list[list[int]] = []
-        #: For each of those ops, a function that holds its kernel.
+        #: For each op whose kernel is kept, a function that holds that kernel.
         self._kernels: dict[_Key, Any] | None = {} if keeps_kernels else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,7 +40,10 @@ class Streams:
         return vars(self) | {"_seeding": None, "_kernels": None}
 
     def of(self, draws: Sequence[Node], seeds: Sequence[tuple[int, int, int]]) -> dict[Node, tf.Variable]:
-        """Each variable holds Philox's key, and the lower and the upper half of its counter."""
+        """Return each draw's variable, creating it if needed.
+
+        A variable holds Philox's key, and the lower and the upper half of its counter.
+        """
         variables = {}
         for (node, key), (first, second, spare) in zip(_with_keys(draws), seeds, strict=True):
             if key not in self._streams:
@@ -73,7 +76,10 @@ class Streams:
 
     @property
     def were_reseeded(self) -> bool:
-        """`tf.random.set_seed` throws the kernels away, so that their numbers begin again."""
+        """Whether `tf.random.set_seed` has been called since.
+
+        In TensorFlow that discards the kernels, so that their numbers begin again.
+        """
         return bool(self._streams) and self._seeding is not compat.latest_seeding()
 
     def restart(self) -> None:
@@ -85,7 +91,7 @@ class Streams:
                 variable.assign(start)
 
     def _call_kernel(self, key: _Key, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        """A call in the graph would be inlined, and so get a kernel of its own."""
+        """Call the kept kernel from Python. A call in the graph would be inlined, and get a new kernel."""
         op, kernels = key[0], self._kernels
         assert kernels is not None
 
@@ -109,7 +115,7 @@ def has_seeded_draws(block: Block) -> bool:
 
 
 def seeds_of(draw: Node) -> tuple[int, int, int]:
-    """The op's two seeds, which are zero if it has none, and one to use in that case."""
+    """Return the op's two seeds, which are zero if it has none, and a random seed to use in that case."""
     return draw.attr("seed"), draw.attr("seed2"), secrets.randbits(62)
 
 

@@ -13,7 +13,7 @@ from hvdtrain.sharing.layouts import REPLICATED, Split
 from hvdtrain.sharing.rules import arithmetic
 from hvdtrain.workers.script_code import name_line
 
-#: These only describe or rename memory.
+#: Prefixes of the ops that only describe or reinterpret memory, and so count as no work.
 _FREE = ("Shape", "Size", "Rank", "Reshape", "ExpandDims", "Squeeze", "TensorList", "Optional", "EnsureShape")
 #: An op that does less than this share of the work is not worth naming.
 _NOTICEABLE = 0.001
@@ -31,7 +31,7 @@ class Summary(NamedTuple):
     round_trips: int
     #: The types of the ops that every rank runs in full, with the one that does most first.
     unshared_ops: list[str]
-    #: The op that is most to blame for those, and the line of the script that made it.
+    #: The op that forced the largest of those to be unshared, and the line of the script that made it.
     cause: str
 
 

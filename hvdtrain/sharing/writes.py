@@ -20,11 +20,14 @@ _written_inputs: WeakKeyDictionary[tf.Graph, Sequence[int]] = WeakKeyDictionary(
 
 
 def watch_writes(undo: ExitStack, workers: Workers) -> None:
-    """What all ranks write together, within a call, need not be sent."""
+    """Record rank 0's writes until `undo` closes.
+
+    A write within a call that all ranks make is not recorded, because the workers make it too.
+    """
     originals, running = workers.originals, list[Any]()
 
     def is_on_rank_0_only() -> bool:
-        """So is a `tf.py_function` in a shared step, which TensorFlow may run in the main thread."""
+        """A `tf.py_function` in a shared step is too, and TensorFlow may run it in the main thread."""
         return bool(running) or not workers.is_calling
 
     def eager_op(original: Callable, context: Any, kind: str, *arguments: Any) -> Any:
@@ -61,7 +64,7 @@ def watch_writes(undo: ExitStack, workers: Workers) -> None:
 
 @functools.lru_cache(4096)
 def _may_write(kind: str) -> bool:
-    """A traced function is run under its own name, which is no op's."""
+    """`kind` may also be the name of a traced function, which `function_call` above deals with."""
     return compat.has_op(kind) and compat.is_stateful(kind) and kind not in ONLY_READ
 
 

@@ -1,7 +1,7 @@
 """A rule for each op that can run on a rank's part of its tensors.
 
-A rule is arithmetic: the op on the parts must give the parts of the op's result. An op with no rule gets
-whole inputs, so a missing rule costs time and never a wrong number.
+A rule must be exact: running the op on the parts must give the parts of the op's result. An op with no rule
+gets replicated inputs, so a missing rule costs time and never gives a wrong number.
 
 To add one, write a function in the file of its family, list the op with `@rule`, and add a case to
 `tests/sharing/cases.py`. Most rules only label the axes, as `base.Axes` describes.
@@ -29,7 +29,7 @@ HEAVY = frozenset({*products.PRODUCTS, *images.CONVOLUTIONS, *images.RNNS, *imag
 
 
 def rule_for(node: Node) -> Rule:
-    # A rule finds that ranks or lengths disagree only in an op that will raise its own error when it runs.
+    # IndexError and ValueError mean that the op's shapes disagree. It raises its own error when it runs.
     with suppress(NoRule, IndexError, ValueError):
         return RULES.get(node.type, Rule)(node)
     return Rule(node)

@@ -13,21 +13,24 @@ Labels: TypeAlias = Sequence[Hashable]
 
 
 class Rule:
-    """How one op can run on parts of its tensors. This class knows of no way, and of no output's size."""
+    """How one op can run on parts of its tensors.
+
+    This base class is the rule of an unknown op: it splits nothing and infers no sizes.
+    """
 
     def __init__(self, node: Node) -> None:
         self.node = node
 
     def infer(self) -> Sequence[Facts | None]:
-        """What follows for each output from the inputs' sizes, beyond what TensorFlow has inferred."""
+        """Infer each output's facts from the inputs' sizes, beyond what TensorFlow has inferred."""
         return ()
 
     def split_input(self, index: int, split: Split) -> Choice | None:
-        """How the op runs if this input is split so."""
+        """Return how the op runs if this input has this split, or None if it cannot."""
         return None
 
     def split_output(self, index: int, split: Split) -> Choice | None:
-        """How the op runs to give this output split so."""
+        """Return how the op runs so that this output has this split, or None if it cannot."""
         return None
 
     def whole(self) -> Choice:
@@ -62,10 +65,12 @@ class Axes(Rule):
         partial: Partial = SUM,
         emit: Emit | None = None,
     ) -> None:
-        """Inputs past the end of `inputs`, and tensors whose labels are None, stay replicated.
+        """`inputs` and `outputs` give each tensor's labels. A tensor with None, or with no entry, stays
+        replicated.
 
-        `shapes` has the inputs that list sizes, with a label for each entry. The labels in `whole` are never
-        split, and only say which sizes are equal. `known` gives the sizes of labels that no input has.
+        `shapes` gives, by input index, a label for each entry of an input that is itself a shape. The labels
+        in `whole` are never split, and only say which sizes are equal. `known` gives the sizes of labels that
+        no input has.
         """
         super().__init__(node)
         self._inputs = [*inputs, *[None] * (len(node.inputs) - len(inputs))]
@@ -99,7 +104,7 @@ class Axes(Rule):
         return self._split(self._outputs[index], split)
 
     def _common(self, found: list[Size | None]) -> Size | None:
-        """The size of a label, from those of its axes."""
+        """Choose a label's size from the sizes of the axes that have that label."""
         candidates = [each for each in found if each != 1] if self._broadcasts else found
         best = [each for each in candidates if sizes.counts_rows(each)]
         best = best or [each for each in candidates if isinstance(each, int)]
@@ -122,7 +127,7 @@ class Axes(Rule):
             places = [
                 (axis, each) for axis, each in enumerate(map(_as_blocks, labels)) if each.label == label
             ]
-            if len(places) > 1:  # It takes a diagonal.
+            if len(places) > 1:  # A repeated label takes a diagonal, which cannot be split.
                 raise NoRule
             return Split(places[0][0], split.blocks // count * places[0][1].count) if places else otherwise
 
@@ -143,12 +148,12 @@ def _as_blocks(label: Hashable) -> Blocks:
     return label if isinstance(label, Blocks) else Blocks(label, 1)
 
 
-#: By an op's type, a function that makes its rule. It raises NoRule if it cannot.
+#: For each type of op, a function that makes its rule, or raises NoRule.
 RULES: dict[str, Callable[[Node], Rule]] = {}
 
 
 def rule(names: str) -> Callable[[Callable[[Node], Rule]], Callable[[Node], Rule]]:
-    """List a rule for these types of op, which are separated by spaces."""
+    """Register a rule for these types of op, which are separated by spaces."""
 
     def register(function: Callable[[Node], Rule]) -> Callable[[Node], Rule]:
         RULES.update(dict.fromkeys(names.split(), function))
@@ -164,7 +169,10 @@ def axis_of(node: Node, index: int, rank: int) -> int:
 
 
 def same_axes(node: Node, rank: int, whole: Collection[int] = (), inputs: int = 1) -> Axes:
-    """For an op whose first `inputs` and outputs all have one shape. It works across the axes in `whole`."""
+    """Return the rule for an op whose first `inputs` inputs and all outputs have one shape.
+
+    The op mixes values along the axes in `whole`, so those are never split.
+    """
     return Axes(node, [range(rank)] * inputs, [range(rank)] * len(node.outputs), whole=whole)
 
 

@@ -1,7 +1,8 @@
-"""TensorFlow's fused batch norm. Its kernel cannot take other ranks' statistics, so this has its own passes.
+"""The rules for TensorFlow's fused batch norm.
 
-The forward and the backward pass each cost one round trip. Both see a line of an image as one row of a
-matrix: over the few channels of a pixel, a sum or a broadcast product takes three times as long on a CPU.
+Its kernel cannot take other ranks' statistics, so the forward and the backward pass are rebuilt here, at one
+round trip each. Both treat a whole line of an image as one row of a matrix, because a sum or a broadcast
+product over the few channels of a pixel takes three times as long on a CPU.
 """
 
 import math
@@ -17,12 +18,12 @@ from hvdtrain.sharing.rules.base import Axes, Rule, rule
 
 #: What the forward op keeps for its gradient: the kernel's own values, or the whole batch's statistics.
 _KERNEL, _SHARED = Opaque("kernel"), Opaque("shared")
-#: The kernel's values, where each rank has its own channels.
+#: The kernel's own values, when the channel axis is the one that is split.
 _OWN_CHANNELS = Opaque("own channels")
 
 
 def _labels(node: Node) -> tuple[list[Any], list[Any]]:
-    """Those of the images and those of a value for each channel."""
+    """Return the labels of the images, and those of a tensor with one value for each channel."""
     letters = node.attr("data_format")
     return [{"N": "example", "C": "channel"}.get(each, each) for each in letters], ["channel"]
 
@@ -62,13 +63,13 @@ def _transposed(images: tf.Tensor, given: str, wanted: str) -> tf.Tensor:
 
 
 def _unbiased(count: Any) -> Any:
-    """The kernel reports the variance times this."""
+    """Return Bessel's correction, by which the kernel multiplies the variance that it reports."""
     return count / tf.maximum(count - 1, 1)
 
 
 @rule("FusedBatchNormV3")
 def _forward(node: Node) -> Rule:
-    """Keras 2's layer norm uses this op with a channel for each row, and those need no other rank."""
+    """Keras 2's layer norm uses this op with one channel for each row, which needs no communication."""
     images, channels = _labels(node)
     is_plain = node.attr("is_training") and node.attr("exponential_avg_factor") == 1
     layout = node.inputs[0].layout
@@ -107,7 +108,10 @@ class _Forward(Axes):
         return None
 
     def _over_own_rows(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """The step takes the variance for that of all the rows, and corrects it by their count."""
+        """Run the kernel on this rank's rows, but give the variance the whole batch's Bessel correction.
+
+        The step takes it for the variance of all the rows, and corrects it by their count.
+        """
         results = self.node.copy(inputs)
         count = tf.cast(tf.size(inputs[0], tf.int64) // tf.size(inputs[1], tf.int64), tf.float32)
         correction = _unbiased(count / tf.cast(rank.share, tf.float32)) / _unbiased(count)
@@ -116,7 +120,10 @@ class _Forward(Axes):
         return results
 
     def _own_moments(self, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """A table with a row for each rank. Raw sums of squares would cancel badly in float32."""
+        """Put this rank's mean and variance into its row of a table, which is then summed over the ranks.
+
+        Raw sums of squares would be simpler, but cancel badly in float32.
+        """
         lines = _Lines(inputs[0], self.node)
         mean = lines.total(lines.values) / lines.count
         variance = lines.total(tf.math.squared_difference(lines.values, lines.widened(mean))) / lines.count
@@ -136,7 +143,7 @@ class _Forward(Axes):
         return [normalized, *reported, mean, inverse, count]
 
     def _moved(self, average: tf.Tensor, statistic: Any) -> Any:
-        """The op can report a moving average in place of the batch's statistic. Keras 2 has it do so."""
+        """Return the moving average, if the op reports that instead of the statistic, as in Keras 2."""
         factor = self.node.attr("exponential_avg_factor")
         return statistic if factor == 1 else (1 - factor) * average + factor * statistic
 

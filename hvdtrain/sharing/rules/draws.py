@@ -11,17 +11,18 @@ from hvdtrain.sharing.layouts import Split
 from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.rules.base import Axes, rule
 
-#: By a stateful op, the stateless one that gives its values from a key and a counter.
+#: For each stateful op, the stateless one that gives the same values from a key and a counter.
 STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
-#: Each count of the generator gives four values in these ops and types. The others use a varying number.
+#: For these ops and types, each count of the generator gives four values, so a rank can skip to its rows. The
+#: others use a varying number of counts.
 _SKIPPABLE = ("StatelessRandomUniformV2", "StatelessRandomNormalV2")
 _SKIPPABLE_TYPES, _VALUES_PER_COUNT = (tf.float32, tf.float16, tf.bfloat16), 4
-#: The `alg` of an op. The automatic choice is Philox too, except in XLA.
+#: Values of an op's `alg` input. The automatic choice is Philox too, except in XLA.
 _PHILOX, _AUTOMATIC = 1, 3
 #: A stateful kernel moves its counter on by this much for each value that it draws.
 _COUNTS_RESERVED = 256
@@ -67,7 +68,8 @@ class Draw(Axes):
         lower, upper = tf.unstack(tf.bitcast(counter, tf.int64)[:2], 2)
         moved = lower + first // _VALUES_PER_COUNT
         skipped = tf.stack([moved, upper + tf.cast((lower < 0) & (moved >= 0), tf.int64)])
-        # A draw's values do not depend on how many follow them.
+        # Draw from the start of a count, and drop the values before this rank's first. That is exact, because
+        # a draw's values do not depend on how many follow them.
         spare = first % _VALUES_PER_COUNT
         flat = self._draw(rank, [(spare + size)[None], key, tf.bitcast(skipped, tf.uint64), algorithm])
         return [tf.reshape(flat[spare:], shape)]

@@ -87,7 +87,7 @@ def _ensure_shape(node: Node) -> Rule:
         assert isinstance(layout, Split)
         if shape.rank is None:
             return inputs
-        # The rows are checked by their count, since the op itself sees only this rank's.
+        # The op sees only this rank's rows, so the size of the split axis is checked separately.
         own = [None if axis == layout.axis else size for axis, size in enumerate(shape)]
         checks = []
         if shape[layout.axis] is not None and not isinstance(node.inputs[0].dims[layout.axis], int):
@@ -102,7 +102,7 @@ def _ensure_shape(node: Node) -> Rule:
 
 @rule("ZerosLike OnesLike")
 class _Like(Axes):
-    """These read only the shape, so the result for a partial sum is whole."""
+    """These ops read only their input's shape, so their result is replicated even for a partial sum."""
 
     def __init__(self, node: Node) -> None:
         labels = None if node.inputs[0].facts.dims is None else range(node.inputs[0].rank)

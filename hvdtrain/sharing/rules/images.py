@@ -43,7 +43,7 @@ def _examples(rank: int) -> list[Hashable]:
 def _by_example(node: Node) -> Rule:
     letters, result = _LETTERS[node.type].split()
     rank = node.inputs[letters.index("x")].rank
-    # These take a lone image too, whose first axis is its height.
+    # The Adjust ops also take a single image, whose first axis is its height.
     if rank < 4 and node.type.startswith("Adjust"):
         raise NoRule
     inputs = [_examples(rank) if letter == "x" else None for letter in letters]
@@ -59,7 +59,8 @@ def _by_example(node: Node) -> Rule:
 
 
 def _convolve(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """A rank may be left with a single row, for which TensorFlow would take a very slow kernel."""
+    """Avoid the very slow kernel that TensorFlow picks for a single example, which a rank may be left with.
+    """
     if inputs[0].shape.with_rank(4)[0] not in (1, None) or node.attr("padding") == "EXPLICIT":
         return node.copy(inputs)
     with avoiding_slow_kernels():
@@ -67,7 +68,7 @@ def _convolve(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Te
 
 
 def multiplications(node: Node) -> int:
-    """About how many a convolution or an RNN takes."""
+    """Estimate the number of multiplications in a convolution or an RNN."""
     if node.type.startswith("CudnnRNN"):
         steps = sizes.estimate(sizes.product(node.inputs[0].dims[:2]))
         return steps * node.inputs[3].estimate() * (1 + (node.type in RNN_GRADIENTS))
@@ -91,7 +92,7 @@ def _warp(node: Node) -> Rule:
 
 @rule("SpaceToBatchND BatchToSpaceND")
 def _dilate(node: Node) -> Rule:
-    """A dilated convolution sees each offset of the images as a further batch."""
+    """For a dilated convolution, each offset within the images becomes a further block of the batch."""
     rank, count = node.inputs[0].rank, math.prod(node.inputs[1].integers)
     sides: list[Any] = [[_examples(rank)], [[Blocks("example", count), *[None] * (rank - 1)]]]
     return Axes(node, *(sides if node.type == "SpaceToBatchND" else sides[::-1]))

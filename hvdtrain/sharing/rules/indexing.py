@@ -14,7 +14,7 @@ SCATTERS = ("UnsortedSegmentSum", "ScatterNd")
 
 
 def _blocks_in(size: Size | None, begin: Size | None, length: Size | None) -> int | None:
-    """If a slice is one of several equal blocks of an axis, how many there are."""
+    """Return the number of equal blocks in an axis if the slice is exactly one of them, or else None."""
     count, number = sizes.divide(size, length), 0 if begin == 0 else sizes.divide(begin, length)
     return count if isinstance(count, int) and isinstance(number, int) and 0 <= number < count else None
 
@@ -36,7 +36,11 @@ def _slice(node: Node) -> Rule:
 
 
 def _strided(node: Node, dims: list[Any]) -> tuple[list, list, list, dict, list]:
-    """The labels of the tensor, of its slice and of the bounds, the slice's sizes, and the whole axes."""
+    """Work out the `Axes` arguments of a strided slice.
+
+    They are the labels of the tensor, of its slice and of the bounds, then the slice's sizes, and the labels
+    that cannot be split.
+    """
     begins, ends, strides = (known_entries(each).tolist() for each in node.inputs[1:4])
     masks = {
         name: node.attr(f"{name}_mask") for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")

@@ -1,6 +1,7 @@
-"""The ops that a partial sum can pass through, because the op on the sum is the sum of the op on the terms.
+"""The linear ops, which a partial sum can pass through: the op of the sum is the sum of the op of each term.
 
-The sum can then wait, and travel together with others. So a loss and a metric go with the gradients.
+The sum can then be delayed and sent together with others. That is how a loss or a metric travels with the
+gradients.
 """
 
 from collections.abc import Sequence
@@ -13,27 +14,31 @@ _IN_THE_FIRST = """
     BiasAddGrad Cast Cumsum DivNoNan EnsureShape ExpandDims GatherV2 Mean MulNoNan Neg Pad RealDiv ReluGrad
     Reshape ReverseV2 Slice SoftplusGrad SplitV Squeeze StridedSlice Sum Transpose Unpack UnsortedSegmentSum
 """
-#: By an op's type, the inputs in each of which it is linear while the others stay fixed.
+#: For each type of op, the inputs in which it is linear one at a time, while the others stay fixed.
 LINEAR_IN: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(_IN_THE_FIRST.split(), (0,)),
     **dict.fromkeys("ReciprocalGrad RsqrtGrad SigmoidGrad Split SqrtGrad TanhGrad".split(), (1,)),
     **dict.fromkeys(["Mul", *PRODUCTS], (0, 1)),
     "StridedSliceGrad": (4,),
 }
-#: By an op's type, the inputs in which it is linear together.
+#: For each type of op, the inputs in which it is jointly linear.
 ADDITIVE = {
     **dict.fromkeys(["Add", "AddN", "AddV2", "Pack", "Sub"], slice(None)),
     "ConcatV2": slice(-1),
     "SelectV2": slice(1, None),
 }
-#: These make the gradient of a part of a weight into the whole weight's, which has to travel in any case.
+#: An op whose result is larger than its input would enlarge the sum. These are allowed to, because they build
+#: a whole weight's gradient from a part's, and that has to be sent in any case.
 _MAY_GROW = ("ConcatV2", "Pack", "Pad", "StridedSliceGrad", "UnsortedSegmentSum")
-#: A larger sum may be a gradient, which should travel only once.
+#: A sum of more values than this may be a gradient, which should be sent only once.
 _SMALL = 1 << 13
 
 
 def pass_terms_through(node: Node, rounds: Sequence[int]) -> Choice | None:
-    """How the node runs on this rank's terms, if it can. `rounds` has the round trips before each input."""
+    """Return how the node runs on this rank's terms, or None if they should be summed first.
+
+    `rounds` has the number of round trips that come before each input.
+    """
     terms = [index for index, value in enumerate(node.inputs) if value.layout == SUM]
     # A small sum can arrive while the node waits for another input, and so needs no later round trip.
     terms = [i for i in terms if rounds[i] == max(rounds) or node.inputs[i].estimate() > _SMALL]
@@ -50,7 +55,7 @@ def pass_terms_through(node: Node, rounds: Sequence[int]) -> Choice | None:
         given.dtype.is_integer or result.dtype.size >= given.dtype.size
     )
     grows = result.estimate() > max(node.inputs[index].estimate() for index in terms)
-    # Work on all the rows is better shared than done on every rank's term.
+    # A product with the batch's rows is better split by rows than run in full on every rank's term.
     is_on_rows = node.type in PRODUCTS and any(each.facts.has_rows for each in node.inputs)
     if not (is_exact or (is_widened and node.type == "Cast")) or is_on_rows:
         return None

@@ -33,7 +33,7 @@ _KEEP_VALUES = ("TensorListPushBack", "TensorListPopBack", "OptionalFromValue", 
 
 
 def join(first: Facts, second: Facts) -> Facts:
-    """What is known of a tensor that may be either. The layout is left to the caller."""
+    """Return what is known of a tensor that may be either of two. The caller must choose the layout."""
     if first.is_empty or second.is_empty:
         return second if first.is_empty else first
     dims = None

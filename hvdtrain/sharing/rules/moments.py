@@ -1,6 +1,6 @@
-"""A variance over the rows in the same round trip as the mean that it is taken around.
+"""Computes a variance over the rows in the same round trip as the mean that it is taken around.
 
-Each rank takes its moments around its own mean. Once all have arrived, they are moved to the batch's mean.
+Each rank takes its moments around its own mean. Once all have arrived, they are shifted to the batch's mean.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from hvdtrain.sharing.graph import Choice, Node
 from hvdtrain.sharing.layouts import REPLICATED, SUM
 from hvdtrain.sharing.rank import Rank
 
-#: By the op whose result is averaged and the op that subtracts the centre, which moment that is.
+#: The order of the moment, keyed by the op whose result is averaged and the op that subtracts the centre.
 _POWERS = {("Sub", "Sub"): 1, ("Square", "Sub"): 2, ("SquaredDifference", "SquaredDifference"): 2}
 
 
@@ -44,7 +44,10 @@ def without_waiting(node: Node, choice: Choice) -> Choice:
 
 
 def _own_moments(axes: list[int], rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """A table with a row for each rank. The mean of the deviations makes up for the rounding of the mean."""
+    """Put this rank's mean, mean deviation and variance into its row of a table of all ranks.
+
+    The mean deviation would be zero but for the rounding of the mean, which it corrects.
+    """
     mean = tf.reduce_mean(inputs[0], axes, keepdims=True)
     deviations = inputs[0] - mean
     own = tf.stack(

@@ -7,12 +7,13 @@ from hvdtrain.sharing.graph import Node, NoRule
 from hvdtrain.sharing.rules.base import Axes, Rule, output_rank, rule, same_axes
 
 PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
-#: By an op's type, how many last axes it works across. Its output has the shape of its input.
+#: For each op whose output has its input's shape, how many trailing axes it mixes values along.
 SAME_SHAPE = {"Softmax": 1, "LogSoftmax": 1, "FFT": 1, "IFFT": 1, "FFT2D": 2, "IFFT2D": 2}
 SAME_SHAPE |= {"MatrixBandPart": 2, "MatrixInverse": 2, "Cholesky": 2}
-#: Their work grows with the cube of a matrix's side.
+#: The work of these ops grows with the cube of a matrix's side.
 DECOMPOSITIONS = ("Cholesky", "MatrixDeterminant", "MatrixInverse", "Qr", "SelfAdjointEigV2", "Svd")
-#: By an op's type: how many last axes of its first input it works across, and how many inputs have the rest.
+#: For each op: how many trailing axes of its first input it mixes values along, and how many of its inputs
+#: share the leading axes.
 OTHER_SHAPES = {
     "InTopKV2": (1, 2),
     "TopKV2": (1, 1),
@@ -30,7 +31,7 @@ OTHER_SHAPES = {
 
 
 def _labels(node: Node) -> list[list[Hashable]]:
-    """A product as an einsum: the labels of each input, and last those of the output."""
+    """Describe a product as an einsum: return the labels of each input, followed by those of the output."""
     if node.type == "Einsum":
         terms = node.attr("equation").replace("->", ",").split(",")
     else:
@@ -54,7 +55,7 @@ def _product(node: Node) -> Rule:
 
 
 def multiplications(node: Node) -> int:
-    """About how many a product takes."""
+    """Estimate the number of multiplications in a product."""
     largest: dict[Hashable, int] = {}
     for labels, value in zip(_labels(node), node.inputs, strict=False):
         for label, size in zip(labels, value.dims, strict=True):

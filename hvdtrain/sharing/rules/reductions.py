@@ -11,7 +11,7 @@ from hvdtrain.sharing.rank import Rank
 from hvdtrain.sharing.rules.base import Axes, Rule, axis_of, rule, same_axes
 from hvdtrain.sharing.rules.elementwise import channel_axis
 
-#: By an op's type, how the ranks' results are combined if it reduces the axis that is split.
+#: For each type of op, how the ranks' results are combined if it reduces the split axis.
 COMBINED_BY = {"Sum": "Sum", "Mean": "Sum", "Max": "Max", "Any": "Max", "Min": "Min", "All": "Min"}
 COMBINED_BY["Prod"] = "Product"
 
@@ -26,7 +26,7 @@ class _Reduction(Axes):
             reduced, doubtful = {each % max(rank, 1) for each in node.inputs[1].integers}, []
         labels: list[Hashable] = [None if axis in doubtful else axis for axis in range(rank)]
         kept = ["one" if axis in reduced else label for axis, label in enumerate(labels)]
-        # The mean of integers is rounded, and so is no sum of the ranks' means.
+        # The mean of integers is rounded, so it cannot be computed from the ranks' means.
         combines = node.type in COMBINED_BY and (node.type != "Mean" or not node.inputs[0].dtype.is_integer)
         super().__init__(
             node,

@@ -17,7 +17,7 @@ from hvdtrain.sharing.sizes import Dims
 
 @rule("Shape ShapeN Size Rank TensorListElementShape TensorListLength OptionalHasValue")
 class _Measure(Rule):
-    """These describe the whole tensor, which every rank can work out from its own part."""
+    """These ops describe the whole tensor, and every rank can work that out from its own part."""
 
     def whole(self) -> Choice:
         return Choice([AS_HELD] * len(self.node.inputs), [REPLICATED] * len(self.node.outputs), self._emit)
@@ -36,11 +36,11 @@ class _Measure(Rule):
 
 @rule("Reshape")
 class _Reshape(Rule):
-    """A reshape moves nothing. The rows stay apart in whichever axis begins where their stretches do."""
+    """A reshape moves no values, so the output is split along whichever axis the rows end up in."""
 
     def infer(self) -> Sequence[Facts | None]:
         dims = [None if each == -1 else each for each in known_entries(self.node.inputs[1]).ravel().tolist()]
-        # If just one size is not a number, the input's sizes tell it, and tell whether it counts the rows.
+        # If only one size is unknown or symbolic, the input's sizes give it, and show whether it counts rows.
         unknown = [axis for axis, size in enumerate(dims) if size is None]
         unknown = unknown or [axis for axis, size in enumerate(dims) if not isinstance(size, int)]
         if len(unknown) == 1 and self.node.inputs[0].facts.dims is not None:
@@ -60,9 +60,11 @@ class _Reshape(Rule):
 
 
 def _same_stretches(dims: Dims, split: Split, other: Dims) -> Split | None:
-    """Find the axis in which the memory is divided by rows, once `split.blocks` is used up by earlier axes.
+    """Return the split of the shape `other` that divides the memory as `split` of the shape `dims` does.
 
-    The planner checks that this axis has room for all the rows.
+    The memory cycles through the batch's rows `repeats` times. The leading axes of `other` use up factors of
+    that number, and the first axis that is no factor is the split one. The planner then checks that its size
+    is a multiple of the rows.
     """
     repeats = sizes.multiply(sizes.product(dims[: split.axis]), split.blocks)
     for axis, size in enumerate(other):
@@ -88,7 +90,7 @@ def _squeeze(node: Node) -> Rule:
         axes = [axis for axis, size in enumerate(dims) if size == 1]
 
     def emit(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """The axes are named, because a rank may have a single row."""
+        """List the axes explicitly, or a rank that has a single row would squeeze that axis too."""
         return [tf.squeeze(inputs[0], axes)] if axes else inputs
 
     labels = range(len(dims))
