@@ -14,7 +14,7 @@ class Compressor:
     wire: WireFormat
 
     def compress(self, tensor: Any) -> tuple[Any, tf.DType | None]:
-        """Return the tensor in the type in which it would travel, and what `decompress` needs."""
+        """Return the tensor cast to the wire format's type, and the context that `decompress` needs."""
         if self.wire.feedback:
             raise NotImplementedError(
                 "hvdtrain does not support codes in allreduce or compress, which have no later step to feed "
@@ -30,7 +30,7 @@ class Compressor:
 
 
 class Compression:
-    """How gradients travel."""
+    """The formats in which gradients can be sent."""
 
     none = Compressor(FP32)
     fp16 = Compressor(FP16)
@@ -39,7 +39,7 @@ class Compression:
 
     @staticmethod
     def quantized(bits: int) -> Compressor:
-        """Codes of 1, 2, 4, 8 or 16 bits with error feedback. 32 is off."""
+        """Quantize to 1, 2, 4, 8 or 16 bits, with error feedback. 32 turns quantization off."""
         if type(bits) is not int or bits not in (*CODES, 32):
             raise ValueError(f"Compression.quantized takes 1, 2, 4, 8, 16 or 32 bits, not {bits!r}")
         return Compressor(CODES.get(bits, FP32))

@@ -18,7 +18,7 @@ from hvdtrain.patches.compat import variable_id
 #: The first check comes at this exchange. Horovod scripts broadcast their weights only after the first step,
 #: which may hold several exchanges.
 FIRST_CHECK = 16
-#: The next check is due after this many times the duration of the last one, which bounds their cost.
+#: The next check is due after this many times the duration of the last one, which bounds the checks' cost.
 _PATIENCE = 200
 _CAUSES = (
     "Likely causes: the starting weights were not broadcast (BroadcastGlobalVariablesCallback, "
@@ -54,7 +54,7 @@ class Watch:
 
     @classmethod
     def of(cls, variables: Sequence[tf.Variable]) -> "Watch":
-        """A script makes a new tape at every step, and must find the same watch again."""
+        """Return the watch for these variables. It is cached, as a script makes a new tape at every step."""
         key, known = tuple(map(variable_id, variables)), watches()
         if key not in known:
             known[key] = cls(variables)
@@ -66,7 +66,7 @@ class Watch:
         self._variables = list(map(weakref.ref, variables))
         layout, counts = describe(list(variables)), _watch_counts()
         counts[layout] += 1
-        #: The same on every rank.
+        #: Names this watch in the same way on every rank.
         self.identity = (layout, counts[layout])
         self.exchanges = 0
         self._due = float("inf")

@@ -33,13 +33,13 @@ class RunningFit:
     """A call of `model.fit` that is under way."""
 
     model: keras.Model
-    #: It began from a checkpoint. Each rank's own state is in place, and no broadcast may replace it.
+    #: Whether it began from a checkpoint. Each rank then has its own state, which no broadcast may replace.
     resumed: bool = False
     #: True during the first call of its step, which a broadcast may follow. No replica check runs then.
     in_first_step: bool = False
-    #: The model's next `evaluate` is this fit's validation.
+    #: Whether the model's next `evaluate` is this fit's validation.
     validating: bool = False
-    #: Whether that validation may end early, for the run to save and stop.
+    #: Whether that validation may end early, so that the run can save and stop.
     may_give_up: bool = False
 
 
@@ -52,7 +52,7 @@ class Script:
     #: Called by `hvd.init()`. It undoes the setup for a script that runs on rank 0 alone, and makes the
     #: workers start the script too.
     run_on_every_rank: Callable[[], None]
-    #: Whether the user has chosen the seed, and whether the script can be begun anew in this process.
+    #: Whether the user has chosen the seed, and whether the script can be restarted in this process.
     is_seed_given: bool = False
     can_start_again: bool = False
 
@@ -86,7 +86,7 @@ class Job:
         #: The ranks that run the script.
         self.script_world = world
         self._serving = contextlib.ExitStack()
-        #: The warnings that have been given, of those that a job gives only once.
+        #: The subjects of the once-only warnings that have been given.
         self._warnings: set[str] = set()
         #: What is to be done when the job ends without an error.
         self.on_success: list[Callable[[], None]] = []
@@ -125,7 +125,7 @@ class Job:
             self.everywhere(function, *arguments)
 
     def on_all_ranks(self, variables: Iterable[T]) -> list[T]:
-        """Those of the variables that every rank has. A worker has only those that its steps use."""
+        """Return those of the variables that every rank has. A worker has only those that its steps use."""
         if not self.workers:
             return list(variables)
         return [each for each in variables if self.workers.originals.has_copy(compat.unwrapped(each).handle)]
@@ -254,7 +254,7 @@ def start(
 def shutdown() -> None:
     """Wait for all ranks, and end MPI. This happens by itself when the script ends."""
     global _job, _mpi_has_ended
-    if _job is None or _job.pid != os.getpid():  # A forked child is no rank.
+    if _job is None or _job.pid != os.getpid():  # A forked child is not a rank.
         return
     if _job.workers and _job.workers.are_lost:
         _job = None

@@ -41,7 +41,7 @@ _HAS_SYNCED = "hvdtrain_has_synced"
 
 
 class Request(enum.Flag):
-    """What one rank may ask of all."""
+    """A request that any rank can make in a sync, and that all ranks then receive."""
 
     NONE = 0
     CHECK = enum.auto()
@@ -152,7 +152,7 @@ class Synchronizer:
                     raise
 
     def _arrive(self, arrival: _Arrival, request: Request, clock: float) -> Callable[[], SyncResult]:
-        """Return a function that waits for the other ranks."""
+        """Start the sync's allreduce, and return a function that waits for the other ranks."""
         if self._final:
             raise self._final
         world, hashes = self._world, [_hash(arrival.place), _hash(repr(arrival.value))]
@@ -241,7 +241,7 @@ def has_synced_in_xla() -> bool:
 
 
 def after(*earlier: Any) -> Any:
-    """A block whose ops wait for those of `earlier` that are in a graph."""
+    """Return a context whose ops run after `earlier`. Eager tensors among those are ignored."""
     return tf.control_dependencies([each for each in earlier if tf.is_symbolic_tensor(each)])
 
 
@@ -250,6 +250,6 @@ def _hash(text: str) -> int:
 
 
 def describe(tensors: list[Any]) -> str:
-    """Sum up a list of tensors in a few words that differ whenever their shapes or types do."""
+    """Describe a list of tensors in a short text that differs whenever their shapes or types do."""
     layout = [(str(tf.TensorShape(each.shape)), tf.as_dtype(each.dtype).name) for each in tensors]
     return f"{len(tensors)} tensors (layout {zlib.crc32(repr(layout).encode()):08x})"

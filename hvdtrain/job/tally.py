@@ -30,7 +30,7 @@ class Sharing(NamedTuple):
     name: str
     #: The share of its arithmetic that is divided among the ranks. It is 0 if one rank runs the step alone.
     work: float
-    #: The format in which its gradients travel. None for a step that has none, as an evaluation's.
+    #: The wire format of its gradients. None for a step that has no gradients, such as an evaluation.
     wire: WireFormat | None = None
 
 

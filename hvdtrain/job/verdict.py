@@ -25,15 +25,15 @@ class Ranks(NamedTuple):
 class Times:
     """The seconds that rank 0 has spent in a script's steps."""
 
-    #: On arithmetic of which each rank did a part, and on arithmetic that rank 0 did in full.
+    #: The time in arithmetic of which each rank did a part, and in arithmetic that rank 0 did in full.
     shared: float = 0.0
     unshared: float = 0.0
-    #: On the fixed cost of each call.
+    #: The fixed cost of the calls.
     calling: float = 0.0
     waiting_for_ranks: float = 0.0
     waiting_for_input: float = 0.0
     tracing: float = 0.0
-    #: Waiting for input of which each rank makes a part.
+    #: The time waiting for input of which each rank loads a part.
     waiting_for_shared_input: float = 0.0
 
 

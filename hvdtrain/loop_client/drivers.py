@@ -16,21 +16,24 @@ from hvdtrain.sharing.graph import CALLS, LOOPS, read_graph
 from hvdtrain.sharing.summary import Summary
 
 Tensors: TypeAlias = list[tf.Tensor]
-#: Says whether a tensor has the same value in every call, so that it need travel only once.
+#: Says whether a tensor has the same value in every call, so that it has to be sent only once.
 _Stays: TypeAlias = Callable[[tf.Tensor], bool]
 #: Before any batch has been read, a size that the graph leaves open is taken to be this.
 _USUAL_SIZE = 128
 
 
 class Driver:
-    """What `Step` is for a function that takes its batch as an argument."""
+    """Runs a function that reads a data set by itself.
+
+    `Step` runs one that takes its batch as an argument.
+    """
 
     def __init__(self, loop: Loop, function: Any, is_constant: Sequence[bool]) -> None:
         outputs = function_internals.output_count(function)
         self._graph = _Graph(loop, Pieces(function.graph, outputs), is_constant, restarts=False)
         surveys = [each.survey() for each in self._graph.calls() if is_heavy(each.piece.ops)]
         least = divisions.least_work(loop.job.devices)
-        #: Small steps run faster in TensorFlow's own loop.
+        #: Whether to leave the function to TensorFlow, whose own loop runs small steps faster.
         self.is_negligible = not any(each.effort >= least for each in surveys)
         if self.is_negligible and (trained := [each for each in surveys if each.has_a_tape]):
             loop.reports.before_lone_call(loop.report, TOO_SMALL, Summary(0.0, 0, list(trained[0].work), ""))
@@ -65,7 +68,7 @@ class _Graph:
 
     @cached_property
     def _constants(self) -> dict[str, tf.Tensor]:
-        """Those that go into a loop or a branch, or are returned."""
+        """The values of the constants that go into a loop or a branch, or are returned."""
         used = [*self._pieces.outputs, *(each for stage in self._stages for each in stage.piece.inputs)]
         tensors = {each.name: each for each in used if each.op.type == "Const"}
         if not tensors:
@@ -139,8 +142,12 @@ class _Driven:
         return self._graphs[int(choice) if 0 <= int(choice) < len(self._graphs) else -1]
 
     def _fold(self, inputs: list[Tensors]) -> Tensors:
-        """Each op takes a data set, the first values of its state, and what its function has captured."""
-        for call in self.calls():  # TensorFlow makes new kernels for each pass, whose draws begin again.
+        """Run a loop over a data set, which AutoGraph has made into a chain of the ops in `FOLDS`.
+
+        Each op's inputs are a data set, its initial state, and what its function has captured.
+        """
+        # TensorFlow makes new kernels for each pass over a data set, so their random numbers begin again.
+        for call in self.calls():
             if call.step:
                 call.step.restart_draws()
         ops = self.piece.ops
@@ -151,7 +158,7 @@ class _Driven:
         parts = parameters[counts[0] : len(parameters) - len(captures[0])]
         specs = tuple(tf.TensorSpec(None, each.dtype) for each in parts)
         options = tf.data.Options()
-        # Reading ahead of a `break` would use up the orders that a shuffle has for later passes.
+        # Prefetching past a `break` would use up the shuffle orders that belong to later passes.
         options.experimental_optimization.inject_prefetch = False
         for element in tf.data.experimental.from_variant(inputs[0][0], specs).with_options(options):
             for index, (op, graph) in enumerate(zip(ops, self._graphs, strict=True)):
@@ -164,7 +171,10 @@ class _Driven:
 
 
 def _inner_pieces(op: tf.Operation, is_constant: list[bool]) -> Iterator[tuple[Pieces, list[bool]]]:
-    """Each of the op's graphs, with which of its inputs are constant. `is_constant` is for the op's own."""
+    """Yield each of the op's graphs, with which of its inputs are constant.
+
+    `is_constant` says the same of the op's own inputs.
+    """
     graphs = inner_graphs(op)
     if op.type in LOOPS:
         condition, body = Pieces(graphs[0], 1), Pieces(graphs[1], len(op.outputs))
@@ -183,5 +193,5 @@ def _state_size(fold: tf.Operation) -> int:
 
 
 def _is_true(condition: tf.Tensor) -> bool:
-    """As the ops `If` and `While` judge it."""
+    """Judge a condition as the ops `If` and `While` do: a tensor with axes is true unless it is empty."""
     return bool(condition.shape.num_elements() if condition.shape.rank else condition.numpy())

@@ -23,12 +23,12 @@ from hvdtrain.patches import compat, function_internals
 from hvdtrain.patches.function_internals import hooked
 from hvdtrain.sharing.markers import markers_in
 
-#: A concrete function of the script's keeps what runs it here, so that both are collected together.
+#: The attribute in which a script's concrete function holds its runner, so that both are collected together.
 _RUNNER = "hvdtrain_runner"
 _TENSORFLOW, _OURS = (
     str(folder) + os.sep for folder in (Path(tf.__file__).parent, Path(__file__).parents[1])
 )
-#: A caller in one of these traces a function for a purpose of its own: a pipeline, or Keras's own loops.
+#: A trace that one of these files asks for belongs to an input pipeline or to Keras's loops, not the script.
 _NOT_THE_SCRIPT = (
     "tensorflow/python/data/",
     "keras/src/backend/tensorflow/trainer.py",
@@ -38,7 +38,7 @@ _NOT_THE_SCRIPT = (
 
 
 def share_own_loops(undo: ExitStack, job: Job) -> None:
-    """On rank 0, from now until `undo` is closed. The watch on writes must be in place already."""
+    """Install the hooks on rank 0, until `undo` is closed. `watch_writes` must have been called first."""
     hooks = _Hooks(job)
     undo.enter_context(hooked(function_internals.NEW_TRACE, hooks.trace))
     undo.enter_context(hooked(compat.FUNCTION_CALL, hooks.call))
@@ -102,7 +102,7 @@ class _Hooks:
         return is_free and not is_any_stepping()
 
     def _first_call(self, function: Any, tensors: list[tf.Tensor], plain: Callable[[], Any]) -> Any:
-        """Decide what runs this call and the later ones. With None, TensorFlow runs them as they are."""
+        """Choose the runner for this call and later ones. With None, TensorFlow runs them unchanged."""
         runner = None
         if markers_in(function.graph) or is_heavy(function.graph.get_operations()):
             loop = Loop(self._job, self._tracing, self._reports, function)
@@ -110,7 +110,7 @@ class _Hooks:
                 runner = self._runner_for(loop, function, tensors)
             except HvdtrainError:
                 raise
-            except Exception as error:  # A graph from TensorFlow 1, for one, has cycles.
+            except Exception as error:  # For example, a graph from TensorFlow 1 may have cycles.
                 self._reports.unreadable(loop.report, error)
         vars(function)[_RUNNER] = runner
         return runner(function, tensors, plain) if runner else plain()

@@ -14,7 +14,8 @@ from hvdtrain.sharing import markers
 from hvdtrain.sharing.graph import IDENTITIES, LOOPS, function_names, in_order
 from hvdtrain.sharing.rules import HEAVY
 
-#: AutoGraph turns `for batch in dataset` into these, with the loop's body in the scan. Each has a function.
+#: AutoGraph turns `for batch in dataset` into these ops, with the loop's body in the scan. The values name
+#: the attribute that holds each op's function.
 FOLDS = {"ScanDataset": "f", "TakeWhileDataset": "predicate", "ReduceDataset": "f"}
 
 
@@ -24,7 +25,7 @@ def inner_graphs(op: tf.Operation) -> list[tf.Graph]:
 
 
 def _has(ops: Iterable[tf.Operation], test: Callable[[str], bool]) -> bool:
-    """Whether an op of such a type is among these, or within their loops, branches and calls."""
+    """Whether any op's type passes `test`, among these ops or within their loops, branches and calls."""
     return any(test(op.type) or any(_has(x.get_operations(), test) for x in inner_graphs(op)) for op in ops)
 
 
@@ -47,7 +48,8 @@ class Piece:
         self.ops = ops
         #: Whether only rank 0 can run it.
         self.is_local = is_local
-        #: Whether it is a loop, a branch or a call that both reads and computes, so that it is cut in turn.
+        #: Whether it is a loop, a branch or a call that both reads and computes. Its own graphs are then cut
+        #: into pieces too, and its control flow is driven from Python.
         self.is_driven = is_driven
         #: The tensors that it takes from other pieces, and those that it makes for them.
         self.inputs: list[tf.Tensor] = []
@@ -72,11 +74,11 @@ class Pieces:
         self._connect()
 
     def origin(self, tensor: tf.Tensor) -> tf.Tensor:
-        """A variable must reach each piece as the script's own handle, and not as a copy of it."""
+        """Look through identities, so that each piece gets a variable's own handle and not a copy of it."""
         return self._aliases.get(tensor.name, tensor)
 
     def function_of(self, ops: Sequence[tf.Operation], inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """A concrete function with copies of these ops. TensorFlow orders their effects, as it did before."""
+        """Return a concrete function with copies of these ops. `tf.function` orders their effects again."""
 
         def copy(*given: tf.Tensor) -> list[tf.Tensor]:
             graph = tf.compat.v1.get_default_graph()
@@ -118,7 +120,11 @@ class Pieces:
             self._local_tensors.update(each.name for each in op.outputs if each.dtype == tf.variant)
 
     def _cut(self) -> None:
-        """Before each op that reads, compute only what it needs. So a step is not cut in the middle."""
+        """Cut the graph into pieces.
+
+        Before each op that reads data, only the ops that it needs are run, so that a step is not cut in the
+        middle.
+        """
         for op in self._ops:
             if op.name not in self._local_ops or _only_stores(op) or op.type in list(FOLDS)[:-1]:
                 continue
@@ -130,7 +136,10 @@ class Pieces:
         self._add(self._take(self._ops))
 
     def _driven_with(self, op: tf.Operation) -> list[tf.Operation]:
-        """The ops that must be driven from Python, in order, if this one must."""
+        """Return the chain of ops, ending in `op`, that must be driven from Python.
+
+        It is empty if none must.
+        """
         chain = [op]
         for kind in ("TakeWhileDataset", "ScanDataset") if op.type == "ReduceDataset" else ():
             source = self.origin(chain[0].inputs[0])
@@ -140,7 +149,7 @@ class Pieces:
         return chain if is_possible and not compat.must_compile(op) and is_heavy(chain) else []
 
     def _take(self, ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-        """These ops and all that must run before them, but for those that are in a piece already."""
+        """Take these ops and all that must run before them, except those that are in a piece already."""
         taken, pending = set(), list(ops)
         while pending:
             if (op := pending.pop()).name in self._waiting:

@@ -17,7 +17,8 @@ from hvdtrain.workers.script_code import script_line
 
 log = logging.getLogger(__name__)
 
-#: A function that only evaluates gets a line after so many calls on rank 0, as scripts try models on a row.
+#: A function that only evaluates gets a warning after this many unshared calls, because scripts often try a
+#: model on a single example.
 _PATIENCE = 16
 
 
@@ -30,7 +31,7 @@ class Report:
     #: How many more calls have been poorly shared, or not at all, than well shared.
     poor_calls: int = 0
     has_explained: bool = False
-    #: The rows of the last training call that has an entry in config.json, which are 0 if it was not shared.
+    #: The number of rows in the last training call that has an entry in config.json. 0 if it was not shared.
     recorded_rows: int | None = None
     latest: Summary | None = None
 
@@ -50,7 +51,7 @@ class Reports:
     def before_shared_call(
         self, report: Report, verdict: Verdict, summary: Summary, wire: WireFormat | None
     ) -> None:
-        """`wire` is None unless the call trains."""
+        """Give any warnings, and update config.json. `wire` is None unless the call trains."""
         if report is not self._latest:
             self._latest = report
             self._tracing.resend_statistics()
@@ -65,7 +66,7 @@ class Reports:
             self._record(report, summary, verdict.division.rows, wire)
 
     def before_lone_call(self, report: Report, verdict: Verdict, summary: Summary | None) -> None:
-        """`summary` is None unless the call trains."""
+        """Report a call that rank 0 will run alone. `summary` is None unless the call trains."""
         patience = 0 if summary else _PATIENCE
         if self._job.workers and self._job.workers.are_lost:  # No later call will be shared.
             report.poor_calls = patience
@@ -106,14 +107,17 @@ class Reports:
         return is_first
 
     def _is_time_to_explain(self, report: Report, *, is_poor: bool, patience: int = 0) -> bool:
-        """Once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
+        """Count a call, and return True once, when most calls so far have been poorly shared.
+
+        One such call is no cause for a warning, as it may be an epoch's small last batch.
+        """
         report.poor_calls += 1 if is_poor else -1
         is_time = report.poor_calls > patience and not report.has_explained
         report.has_explained |= is_time
         return is_time
 
     def _record(self, report: Report, summary: Summary, rows: int, wire: WireFormat) -> None:
-        """The short batch at the end of an epoch gets no entry."""
+        """Add an entry to config.json, unless the batch is no larger than before, as at an epoch's end."""
         if report.recorded_rows is None or rows > report.recorded_rows:
             report.recorded_rows = rows
             self._explain_flags(report.name)
@@ -121,7 +125,7 @@ class Reports:
                 self._folder.write(summary, wire)
 
     def _unused_flags(self) -> str:
-        """The end of a sentence about a loop that is not shared."""
+        """Return a clause on the flags that an unshared loop ignores, to end its warning with."""
         return "" if self._options.wire == FP32 else ", and --compression and -q do not apply to it"
 
     def _explain_wire(self, report: Report, wire: WireFormat) -> None:

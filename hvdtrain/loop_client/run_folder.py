@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class LoopFolder:
-    """The script may call `fit` too. The folder is then that fit's, and only gains entries under `shared`."""
+    """Writes config.json for a script's own loop.
+
+    If the script calls `fit` too, the file is that fit's, and only gains entries under `shared`.
+    """
 
     def __init__(self, job: Job, options: DistributeOptions) -> None:
         assert options.run

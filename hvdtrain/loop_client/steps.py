@@ -1,4 +1,4 @@
-"""Runs one call of a traced function: on all ranks if that gains, and otherwise on rank 0."""
+"""Runs one call of a traced function: on all ranks if that is faster, and otherwise on rank 0."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from hvdtrain.trainer import tuning
 from hvdtrain.trainer.settings import flag
 from hvdtrain.workers import CannotSend
 
-#: The ranks compare their weights after so many calls of a training step, and whenever that number doubles.
+#: The ranks compare their weights after this many calls of a training step, and at each doubling of that.
 _FIRST_CHECK = 16
 _MOST_SMALL_SHAPES = 4096
 _ONE_RANK = Verdict(None, "there are no other ranks")
@@ -31,7 +31,10 @@ _LOST = Verdict(None, "the other ranks cannot go on after the error in a step")
 
 
 class Loop:
-    """What the steps of one trace have in common. It has several if it reads a data set by itself."""
+    """What the steps of one trace have in common.
+
+    A trace that reads a data set by itself has several steps.
+    """
 
     def __init__(self, job: Job, tracing: Tracing, reports: Reports, function: Any) -> None:
         self.job, self.tracing, self.reports = job, tracing, reports
@@ -60,10 +63,11 @@ class Step:
         self._has_outer_markers = bool(markers_in(function.graph))
         self._wire: WireFormat | None = None
         self._calls = 0
-        #: The shapes of the arguments with which a call has been left to TensorFlow, with nothing to report.
+        #: The argument shapes of the calls that were too small to share or to report.
         self._small: set[tuple] = set()
         self._arguments = len(tensors) - len(function.captured_inputs)
-        #: The number of programs when the last call had ended. The first call has been traced for.
+        #: `SharedFunction.builds` after the last call. It starts at -1, so that the first call counts as
+        #: tracing.
         self._builds = -1
         stays_small = not shared.survey.work or (
             shared.is_static and shared.is_too_small(shared.arguments(tensors))
@@ -72,7 +76,7 @@ class Step:
         self.is_negligible = stays_small and not (self._trains or shared.draws_from_streams)
 
     def __call__(self, function: Any, tensors: Sequence[tf.Tensor], plain: Callable[[], Any]) -> Any:
-        """`plain` makes the call as TensorFlow would."""
+        """Run one call. `plain` makes the call as TensorFlow would."""
         shared, report = self._shared, self._loop.report
         began, call = tally().mark(), shared.arguments(tensors)
         verdict, prepared = self._prepare(call)
@@ -93,7 +97,7 @@ class Step:
         return result
 
     def is_known_to_be_small(self, arguments: Sequence[tf.Tensor]) -> bool:
-        """A quick test, as a script may make such calls by the million."""
+        """Whether such a call was too small before. This must be quick, as a script may make millions."""
         return bool(self._small) and tuple(map(compat.shape_tuple, arguments)) in self._small
 
     def restart_draws(self) -> None:
@@ -135,12 +139,16 @@ class Step:
 
 
 def _choose_wire(job: Job, backprop: Rehearsal, values: int) -> WireFormat:
-    """The trace has been made, so it is too late to run the optimizer before low-bit codes."""
+    """Choose the format for `auto`.
+
+    Low-bit codes are left out, because they need the optimizer to run first, and the trace has been made
+    already.
+    """
     return tuning.choose_wire(job.replica.engine, backprop, values, [], flag, low_bits=False)
 
 
 def _restore_replicas(replica: Replica, weights: list[tf.Variable]) -> int:
-    """The script's own weights are the true ones. Return how many of them a worker had wrong."""
+    """Copy rank 0's weights, which are the script's, over any that differ. Return how many did."""
     if differing := replica.differing(weights):
         replica.copy_from_chief(differing)
     return len(differing)

@@ -1,7 +1,7 @@
-"""What differs in a trace of the script's own function: its gradients are marked, and batch norm is fused.
+"""Changes how the script's own functions are traced: their gradients are marked, and batch norm is fused.
 
-The graph stays one that TensorFlow can run, with the same results. So the script's Python runs no more often
-than under `python`, whether or not its calls are then shared.
+TensorFlow can still run the graph, with the same results. So the script's Python runs no more often than
+under `python`, whether or not its calls are then shared.
 """
 
 import contextvars
@@ -29,7 +29,10 @@ from hvdtrain.updates.optimizer import OptimizerExchange, innermost
 
 
 class _SumsFirst(OptimizerExchange):
-    """For a loss scaler. To run before the codes, the script's optimizer within it would need changes."""
+    """The exchange for a `LossScaleOptimizer`, which always sums the gradients before the update.
+
+    Running it before quantization would need changes to the script's inner optimizer.
+    """
 
     def needs_own_gradients(self, optimizer: keras.Optimizer, variables: Sequence[Any]) -> bool:
         return False
@@ -69,7 +72,7 @@ class Tracing:
             exchange.reducer = replace(exchange.reducer, wire=wire)
 
     def wire_of(self, found: Sequence[markers.Marker]) -> WireFormat:
-        """The format in which the gradients with these markers travel. A plain sum is in float32."""
+        """Return the wire format of the gradients that have these markers. Unmarked ones go as float32."""
         if not found:
             return FP32
         is_read = any(each.only_if_read for each in found)
@@ -114,7 +117,10 @@ class Tracing:
 def _apply_with_a_fallback(
     original: Callable, trace: marking.SharedTrace, *arguments: Any, **named: Any
 ) -> Any:
-    """An optimizer that runs before the codes is only marked. A call that is not shared needs its ops too."""
+    """Trace the optimizer's ordinary update too, if `marking.apply` has left only a marker in its place.
+
+    That happens for an optimizer that runs before quantization. A call that is not shared needs the real ops.
+    """
     graph, apply = tf.compat.v1.get_default_graph(), partial(original, trace, *arguments, **named)
     count, result = len(markers.markers_in(graph)), apply()
     if not any(each.update for each in list(markers.markers_in(graph).values())[count:]):
@@ -124,5 +130,8 @@ def _apply_with_a_fallback(
 
 
 def _as_outside_any_step(original: Callable, *args: Any, **kwargs: Any) -> Any:
-    """An inner function needs no second trace for a shared step, as this one serves unshared calls too."""
+    """Keep the shared trace out of a tf.function's cache key, so that an inner function is traced only once.
+
+    That is safe, because this trace serves unshared calls too.
+    """
     return contextvars.Context().run(original, *args, **kwargs)

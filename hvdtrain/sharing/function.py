@@ -130,8 +130,7 @@ class SharedFunction:
         return Arguments(inputs, shapes, [tensors[place] for place in self._bound])
 
     def is_too_small(self, call: Arguments) -> bool:
-        """Assume that the work grows with the inputs, since a new survey would cost more than a small call.
-        """
+        """Assume that the work grows with the inputs, as a new survey would cost more than a small call."""
         work = self.survey.effort * _values_in(call.shapes) / _values_in(self._first_shapes)
         return work < divisions.least_work(self._job.devices)
 

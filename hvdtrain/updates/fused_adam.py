@@ -1,4 +1,4 @@
-"""Keras's Adam on TensorFlow's fused kernel, which makes one pass over a weight, and not many."""
+"""Runs Keras's Adam on TensorFlow's fused kernel, which makes one pass over a weight instead of many."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,13 +17,13 @@ def is_fusable(optimizer: keras.Optimizer) -> bool:
 
 
 def fused(optimizer: keras.Optimizer) -> AbstractContextManager:
-    """Within the block, the optimizer uses that kernel if it can. The results differ by rounding."""
+    """Within the block, the optimizer uses the fused kernel if it can. Results differ only by rounding."""
     if not is_fusable(optimizer):
         return nullcontext()
     plain = optimizer.update_step
 
     def update_step(gradient: Any, variable: Any, *rate: Any) -> None:
-        """Keras 2 passes no rate."""
+        """`rate` is empty under Keras 2, which passes no learning rate."""
         weight = compat.unwrapped(variable)
         if not isinstance(gradient, tf.Tensor) or weight.dtype != tf.float32:
             return plain(gradient, variable, *rate)

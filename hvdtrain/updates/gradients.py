@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class _Kind(enum.IntEnum):
-    """Ordered so that each kind can stand in for those before it."""
+    """A gradient's kind. The ranks agree on the highest, since each can be converted to those after it."""
 
     missing = 0
     sparse = 1
@@ -33,7 +33,7 @@ class _Kind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class GradientReducer:
-    """The options that the optimizer and the tape share."""
+    """Sums or averages gradients over the ranks, with the options of a distributed optimizer or tape."""
 
     wire: WireFormat
     op: ReduceOp
@@ -41,11 +41,12 @@ class GradientReducer:
     predivide: float
     name: str | None
     scale_local: bool
-    #: The variables whose gradients stay on this rank.
+    #: The ids of the variables whose gradients stay on this rank.
     local: set[str] = field(default_factory=set)
-    #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
+    #: The `name` and the options of an asynchronous strategy, or None for an allreduce.
     async_strategy: dict[str, Any] | None = None
-    #: Set within a shared step. The ranks have then synchronized, and their gradients are terms of a sum.
+    #: Set only within a shared step. The ranks have then synchronized already, and their gradients are terms
+    #: that need only be added.
     riders: Riders | None = None
 
     @staticmethod
@@ -53,7 +54,11 @@ class GradientReducer:
         return GradientReducer(FP32, Average, False, 1.0, None, True)
 
     def for_a_tape(self) -> "GradientReducer":
-        """A tape needs this step's sums at once, and no optimizer can run before its codes."""
+        """Return a reducer that suits a tape.
+
+        A tape needs this step's sums at once, so its strategy is an allreduce. It cannot run the optimizer
+        before quantization, so it uses 4 bits in place of fewer.
+        """
         return replace(self, wire=CODES[4] if self.wire.low_bit else self.wire, async_strategy=None)
 
     def register_local(self, variable: Any) -> None:
@@ -65,7 +70,10 @@ class GradientReducer:
         return isinstance(unwrapped(source), tf.Variable) and variable_id(source) in self.local
 
     def __call__(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-        """Return the same gradients on every rank, but for local ones. An overflow gives NaN on all."""
+        """Return the reduced gradients, which are the same on every rank except for local variables.
+
+        An overflow on any rank gives NaN on all.
+        """
         results = self.densified(gradients)
         if jobs.size() == 1:
             return results
@@ -84,13 +92,13 @@ class GradientReducer:
         return [tf.convert_to_tensor(g) if dense and g is not None else g for g in gradients]
 
     def weight(self) -> Any:
-        """What this rank's gradient is multiplied by in the sum over the ranks."""
+        """Return the factor by which this rank's gradient is multiplied in the sum over the ranks."""
         if self.riders:
             return 1 if self.op is Average else jobs.size()
         return 1 / jobs.size() if self.op is Average else 1
 
     def completed(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-        """The gradients, each of the same kind on every rank: dense, sparse or None."""
+        """Return the gradients, converted so that each is of one kind on all ranks: dense, sparse or None."""
         rows = zip(gradients, self._agreed_kinds(gradients), sources, strict=True)
         return [self._as_kind(*each) for each in rows]
 
@@ -104,15 +112,17 @@ class GradientReducer:
         units: str = "",
         note: str = "",
     ) -> tuple[T, Any]:
-        """Sum a value for each variable, and return what `apply` makes of the sums, which are NaN if any is.
+        """Sum one value for each variable over the ranks, and call `apply` with the sums.
 
-        The second result is the tensor of the ranks' sync, which other collectives can wait for.
+        If any sum is not finite, all are NaN, except in a shared step's uncompressed allreduce. Return the
+        result of `apply`, and the tensor of the ranks' sync, which other collectives can wait for.
         """
         replica, strategy, riders = jobs.current().replica, None, self._riders_here()
         if variables:
             if options := dict(self.async_strategy or {}):
                 xla.refuse(f"the strategy {options['name']} works on the host")
-            if options.get("stand_in") and not units:  # Only an optimizer's own steps can stand in.
+            # `stand_in` needs the optimizer's own steps, not gradients.
+            if options.get("stand_in") and not units:
                 options["stand_in"] = False
             room = 0 if riders is None else riders.shape[0]
             strategy = replica.strategy(variables, self.wire, controls=room, units=units, **options)
@@ -121,7 +131,7 @@ class GradientReducer:
         watch = drift.Watch.of([source for source in watched if isinstance(source, tf.Variable)])
         filler = JoinFiller(send_zeros, (strategy and strategy.identity,), not tf.executing_eagerly())
         with nullcontext() if self.riders else watch.before(place, filler) as synced:
-            # Inside the block, so that nothing leaves before the ranks have synchronized.
+            # This is inside the block so that nothing is sent before the ranks have synchronized.
             sent = list(map(tf.identity, values))
         if strategy is None:
             return apply([]), synced
@@ -129,8 +139,8 @@ class GradientReducer:
         def checked(sums: Sums) -> T:
             values = sums.values
             if self.riders and strategy.synchronous and not self.wire.compressed:
-                return apply(values)  # As on one machine, only the values that have overflowed show it.
-            # NaN in place of a skipped step, because Keras's loss scaling looks for it.
+                return apply(values)  # As on one machine, only the values that overflowed are not finite.
+            # Pass NaN instead of skipping the step, because Keras's loss scaling looks for it.
             return apply(xla.choose(sums.usable, values, lambda: [each * math.nan for each in values]))
 
         carried = {"riders": riders} if riders is not None and riders.shape[0] <= strategy.controls else {}
@@ -141,7 +151,10 @@ class GradientReducer:
         return outcome.result, synced
 
     def _riders_here(self) -> tf.Tensor | None:
-        """Those that still wait. They cannot travel from within a branch, or with sums that arrive late."""
+        """Return the small sums that have not been sent yet, if this exchange can carry them.
+
+        It cannot from within a branch, or under an asynchronous strategy.
+        """
         values = self.riders.values if self.riders and self.riders.sums is None else None
         is_here = values is not None and values.graph is tf.compat.v1.get_default_graph()
         return values if is_here and not self.async_strategy else None
@@ -150,12 +163,13 @@ class GradientReducer:
         """Return the sums over the ranks of the gradients, each times this rank's `weight`."""
         results, weight = self.completed(gradients, sources), self.weight()
         gaps = [index for index, each in enumerate(results) if each is None]
-        # An eager step may leave out other variables each time. Sending zeros for them keeps one exchange.
+        # An eager step may lack different gradients each time. Sending zeros for those lets all steps use the
+        # same exchange.
         sent = (tf.Tensor, type(None)) if tf.executing_eagerly() else tf.Tensor
         # Backprop yields the last layer's gradient first.
         places = reversed(range(len(results)))
         bucketed = [i for i in places if isinstance(results[i], sent) and fits_buckets(sources[i])]
-        # Dividing afterwards keeps small gradients in half precision.
+        # Dividing after the sum keeps small gradients from underflowing in half precision.
         before, afterwards = 1 / self.predivide, weight * self.predivide
         given = [tf.zeros_like(sources[i]) if i in gaps else scaled(results[i], before) for i in bucketed]
 
@@ -184,7 +198,11 @@ class GradientReducer:
 
     @staticmethod
     def _agreed_kinds(gradients: Sequence[Any]) -> list[int]:
-        """In an eager step, a gradient may be missing on some ranks only. A traced one cannot know that."""
+        """Return each gradient's kind.
+
+        In an eager step the ranks agree on it, since a gradient may be missing on some only. A traced step
+        cannot ask the other ranks, and takes its own kinds.
+        """
         kinds: list[int] = [
             _Kind.missing if g is None else _Kind.sparse if isinstance(g, tf.IndexedSlices) else _Kind.dense
             for g in gradients
@@ -222,7 +240,10 @@ def is_overwritten(variable: Any) -> bool:
 
 
 def fits_buckets(source: Any) -> bool:
-    """Buckets are float32, and have a fixed size and an owner for their residuals."""
+    """Whether this source's gradient can go into a bucket.
+
+    Buckets are float32 and have a fixed size, and each residual must belong to a variable.
+    """
     return (
         isinstance(source, tf.Variable)
         and source.dtype in (tf.float32, tf.float16, tf.bfloat16)

@@ -31,7 +31,11 @@ def is_updating() -> bool:
 
 
 def exchange_before_the_overflow_check(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`compile` adds this wrapper by itself, and it would skip the exchange on a rank that overflows."""
+    """The hook on `LossScaleOptimizer`, which `compile` adds by itself.
+
+    Without the hook, a rank whose gradients overflow would skip its inner optimizer, and so miss the
+    exchange.
+    """
     note_use(optimizer)
     if trace := marking.current():
         return marking.apply(trace, original, optimizer, *args, **kwargs)
@@ -41,7 +45,11 @@ def exchange_before_the_overflow_check(original: Callable, optimizer: Any, *args
 
 
 def apply(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The hook on every optimizer. `join` must find the one that a distributed tape's gradients go to."""
+    """The hook on every optimizer.
+
+    It records the optimizer's use, because `join` must find the one that a distributed tape's gradients go
+    to.
+    """
     note_use(optimizer)
     if trace := marking.current():
         return marking.apply(trace, partial(_update, original), optimizer, *args, **kwargs)
@@ -55,13 +63,16 @@ def _update(original: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> An
 
 
 def must_round_alike() -> bool:
-    """Whether an update must make all ranks round alike. In a shared step, `sharing/rounding.py` does."""
+    """Whether the update must be made to round identically on all ranks.
+
+    In a shared step, `sharing/rounding.py` sees to that instead.
+    """
     return jobs.is_distributed() and not (marking.current() or jobs.current().is_alone)
 
 
 @contextmanager
 def updating(optimizer: Any) -> Iterator[None]:
-    """Surrounds an optimizer's own update."""
+    """Enter this around an optimizer's own update. It sets `is_updating`, and fixes the rounding."""
     with ExitStack() as stack:
         stack.callback(_is_updating.reset, _is_updating.set(True))
         if must_round_alike():
@@ -88,7 +99,11 @@ def refuse_low_bits_from_a_tape(optimizer: Any, grads: Any, trainable_variables:
 
 
 def _sums_in_float64() -> AbstractContextManager:
-    """The last bit of a norm depends on the number of threads, which would let unlike ranks drift apart."""
+    """Have the optimizer sum in float64.
+
+    The last bit of a float32 norm depends on the number of threads, which would make ranks on different hosts
+    drift apart.
+    """
 
     def widened(original: Callable, values: Any, *args: Any, **kwargs: Any) -> Any:
         if not (tf.is_tensor(values) and values.dtype == tf.float32):
@@ -99,7 +114,9 @@ def _sums_in_float64() -> AbstractContextManager:
 
 
 def _products_outside_xla() -> AbstractContextManager:
-    """XLA picks the kernel of a matrix product by timing several, so two ranks may round it differently."""
+    """Keep an optimizer that multiplies matrices out of XLA. XLA picks a product's kernel by timing several,
+    so two ranks may round it differently.
+    """
 
     def noted(original: Callable, *args: Any, **kwargs: Any) -> Any:
         reason = "its optimizer multiplies matrices, which XLA may round differently on each rank"
@@ -110,5 +127,5 @@ def _products_outside_xla() -> AbstractContextManager:
 
 
 def _scatter_in_a_fixed_order(original: Callable, variable: Any, value: Any) -> Any:
-    """Threads add repeated rows to a variable in any order, which would let the replicas drift."""
+    """Merge repeated rows first. Threads would add them in any order, and the replicas would drift."""
     return original(variable, merged(value) if isinstance(value, tf.IndexedSlices) else value)

@@ -1,4 +1,4 @@
-"""Runs a Keras optimizer before the codes: each rank takes its own step, and the ranks average the steps.
+"""Runs a Keras optimizer before quantization: each rank computes its own step, and the steps are averaged.
 
 Keras unscales, clips and decays as it always does, on this rank's estimate of the gradient. Constraints and
 the moving average come afterwards, and so act on the same weights on every rank.
@@ -22,10 +22,10 @@ Tensors = list[tf.Tensor]
 
 
 class LocalRule(NamedTuple):
-    """An optimizer as each rank runs it."""
+    """How each rank runs an optimizer on its own gradients."""
 
-    #: Advances the optimizer's state, and returns a direction for each weight and the rate to follow it at.
-    #: It gets the optimizer, its own move, the gradients, the weights and the rate.
+    #: Advances the optimizer's state, and returns a direction for each weight and the rate to apply it with.
+    #: It takes the optimizer, its ordinary update function, the gradients, the weights and the learning rate.
     propose: Callable[
         [keras.Optimizer, Move, Tensors, list[tf.Variable], Any], tuple[Sequence[tf.Tensor], Any]
     ]
@@ -35,12 +35,12 @@ class LocalRule(NamedTuple):
 def local_rule_for(
     optimizer: keras.Optimizer, reducer: GradientReducer, variables: Sequence[Any]
 ) -> LocalRule | None:
-    """None if the gradients should travel, and the optimizer come after."""
+    """Return the optimizer's local rule, or None if the gradients should be summed before it runs."""
     is_sgd = type(optimizer) in classes("optimizers.SGD", "optimizers.legacy.SGD")
     has_momentum = is_sgd and optimizer_internals.has_momentum(optimizer)
     wanted = runs_before(reducer.wire, momentum=is_sgd) and (has_momentum or not is_sgd)
     shared = [compat.unwrapped(each) for each in variables if not reducer.is_local(each)]
-    # An optimizer that is made of several never moves a weight itself.
+    # An optimizer that combines several others never updates a weight itself.
     possible = shared and all(map(fits_buckets, shared)) and not hasattr(optimizer, "optimizers")
     possible = possible and not optimizer_internals.overrides_apply(optimizer)
     # Ftrl computes the weights anew from its own sums, which would erase the other ranks' steps.
@@ -65,7 +65,10 @@ def step(
     variables: Sequence[Any],
     apply: Callable[[Sequence[Any]], None],
 ) -> None:
-    """`apply` is the optimizer's own method, which is to be given this rank's gradients."""
+    """Take one step with a local rule.
+
+    `apply` is the optimizer's own method, and gets this rank's gradients.
+    """
     ranks = jobs.size()
     # Backprop yields the last layer's gradient first.
     shared = [compat.unwrapped(each) for each in reversed(variables) if not reducer.is_local(each)]
@@ -97,7 +100,11 @@ def step(
 def _momentum(
     optimizer: Any, move: Move, gradients: Tensors, weights: list[tf.Variable], rate: Any
 ) -> tuple[Any, Any]:
-    """Keras keeps the rate inside the velocity. It is taken out again, as the commands' residual has none."""
+    """Take a step of SGD with momentum.
+
+    Keras keeps the learning rate inside the velocity. It is divided out again, so that the residual has the
+    same units as a command's.
+    """
     (velocities,) = optimizer_internals.slots_at(optimizer, weights)
     local = LocalMomentum(list, velocities, optimizer.momentum, nesterov=optimizer.nesterov)
     changes, commit = local.propose([-rate * each for each in gradients])
@@ -120,7 +127,7 @@ def _adam(
 def _any_other(
     optimizer: Any, move: Move, gradients: Tensors, weights: list[tf.Variable], rate: Any
 ) -> tuple[Any, Any]:
-    """Let it move the weights, see how far, and put them back."""
+    """Let the optimizer update the weights, measure the change, and then restore them."""
     before = [weight.read_value() for weight in weights]
     move(gradients, weights, rate)
     changes = [old - weight for old, weight in zip(before, weights, strict=True)]

@@ -1,8 +1,8 @@
-"""What a Keras optimizer and a tape do while a shared step is traced: they mark its gradients.
+"""Makes Keras's optimizers and gradient tapes mark their gradients while a shared step is traced.
 
-Usually the optimizer is traced as in plain Keras, behind a marker that becomes the exchange. An optimizer
-that must see this rank's own gradients, as before low-bit codes, is left out of the trace. It becomes one
-node, and runs when the rank's graph is built.
+Usually the optimizer is traced as in plain Keras, after a marker that becomes the exchange. An optimizer that
+must see this rank's own gradients, as it must before low-bit quantization, is left out of the trace. It
+becomes a single node, whose ops are added when each rank builds its own graph.
 """
 
 import math
@@ -24,7 +24,8 @@ from hvdtrain.updates.fused_adam import fused
 from hvdtrain.updates.gradients import GradientReducer, fits_buckets, is_overwritten
 from hvdtrain.updates.optimizer import OptimizerExchange, innermost
 
-#: A table of up to so many values is summed whole under plain SGD, for which that changes nothing.
+#: Under plain SGD, the sparse gradient of a table of up to this many values is made dense before the sum.
+#: That does not change SGD's result.
 _SMALL_TABLE = 1 << 14
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 
@@ -37,7 +38,8 @@ class SharedTrace:
     tape_reducer: Callable[[], GradientReducer]
     #: Whether the ranks look up different numbers of rows, so that only dense gradients can be summed.
     needs_dense: bool
-    #: Equal for the traces that mark alike. A script's own tf.function is traced once for each.
+    #: Equal for traces that mark their gradients alike. A script's own tf.function is traced once for each
+    #: key.
     key: Hashable
     #: True within an optimizer's `apply`, which may call another optimizer with the same gradients.
     is_applying: bool = False
@@ -62,15 +64,23 @@ def tracing(trace: SharedTrace) -> Iterator[None]:
 
 
 def trace_anew(original: Callable, *args: Any, **kwargs: Any) -> Any:
-    """The hook on a tf.function's cache. A trace from outside a shared step has no markers."""
+    """The hook on a tf.function's cache key.
+
+    It keeps a shared step from reusing a trace that was made outside one, and so has no markers.
+    """
     context, trace = original(*args, **kwargs), _current.get()
     return context._replace(context=(context.context, trace.key)) if trace else context
 
 
 def tape_gradient(original: Callable, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    """The hook on a tape. Gradients that the step clips or logs by itself still travel in its wire format."""
+    """The hook on a tape.
+
+    It marks the gradients, so that they are sent in the step's wire format even if the step clips or logs
+    them itself.
+    """
     gradients, trace = original(tape, target, sources, *args, **kwargs), current()
-    # Under another tape these are part of the pass, where codes would change the loss.
+    # Under an outer tape these gradients are part of the forward pass, where quantizing would change the
+    # loss.
     if not trace or compat.is_taped():
         return gradients
     flat = _marked(
@@ -86,7 +96,7 @@ def apply(
     grads: Any,
     trainable_variables: Any = None,
 ) -> Any:
-    """Trace an optimizer's `apply`. `update` is the method that Keras has."""
+    """Trace an optimizer's `apply` with marked gradients. `update` is Keras's original method."""
     if trace.is_applying or not len(grads) or (trainable_variables is None and not optimizer.built):
         return update(optimizer, grads, trainable_variables)
     variables = list(
@@ -125,7 +135,7 @@ def _marked(
 
 @dataclass
 class _Sum:
-    """What a marker makes of the ranks' terms of these weights' gradients."""
+    """A marker's function, which sums the ranks' terms of these weights' gradients."""
 
     weights: list[tf.Variable]
     reducer: Callable[[], GradientReducer]
@@ -137,7 +147,7 @@ class _Sum:
         return [None if each is None else next(sums) for each in terms]
 
     def __reduce__(self) -> tuple:
-        """A worker gets the reducer as it is now, and not the model that it is looked up in."""
+        """Send a worker the reducer as it is now, so that the model that holds it need not be pickled."""
         return _Sum, (self.weights, partial(replace, self.reducer()))
 
 

@@ -35,7 +35,7 @@ used_optimizers: Callable[[], WeakKeyDictionary[keras.Optimizer, int]] = jobs.pe
 _optimizer_numbers: Callable[[], Iterator[int]] = jobs.per_job(itertools.count)
 #: The optimizers whose update has been traced in one of the script's own functions.
 _traced_optimizers: Callable[[], WeakSet[keras.Optimizer]] = jobs.per_job(WeakSet)
-#: By model, the optimizers that its step applies and that are none of its attributes.
+#: For each model, the optimizers that its step applies although they are not its attributes.
 adopted_optimizers: Callable[[], WeakKeyDictionary[keras.Model, list[keras.Optimizer]]] = jobs.per_job(
     WeakKeyDictionary
 )
@@ -59,7 +59,8 @@ def add_exchange(
         inner.apply = partial(exchange.apply, _apply_of_the_class, inner)
     if optimizer_internals.overrides_apply(inner):
         inner.apply_gradients = partial(exchange.apply_gradients, inner)
-    if passes > 1:  # A schedule counts passes, as in Horovod. `iterations`, and so Adam, counts updates.
+    # As in Horovod, a learning-rate schedule counts passes, while `iterations`, and so Adam, counts updates.
+    if passes > 1:
         updates = optimizer_internals.updates_of(inner)
         optimizer_internals.take_rate_from(
             inner, lambda: optimizer_internals.rate_at(inner, (updates + 1) * passes - 1)
@@ -69,7 +70,10 @@ def add_exchange(
 
 
 def _apply_of_the_class(optimizer: keras.Optimizer, *arguments: Any) -> Any:
-    """The class's method has our hooks on it, which a worker's copy of the optimizer must not carry along."""
+    """Look up `apply` only when it is called.
+
+    The class's method has our hooks on it, which must not be pickled with a worker's copy of the optimizer.
+    """
     return type(optimizer).apply(optimizer, *arguments)
 
 
@@ -84,14 +88,17 @@ def note_use(optimizer: keras.Optimizer) -> None:
 
 
 def shared_state(optimizer: keras.Optimizer, local: set[str] | None = None) -> list[keras.Variable]:
-    """The optimizer's variables, but for its slots for the `local` weights, by default all such."""
+    """Return the optimizer's variables, without its slots for the weights whose ids are in `local`.
+
+    By default those are all the weights that the script has registered as local.
+    """
     local = jobs.current().local_ids if local is None else local
     skipped = set(map(id, optimizer_internals.slots_for(optimizer, local)))
     return [each for each in optimizer_internals.variables_of(optimizer) if id(each) not in skipped]
 
 
 def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """Look through a `LossScaleOptimizer`."""
+    """Return the optimizer inside a `LossScaleOptimizer`, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
@@ -104,7 +111,10 @@ def optimizer_classes() -> tuple[type, ...]:
 
 
 def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
-    """The model's optimizers by attribute: `compile`'s, and others such as a GAN has, in lists too."""
+    """Return the model's optimizers by attribute name.
+
+    They are `compile`'s and any others, such as a GAN's, including those in lists and dicts.
+    """
     attributes, kinds = sorted(vars(model).items()), optimizer_classes()
     found = {name: value for name, value in attributes if isinstance(value, kinds)}
     for name, value in attributes:
@@ -129,7 +139,8 @@ class OptimizerExchange:
 
     def __init__(self, reducer: GradientReducer, passes: int, average_passes: bool) -> None:
         self.reducer, self._passes, self._divisor = reducer, passes, passes if average_passes else 1
-        #: Set by a step whose pass is compiled apart from its exchange.
+        #: Whether to compile the update with XLA. A step sets it if its pass is compiled apart from its
+        #: exchange.
         self.compiles_update = False
         self._applying = False
         self._count: tf.Variable | None = None
@@ -141,7 +152,7 @@ class OptimizerExchange:
         return [] if self._count is None else [self._count, *self._accumulator.totals.values()]
 
     def needs_own_gradients(self, optimizer: keras.Optimizer, variables: Sequence[Any]) -> bool:
-        """Whether the update does more with this rank's gradients than to wait for their sum."""
+        """Whether the update needs this rank's own gradients, and not just their sum."""
         rule = local_optimizer.local_rule_for(optimizer, self.reducer, variables)
         is_special = rule or self.reducer.async_strategy or self.reducer.local or self._passes > 1
         return bool(is_special) and jobs.is_distributed()
@@ -158,7 +169,7 @@ class OptimizerExchange:
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, optimizer: keras.Optimizer, pairs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A subclass's own `apply_gradients` may clip the gradients or hand them on, so it gets the sums."""
+        """Exchange before a subclass's own `apply_gradients`, which may clip or forward the gradients."""
 
         def update(optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
             given = list(zip(gradients, variables, strict=True))
@@ -177,8 +188,9 @@ class OptimizerExchange:
         trainable_variables: Any = None,
     ) -> None:
         """Exchange the gradients, and give them to `update`, which is `optimizer`'s own `apply`."""
-        # A LossScaleOptimizer calls its inner optimizer with gradients that have been exchanged. In a shared
-        # step, Keras's own `apply` marks them. Without its workers, rank 0 has nobody to exchange with.
+        # No exchange is needed in three cases: a LossScaleOptimizer calls its inner optimizer with gradients
+        # that have been exchanged, a shared step marks them in Keras's own `apply`, or rank 0 is running
+        # without its workers.
         is_done = self._applying or is_marking() or (jobs.is_initialized() and jobs.current().is_alone)
         if is_done or not len(grads) or (trainable_variables is None and not optimizer.built):
             update(optimizer, grads, trainable_variables)
@@ -188,7 +200,7 @@ class OptimizerExchange:
         inner = innermost(optimizer)
         rule = jobs.is_distributed() and local_optimizer.local_rule_for(inner, self.reducer, variables)
         if inner is not optimizer and jobs.is_distributed() and (rule or self.reducer.async_strategy):
-            # Here the exchange needs unscaled gradients, so it waits for the inner optimizer's call.
+            # This exchange needs unscaled gradients, so it happens in the inner optimizer's call.
             update(optimizer, _overflowing_together(grads), variables)
             return
 
@@ -247,7 +259,10 @@ def _overflowing_together(gradients: Sequence[Any]) -> list[Any]:
 
 
 def _cond(condition: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
-    """A branch in the graph only where it is needed, as it keeps buckets from leaving under backprop."""
+    """Like `tf.cond`, but add no branch to the graph if the condition is known.
+
+    A branch would keep buckets from being sent while backprop is still running.
+    """
     if tf.is_symbolic_tensor(condition):
         tf.cond(condition, yes, no)
     else:

@@ -13,7 +13,7 @@ from hvdtrain.parallel.replica import checksum
 from hvdtrain.patches.compat import variable_id
 from hvdtrain.updates.gradients import send_zeros
 
-#: By a variable's id: the format in which a distributed tape gave its gradient, and the latest gradient.
+#: For each variable's id: the wire format of the distributed tape that gave its gradient, and that gradient.
 taped_wires: Callable[[], dict[str, WireFormat]] = jobs.per_job(dict)
 taped_gradients: Callable[[], WeakValueDictionary[str, Any]] = jobs.per_job(WeakValueDictionary)
 
@@ -25,7 +25,8 @@ def were_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         return False
     if all(taped_gradients().get(key) is gradient for key, gradient in given.items()):
         return True
-    # They have been clipped since, or come from another function, or from a plain tape. The values tell.
+    # These are not the tape's tensors. They may have been clipped since, or come from another function or
+    # from a plain tape. They count as exchanged if their values are the same on all ranks.
     synchronizer, local_ids = jobs.current().synchronizer, jobs.current().local_ids
     shared = tf.nest.flatten([g for key, g in given.items() if key not in local_ids], expand_composites=True)
 

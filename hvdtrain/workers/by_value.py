@@ -1,4 +1,4 @@
-"""How the objects of TensorFlow and Keras that pickle cannot handle travel to a worker."""
+"""Pickles the TensorFlow and Keras objects that a worker needs, and that plain pickle cannot handle."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from hvdtrain.patches import compat
 
-#: These keep track of what is put into them, for saving, and cannot be filled before they are built.
+#: These modules' containers track their contents for saving, and fail if pickle fills them before their
+#: `__init__` has run. They are sent as plain containers.
 _TRACKING_MODULES = ("keras.src.utils.tracking", "tensorflow.python.trackable")
 
 
 def reduced(thing: Any) -> tuple | None:
-    """What `__reduce__` would have to return, or None if pickle's usual way will do."""
+    """Return what the object's `__reduce__` should, or None if pickle's default will do."""
     if isinstance(thing, tf.Operation):
         types = [each.dtype for each in thing.outputs]
         return _op, (thing.node_def.SerializeToString(), types, id(thing.graph))
@@ -43,7 +44,7 @@ class _Output(NamedTuple):
 
 
 class _Op:
-    """Stands on a worker for an op of rank 0's graph, with as much of `tf.Operation` as a program needs."""
+    """A worker's substitute for an op of rank 0's graph, with the parts of `tf.Operation` that are used."""
 
     traceback = ()
 
@@ -52,7 +53,8 @@ class _Op:
         self.name, self.type, self.device = definition.name, definition.op, definition.device
         self._key = graph, definition.name
 
-    # An op arrives anew with each program that is made of its trace, and must keep its random numbers.
+    # An op is sent again with each program of its trace. The copies must compare equal to share a random
+    # stream.
 
     def __hash__(self) -> int:
         return hash(self._key)

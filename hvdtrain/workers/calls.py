@@ -21,13 +21,13 @@ from hvdtrain.workers.rows import RowSender
 
 T = TypeVar("T")
 
-#: A worker holds its core for this long after a call, because the next step of a small model follows sooner.
+#: A worker busy-waits this long after a call, because a small model's next step follows within that time.
 _SPIN_SECONDS = 1e-3
-#: A worker that has failed waits so long for rank 0 to hear of it. On a GPU, rank 0 may be unable to.
+#: A worker that has failed waits this long for rank 0 to respond. Rank 0 may be stuck in a GPU collective.
 _PATIENCE_SECONDS = 10.0
-#: Rank 0 looks for a failed worker's message so often while it waits.
+#: While rank 0 waits, it checks for a failed worker's message at this interval.
 _LOOKING_SECONDS = 0.1
-#: Announcements are held back only within so many seconds of the last message.
+#: An announcement is held back, to be sent with later ones, only within this long of the last message.
 _HOLDING_SECONDS = 0.005
 _PROBE_BYTES = 1 << 21
 _ERRORS_IN_THE_DATA = (
@@ -39,23 +39,24 @@ _ERRORS_IN_THE_DATA = (
 class _Announcement(NamedTuple):
     #: What the script has done to its variables since the last call.
     changes: Changes | None
-    #: The function and its arguments, as `Originals.pickled` gives them. None ends the worker's service.
+    #: The function and its arguments, as `Originals.pickled` gives them. None tells the worker to stop
+    #: serving.
     call: bytes | int | None
-    #: Whether the worker keeps the result, for rank 0's result to stand for in later calls.
+    #: Whether the worker keeps its result. In a later call's arguments, rank 0's result then stands for it.
     keeps: bool = False
     #: Whether the ranks make sure that all of them could unpickle the call, before any makes it.
     is_checked: bool = False
-    #: What rank 0 has told its watchdog that it is doing, and any long work that is no stall.
+    #: For the worker's watchdog: rank 0's current phase, and any long work that must not count as a stall.
     activity: tuple[str, list[str]] = ("", [])
-    #: This worker's own further argument, if the call has one.
+    #: This worker's own extra argument, if the call has one.
     own: tuple = ()
 
 
 class Workers:
-    """Rank 0's end. The other ranks must call `serve` when it is created."""
+    """Rank 0's handle on its workers. The other ranks must call `serve` when it is created."""
 
     def __init__(self, world: World, counterparts: Sequence[Any]) -> None:
-        """In a call, each of the `counterparts` stands for the one at its place in a worker's list."""
+        """In a call, each of the `counterparts` stands for the object at that index in a worker's list."""
         self.world, self._mailbox = world, Mailbox(world)
         self.originals = Originals([world, *counterparts])
         #: Whether a call has failed in such a way that the ranks are out of step for good.
@@ -64,7 +65,7 @@ class Workers:
         self.announced = threading.Event()
         self._failure: BaseException | None = None
         self._looked_at, self._has_errands = 0.0, False
-        #: For each worker, the announcements that have yet to be sent, and when the last were.
+        #: The announcements that have yet to be sent to each worker, and when the last message was sent.
         self._unsent: dict[int, list[tuple]] = {rank: [] for rank in range(1, world.size)}
         self._sent_at = 0.0
         self.rows = RowSender(world)
@@ -86,12 +87,15 @@ class Workers:
     ) -> T:
         """Call `function` on every rank, and return rank 0's result.
 
-        Among the arguments, a variable stands for each rank's copy of it, and so does the result of a call
-        that `keeps` it. `own` gives a last argument for each rank, which travels by plain pickle.
+        Among the arguments, a variable stands for each rank's copy of it, and so does the result of an
+        earlier call with `keeps`. `own` takes a rank and returns a last argument for it, which is sent by
+        plain pickle.
 
-        A call that `is_checked` may carry the script's own objects. It costs a round trip, and raises
-        `CannotSend` if a worker lacks something that they need. Unless the function `waits` for other ranks,
-        the workers may make the call a little later, so that several announcements travel in one message.
+        With `is_checked`, the call may carry the script's own objects. It then costs a round trip, and raises
+        `CannotSend` if a worker cannot load them.
+
+        `waits` says that the function waits for other ranks. If it does not, the workers may make the call a
+        little later, so that several announcements can share a message.
         """
         if self.are_lost:
             raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
@@ -128,7 +132,7 @@ class Workers:
 
     @cached_property
     def link_speed(self) -> float:
-        """The bytes in a second that rank 0 can send to another host."""
+        """The speed at which rank 0 can send to another host, in bytes per second."""
         return self.call(_measure_the_link, self.world)
 
     def release(self) -> None:
@@ -154,7 +158,8 @@ class Workers:
 
     def _raise_a_workers_error(self) -> None:
         if not self._failure and not self.are_lost and time.monotonic() > self._looked_at + _LOOKING_SECONDS:
-            self._looked_at = time.monotonic() + _PATIENCE_SECONDS  # Receiving the message is a wait too.
+            # Receiving waits too, and must not re-enter here.
+            self._looked_at = time.monotonic() + _PATIENCE_SECONDS
             if (rank := self._mailbox.sender()) is not None:
                 self._failure = pickle.loads(self._mailbox.receive(rank))
             self._looked_at = time.monotonic()
@@ -162,7 +167,10 @@ class Workers:
             raise self._failure
 
     def _lose(self) -> None:
-        """Some ranks may be waiting in a collective that the others have left. Nothing can get them out."""
+        """Give up on the workers after an error.
+
+        Some ranks may be waiting in a collective that the others have left, and nothing can get them out.
+        """
         self.are_lost = True
         self._announce(_Announcement(None, self.originals.pickled(_wait_for_the_end, (self.world,))))
 
@@ -216,7 +224,10 @@ def _raise_unless_all_can(world: World, problem: str) -> None:
 
 
 def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
-    """An error in this worker's rows is the script's, as under `python`. Any other ends the job."""
+    """Pass an error that this worker's rows have caused on to rank 0, which raises it in the script.
+
+    The script would get the same error under `python`. Any other error ends the job.
+    """
     if isinstance(error, _ERRORS_IN_THE_DATA):
         mailbox.send({0: pickle.dumps(type(error)(None, None, error.message))})
         give_up = time.monotonic() + _PATIENCE_SECONDS
@@ -224,11 +235,11 @@ def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
             if mailbox.sender() is None:
                 time.sleep(_LOOKING_SECONDS)
                 continue
-            # Rank 0 may have been some calls ahead.
+            # Rank 0 may have announced more calls before it saw the error, so look at the last one.
             with contextlib.suppress(Exception):
                 if copies.unpickled(list(_announcements(mailbox))[-1].call)[0] is _wait_for_the_end:
                     _wait_for_the_end(world)
-        supervised.tell("exiting", status=1)  # Another launch would fail in the same way.
+        supervised.tell("exiting", status=1)  # A relaunch would fail in the same way.
     lifecycle.fail(error)
 
 

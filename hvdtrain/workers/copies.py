@@ -26,7 +26,7 @@ from hvdtrain.workers.script_code import pickled_by_value
 
 T = TypeVar("T")
 
-#: Beyond so many bytes in all, values are broadcast, so that rank 0 need not send them to each worker.
+#: Once one call's values exceed this many bytes, the rest are broadcast instead of sent to each worker.
 _MOST_INLINE = 1 << 20
 _KEYS = (tf.string, tf.int64, tf.int32)
 _VALUES = (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool)
@@ -42,7 +42,7 @@ class _Variable(NamedTuple):
 
     def read(self, handle: tf.Tensor) -> Any:
         value = np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.spec.dtype))
-        # An optimizer's state begins as zeros, and is twice the size of the model.
+        # Send only the shape of a tensor of zeros. An optimizer's state starts so, at twice the model's size.
         is_zero = value.dtype != object and not value.reshape(-1).view(np.uint8).any()
         return value.shape if is_zero else value
 
@@ -74,7 +74,7 @@ class _Table(NamedTuple):
 
     def _new(self) -> tf.Tensor:
         types = {"key_dtype": self.keys, "value_dtype": self.values}
-        # TensorFlow has these types only in tables that never change.
+        # TensorFlow supports these types only in immutable tables.
         is_static = self.values == tf.string and self.keys != tf.int64
         return (tf.raw_ops.AnonymousHashTable if is_static else tf.raw_ops.AnonymousMutableHashTable)(**types)
 
@@ -86,7 +86,7 @@ class Changes(NamedTuple):
     #: The keys of the results that the latest calls have kept.
     kept: list[int]
     dropped: list[int]
-    #: By key, the kind of a resource and its value. A value of None follows in a broadcast.
+    #: The kind and the value of each written resource, by its key. A value of None follows in a broadcast.
     written: dict[int, tuple[_Variable | _Table, Any]]
 
 
@@ -120,7 +120,7 @@ class Originals:
         return result
 
     def pickled(self, function: Any, arguments: tuple, *, has_keras_objects: bool = False) -> bytes | int:
-        """Unless the call `has_keras_objects` that need them, Keras's variables arrive as TensorFlow's."""
+        """Pickle a call. Without `has_keras_objects`, Keras's variables arrive as plain TensorFlow ones."""
         if not arguments and id(function) in self._objects:  # Pickling would add a tenth to a small step.
             return id(function)
         try:
@@ -131,7 +131,7 @@ class Originals:
         return file.getvalue()
 
     def reference_to(self, thing: Any) -> tuple | None:
-        """How a worker finds its copy, in the form that pickle takes. None for what travels by value."""
+        """Return the pickle reduction by which a worker finds its copy, or None if there is no copy."""
         if id(thing) in self._objects:
             return _copy_of, (id(thing),)
         if id(thing) in self._places:
@@ -167,7 +167,8 @@ class Originals:
                 world.broadcast(group)
 
     def _add(self, handle: tf.Tensor) -> bool:
-        """Return False for a resource that is neither a variable nor a table. Only rank 0 can use those."""
+        """Track a resource, and return False if it is neither a variable nor a table, and so cannot be sent.
+        """
         if (key := id(handle)) not in self._resources:
             if (kind := _kind_of(handle)) is None:
                 return False
@@ -183,7 +184,9 @@ class Originals:
 
 
 def _groups(values: list[Any]) -> Iterable[list[Any]]:
-    """Each broadcast costs round trips, and holds its values twice on a worker."""
+    """Group values into broadcasts of about 32 MiB. Smaller ones would cost more round trips, and larger ones
+    more memory, since a worker holds each group twice.
+    """
     sizes = itertools.accumulate(getattr(each, "nbytes", 0) for each in values)
     for _, group in itertools.groupby(zip(sizes, values, strict=True), lambda each: each[0] >> 25):
         yield [value for _, value in group]
@@ -222,7 +225,7 @@ class _Pickler(cloudpickle.Pickler):
 # The rest runs on a worker.
 
 _copies: dict[int, Any] = {}
-#: The results that rank 0 has yet to name.
+#: The kept results whose keys rank 0 has not sent yet.
 _kept: list[Any] = []
 counterparts: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""Work that one worker does in the background for rank 0, beside the calls that all ranks make."""
+"""Errands: calls that one worker makes in the background for rank 0, apart from those that all ranks make."""
 
 import itertools
 import pickle
@@ -15,7 +15,7 @@ _threads: list[threading.Thread] = []
 
 
 def start(world: World) -> Any:
-    """Collective. Return rank 0's `Errands`."""
+    """Start the errand threads, and return `Errands` on rank 0. Collective."""
     mailbox = Mailbox(World(world.comm.Dup()))  # A world of its own, whose waits the watchdog ignores.
     if world.is_chief:
         return Errands(mailbox, world.size)
@@ -29,7 +29,10 @@ def wait_for_the_end() -> None:
 
 
 class Errands:
-    """Rank 0's end, for any of its threads. Functions and their arguments travel by plain pickle."""
+    """Rank 0's handle for sending errands, from any thread.
+
+    Functions and arguments are sent by plain pickle.
+    """
 
     def __init__(self, mailbox: Mailbox, size: int) -> None:
         self._mailbox, self._ranks = mailbox, range(1, size)
@@ -40,11 +43,11 @@ class Errands:
         self._receiving = {rank: threading.Lock() for rank in self._ranks}
 
     def tell(self, rank: int, function: Callable[..., object], *arguments: Any) -> None:
-        """Have a worker call a function that is quick, and cannot fail."""
+        """Have a worker call a function, with no answer. It must be quick, and must not fail."""
         self._outbox.put(rank, pickle.dumps((None, function, arguments), 5))
 
     def ask(self, rank: int, function: Callable[..., Any], *arguments: Any) -> "Answer":
-        """Have a worker call a function, after those that it was asked for before."""
+        """Have a worker call a function and send back the result. A worker answers in the order of asking."""
         self._answers[number := next(self._numbers)] = None
         self._outbox.put(rank, pickle.dumps((number, function, arguments), 5))
         return Answer(self, rank, number)
@@ -76,7 +79,7 @@ class Errands:
         self._mailbox.close()
 
     def _receive(self, rank: int) -> bool:
-        """Return False after a worker's last answer."""
+        """Receive one answer, and return False if the worker has closed instead."""
         number, outcome = pickle.loads(self._mailbox.receive(rank))
         if number in self._answers:
             self._answers[number] = outcome
@@ -84,7 +87,7 @@ class Errands:
 
 
 class ErrandFailed(Exception):
-    """The function has raised an error on the worker. This is its text."""
+    """The function has raised an error on the worker. The message is that error's."""
 
 
 class Answer:
@@ -99,7 +102,11 @@ class Answer:
 
 
 def _serve(mailbox: Mailbox) -> None:
-    """Three threads, so that neither a slow errand nor a long answer holds up what comes next."""
+    """Carry out errands.
+
+    Receiving, answering and sending each have a thread, so that neither a slow errand nor a large answer
+    holds up the next message.
+    """
     outbox = _Queue(lambda message: mailbox.send({0: message}))
 
     def answer(number: int, function: Callable[..., Any], arguments: tuple) -> None:
@@ -141,7 +148,7 @@ class _Queue:
 
 
 class _Thread(threading.Thread):
-    """It starts at once. An error in it ends the job, as other ranks would wait for its work for ever."""
+    """A thread that starts at once. An error in it ends the job, as other ranks would wait for ever."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(name="hvdtrain-errands", daemon=True)

@@ -1,7 +1,8 @@
-"""Carries a batch's rows from rank 0 to a worker. A row that will come again travels to a host only once.
+"""Sends a batch's rows from rank 0 to a worker. A row that later batches reuse is sent to a host only once.
 
-Rank 0 knows rows by their fingerprints, and records where on each host they lie. Each worker appends the
-rows that it is sent to a file in memory, which the other ranks of its host read too.
+Rank 0 identifies rows by their fingerprints, and records their addresses on each host. Each worker appends
+the rows that it is sent to an in-memory file, which the other ranks of its host read too. A "parcel" is the
+list of tensors, or of their rows' addresses, that one worker gets for one batch.
 """
 
 import itertools
@@ -22,13 +23,13 @@ from hvdtrain.parallel.tensorflow.transfers import to_device
 from hvdtrain.patches import compat
 from hvdtrain.workers.errands import Errands
 
-#: A smaller row is hardly larger than its address.
+#: A smaller row is not cached, because it is hardly larger than its address.
 _LEAST_ROW_BYTES = 256
-#: The ranks of a host keep rows in at most this share of the memory that was free when they began to.
+#: A host's ranks cache rows in at most this fraction of the memory that was free when the cache was opened.
 _MEMORY_SHARE = 0.25
-#: Rank 0 needs about 100 bytes for each row on each host.
+#: The most rows that are cached, over all hosts. Rank 0 needs about 100 bytes to record each.
 _MOST_ADDRESSES = 1 << 23
-#: An address holds a rank above these bits, and within them an offset in that rank's file.
+#: The low bits of an address are an offset in a rank's file, and the bits above them are that rank.
 _OFFSET_BITS = 44
 #: A file begins with a count of its bytes that are in use.
 _HEADER_BYTES = 64
@@ -46,7 +47,7 @@ class _Stored(NamedTuple):
 
 
 class SentAhead:
-    """The parcels of one batch, which travel before their step. The workers drop them if that never comes."""
+    """The parcels of one batch that were sent before their step. If it never runs, the workers drop them."""
 
     _numbers = itertools.count()
 
@@ -59,7 +60,7 @@ class SentAhead:
         self._holders.append(rank)
 
     def use(self) -> int:
-        """Return what a worker gives to `unpack` in place of a parcel."""
+        """Mark the parcels as used, and return the number that a worker gives to `unpack` to get its own."""
         self._holders = []
         return self._number
 
@@ -74,10 +75,11 @@ class SentAhead:
 class RowSender:
     def __init__(self, world: World) -> None:
         self._world, self._lock = world, threading.Lock()
-        #: By rank, the size of its file and the bytes in use. It is empty until the files are open.
+        #: For each rank, the size of its file and the bytes in use. The sizes are empty until the files are
+        #: open.
         self._capacities: list[int] = []
         self._used = [_HEADER_BYTES] * world.size
-        #: By a host and the size of a row, each row's address by its fingerprint.
+        #: For each host and size of row, a map from a row's fingerprint to its address.
         self._addresses: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
         #: How many bytes of batches have gone to other hosts.
         self.bytes_sent = 0
@@ -94,12 +96,16 @@ class RowSender:
         return self._world.hosts[rank] != self._world.host
 
     def pack(self, rank: int, arrays: Sequence[np.ndarray], *, come_again: bool) -> list[Any]:
-        """Make a parcel for a worker, which must then get it. Any thread may call this."""
+        """Make a parcel for a worker.
+
+        Any thread may call this. The parcel must be delivered, because its rows are recorded as being on that
+        host from now on.
+        """
         if not self.is_far(rank):
             return list(arrays)
         with self._lock:
             parcel = [self._stored(rank, each) if come_again else each for each in arrays]
-            # A single text is no array.
+            # A scalar string is no array, and has no `nbytes`.
             self.bytes_sent += sum(getattr(getattr(each, "new_rows", each), "nbytes", 0) for each in parcel)
         return parcel
 
@@ -124,17 +130,20 @@ class RowSender:
 
 # The rest runs on a worker.
 
-#: By rank, the files of this host.
+#: The files of this host's ranks, by rank.
 _files: dict[int, np.ndarray] = {}
 _own_rank = 0
-#: The rows that have overtaken earlier ones on their way here, by their offset.
+#: The start and end offsets of rows that arrived before earlier ones, and so are not yet in the file's count.
 _unpublished: dict[int, int] = {}
 _parcels: dict[int, list[Any]] = {}
 _arrival = threading.Condition()
 
 
 def _open_stores(world: World) -> list[int]:
-    """Return each rank's capacity. A file in memory needs no room in /dev/shm, and ends with its ranks."""
+    """Open each host's files, and return each rank's capacity in bytes.
+
+    They are memfd files, which need no room in /dev/shm and disappear with their ranks.
+    """
     global _own_rank
     _own_rank, capacity, path = world.rank, 0, ""
     if world.host != world.hosts[0] and hasattr(os, "memfd_create"):
@@ -154,7 +163,7 @@ def _open_stores(world: World) -> list[int]:
 
 
 def _free_memory() -> int:
-    """A scheduler's limit on the job is often far below what the host has."""
+    """Return the available memory, capped by any cgroup limit, which a scheduler often sets far lower."""
     free = psutil.virtual_memory().available
     with open("/proc/self/cgroup") as file:
         groups = [line.rstrip().split(":", 2) for line in file]

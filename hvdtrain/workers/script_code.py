@@ -17,7 +17,7 @@ import cloudpickle
 import keras
 import tensorflow as tf
 
-#: Where the code that is not the script's lies.
+#: Prefixes of the paths of library code.
 LIBRARIES = (
     *(str(Path(each).parent) + os.sep for each in (keras.__file__, tf.__file__, Path(__file__).parent)),
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
@@ -28,7 +28,11 @@ _pickling = threading.RLock()
 
 
 def is_library(file: str) -> bool:
-    """A cluster's modules and `pip install --target` put libraries in folders on PYTHONPATH too."""
+    """Whether a file belongs to a library.
+
+    That includes any folder on PYTHONPATH that has installed packages, as a cluster's modules and `pip
+    install --target` make.
+    """
     return file.startswith((*LIBRARIES, *_folders_with_packages(tuple(sys.path[1:]))))
 
 
@@ -45,7 +49,7 @@ def script_line() -> str:
 
 
 def name_line(file: str, line: int) -> str:
-    """Return text such as `train.py:12`. A kernel keeps a cell under a hash, so that is named `In[3]:12`."""
+    """Return text such as `train.py:12`, or `In[3]:12` for a notebook's cell, whose file name is a hash."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell.compile.format_code_name(file) if hasattr(shell, "kernel") and shell else None
     return f"{cell[1] if cell else Path(file).name}:{line}"
@@ -53,9 +57,9 @@ def name_line(file: str, line: int) -> str:
 
 @contextmanager
 def pickled_by_value() -> Iterator[None]:
-    """Within the block, cloudpickle treats the script's own modules as it does `__main__`.
+    """Within the block, cloudpickle pickles the script's own modules by value, as it does `__main__`.
 
-    A worker then needs none of them. Afterwards the script finds cloudpickle as it has left it.
+    A worker then need not import them. Afterwards cloudpickle's registry is as the script had left it.
     """
     with _pickling, ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
@@ -73,7 +77,10 @@ def script_modules() -> list[str]:
 
 @functools.lru_cache(1)
 def _script_modules(imported: int, working_folder: str) -> list[str]:
-    """Those from the script's folder or the working one. They change only with the number `imported`."""
+    """Name the modules from the script's folder or the working folder.
+
+    `imported`, the number of loaded modules, serves only to invalidate the cache.
+    """
     folders = tuple(os.path.abspath(each) + os.sep for each in (sys.path[0], working_folder))
     modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is ModuleType]
     found = ((name, vars(each).get("__file__") or "") for name, each in modules if each.__name__ == name)

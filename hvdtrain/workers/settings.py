@@ -1,4 +1,4 @@
-"""What the script has told TensorFlow on rank 0, which must hold on the workers too."""
+"""The TensorFlow settings that the script has made on rank 0, which must apply on the workers too."""
 
 import contextlib
 import os
@@ -50,6 +50,6 @@ def adopt(settings: Settings) -> None:
     if settings.graph_options != tf.config.optimizer.get_experimental_options():
         tf.config.optimizer.set_experimental_options(settings.graph_options)
     for path in settings.op_libraries:
-        # If a step needs an op of a library that this host lacks, rank 0 hears of it then.
+        # A library may be missing on this host. Rank 0 gets an error later if a step needs one of its ops.
         with contextlib.suppress(tf.errors.OpError, OSError):
             tf.load_op_library(path)

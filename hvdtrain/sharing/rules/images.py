@@ -59,8 +59,7 @@ def _by_example(node: Node) -> Rule:
 
 
 def _convolve(node: Node, rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    """Avoid the very slow kernel that TensorFlow picks for a single example, which a rank may be left with.
-    """
+    """Avoid TensorFlow's very slow kernel for a single example, which a rank may be left with."""
     if inputs[0].shape.with_rank(4)[0] not in (1, None) or node.attr("padding") == "EXPLICIT":
         return node.copy(inputs)
     with avoiding_slow_kernels():

@@ -181,7 +181,7 @@ def _fill(node: Node) -> Rule:
 
 @rule("Range")
 class _Range(Rule):
-    """It is cheap, so every rank makes all of it. The rule only says how long it is."""
+    """A range is cheap, so every rank makes all of it. The rule only infers its length."""
 
     def infer(self) -> Sequence[Facts | None]:
         start, limit, step = (each.sizes[0] for each in self.node.inputs)
@@ -190,7 +190,7 @@ class _Range(Rule):
 
 @rule("RaggedTensorToTensor")
 class _Unragged(Rule):
-    """Every rank makes all of it. The rule says how many rows it has, so that later ops can be shared."""
+    """Every rank makes the whole dense tensor. The rule infers its rows, so that later ops can be split."""
 
     def infer(self) -> Sequence[Facts | None]:
         node, shape = self.node, self.node.outputs[0].static_shape
