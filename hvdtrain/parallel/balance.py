@@ -1,4 +1,4 @@
-"""Slices of the global batch in proportion to each rank's speed."""
+"""Divides the global batch into slices in proportion to each rank's speed."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from hvdtrain.cluster.world import name_ranks
 from hvdtrain.patches.compat import unwrapped
 
 _MEASURING_SECONDS = 1.5
-#: Ranks whose times are this close count as equal.
+#: Ranks whose times are within this ratio count as equally fast.
 _NOISE = 1.1
 
 
@@ -60,7 +60,7 @@ def backprop_of(model: keras.Model) -> Callable[[Any], tf.Tensor]:
 
 
 def time_each_rank(world: World, work: Callable[[], object]) -> list[float]:
-    """Return the seconds that `work` takes on each rank, while all of them are at it. Collective."""
+    """Return the seconds that `work` takes on each rank, while all run it at once. Collective."""
     work()
     world.barrier()
     began, passes = time.perf_counter(), 0
@@ -82,7 +82,7 @@ def record(world: World, slices: Sequence[int] | None) -> dict[str, Any] | None:
 
 
 def recorded(world: World, earlier: dict[str, Any] | None) -> list[int] | None:
-    """Return the slices that `record` stored, if every rank is on the same host as then.
+    """Return the slices that `record` stored, if every rank is still on the same host.
 
     Reusing them keeps a resumed run exact.
     """

@@ -22,7 +22,7 @@ _LEAST_EPSILON = 1e-5
 
 
 def fuse_batch_norm(model: keras.Model) -> None:
-    """Make the model's batch-norm layers use the fused kernel. Their class, config and weights stay."""
+    """Make the model's batch norm use the fused kernel. The layers keep their class, config and weights."""
     for layer in filter(_is_fusable, compat.layers_of(model)):
         layer.call = partial(_call, layer)
 
@@ -41,8 +41,8 @@ def batch_norm_for_sharing(model: keras.Model, scope_of: Callable[[_Norm], str] 
     """Prepare batch norm for a step that is traced on the whole batch, and then divided among the ranks.
 
     The layers use the fused op where they can, because its sharing rule needs the fewest round trips.
-
-    `scope_of` gives the name scope for a layer's ops, which tells the rules whose statistics to take.
+    `scope_of` gives the name scope for a layer's ops, which tells the rules whether to take the statistics of
+    the whole batch or of this rank's rows.
     """
 
     def call(layer: _Norm, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:

@@ -29,24 +29,24 @@ Variables = Mapping[str, Any]
 
 
 class Sums(NamedTuple):
-    """What the ranks have sent, added up."""
+    """The sums over the ranks of an update's values, and of the controls (see `Replica.step`)."""
 
     values: list[tf.Tensor]
     controls: dict[str, tf.Tensor]
-    #: False if the values mean nothing, because some rank's were not finite.
+    #: False if the values must not be applied, because some rank's were not finite.
     usable: tf.Tensor
 
 
 class Update(NamedTuple):
-    """What an optimizer makes of one rank's gradients."""
+    """One rank's contribution to a step: the values to send, and a function that applies their sums."""
 
-    #: What travels for each weight: its gradient, or the direction in which this rank would move it.
+    #: The value to send for each weight: its gradient, or the direction in which this rank would move it.
     values: Sequence[Any]
     apply: Callable[[Sums], Any]
-    #: `commit` runs if this rank's pass is kept, and `undo` if it is thrown away.
+    #: `commit` runs if this rank's forward and backward pass is kept, and `undo` if it is discarded.
     commit: Callable[[], None] | None = None
     undo: Callable[[], None] | None = None
-    #: All the variables that those two assign to.
+    #: All the variables that `commit` and `undo` assign to.
     changed: Sequence[tf.Variable] = ()
 
 
@@ -124,7 +124,7 @@ class Replica:
         return [each for (keys, *_), each in self._strategies.copy().items() if not ids.isdisjoint(keys)]
 
     def start_afresh(self, weights: Iterable[Any]) -> None:
-        """Drop what the weights' strategies have yet to send or apply. An asynchronous one is discarded."""
+        """Drop what the weights' strategies have not sent or applied yet, and any asynchronous strategy."""
         for strategy in self.strategies_of(weights):
             if residuals := strategy.residuals():
                 strategy.load_residuals(list(map(np.zeros_like, residuals)))
@@ -132,7 +132,10 @@ class Replica:
                 del self._strategies[next(k for k, each in self._strategies.items() if each is strategy)]
 
     def send_zeros(self, identity: StrategyId) -> None:
-        """Take part in the other ranks' step of a synchronous strategy with no controls, and add nothing."""
+        """Contribute zeros to the other ranks' step, as a rank in `hvd.join()` does.
+
+        The strategy must be synchronous, and have no controls.
+        """
         shapes, wire, _ = identity
         known = {each.identity: each for each in self._strategies.copy().values()} | self._unclaimed
         if (strategy := known.get(identity)) is None:
@@ -151,8 +154,8 @@ class Replica:
     ) -> Outcome:
         """Exchange the update's values and apply the sums, eagerly or in a graph.
 
-        `controls` are scalars or vectors, such as the loss and a stop flag, that are summed along in fp32.
-        With `uncompressed`, which must be the same on every rank, everything travels in fp32.
+        `controls` are scalars or vectors, such as the loss and a stop flag, that are summed in fp32 in the
+        same exchange. With `uncompressed`, which must be the same on every rank, everything is sent in fp32.
         """
         controls = controls or {}
         rows = zip(update.values, strategy.shapes, strategy.sizes, strict=True)
@@ -186,7 +189,7 @@ class Replica:
         for name, variable in variables.items():
             own = state.private if name in private else state.per_rank
             part = own if name in private or name in per_rank else state.replicated
-            # No copy: TensorFlow makes one if it changes a variable while the value is still in use.
+            # This needs no copy, as TensorFlow makes one if it changes a variable whose value is in use.
             part[name] = np.asarray(unwrapped(variable).read_value())
         names = {variable_id(weight): name for name, weight in residuals.items()}
         for prefix, strategy in self._prefixed():
@@ -210,7 +213,7 @@ class Replica:
             if current := strategy.residuals():
                 for key, residual in zip(keys, current, strict=True):
                     if key in saved:
-                        # Where several strategies share a weight, the one in use takes all of its residual.
+                        # If several strategies share a weight, the one used last takes all of its residual.
                         residual[:], saved[key] = np.ravel(saved[key]), 0.0
                 strategy.load_residuals(current)
         for prefix, strategy in self._prefixed():
@@ -219,7 +222,11 @@ class Replica:
             )
 
     def _prefixed(self) -> list[tuple[str, Strategy]]:
-        """A script's second optimizer has a second strategy, whose state needs names of its own."""
+        """Pair each strategy with a prefix for the names of its saved state.
+
+        The prefix is empty, except for asynchronous strategies after the first, as a script's second
+        optimizer has.
+        """
         asynchronous = [each for each in self._strategies.copy().values() if not each.synchronous]
         return [
             (f"strategy-{asynchronous.index(each)}/" if each in asynchronous[1:] else "", each)
@@ -267,7 +274,10 @@ class Replica:
         )
 
     def check_finite(self, variables: Sequence[Any], when: str, may_be_infinite: Sequence[Any] = ()) -> None:
-        """Raise on every rank if any has a value that is not finite, or a NaN in `may_be_infinite`."""
+        """Raise on every rank if a variable is not finite on any rank.
+
+        The variables in `may_be_infinite` are checked only for NaN.
+        """
         tests = [(each, tf.math.is_finite) for each in variables]
         tests += [(each, lambda values: ~tf.math.is_nan(values)) for each in may_be_infinite]
         floats = ((each, test) for each, test in tests if tf.as_dtype(each.dtype).is_floating)
@@ -301,9 +311,9 @@ def frozen_weights(model: keras.Layer) -> set[int]:
 
 
 def refresh_copies(model: keras.Layer) -> None:
-    """Call this after assigning weights.
+    """Refresh the layers that keep copies of their weights. Call this after assigning weights.
 
-    `Normalization` computes with copies of its weights, which it must then make again.
+    `Normalization` computes with such copies, and would otherwise go on using the old values.
     """
     for layer in layers_of(model):
         if isinstance(layer, classes("layers.Normalization")):

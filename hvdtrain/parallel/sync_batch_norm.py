@@ -107,7 +107,7 @@ def _global_moments(
         return tf.reduce_sum(values if weights is None else values * weights, axes, keepdims=True)
 
     mean = tf.math.divide_no_nan(total(inputs), count)
-    # The path through the mean adds nothing to a first derivative, and costs a pass.
+    # The gradient through the mean adds nothing to a first derivative, and would cost a pass over the data.
     spread = tf.reshape(total(tf.math.squared_difference(inputs, tf.stop_gradient(mean))), [-1])
     mean = tf.reshape(mean, [-1])
 
@@ -115,8 +115,8 @@ def _global_moments(
 
 
 def _combine(engine: Engine, count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor) -> tuple[Any, Any]:
-    """All ranks' mean and variance, from each one's count, mean and sum of squared deviations."""
-    # Raw sums of squares would cancel badly in float32.
+    """Compute the global mean and variance from each rank's count, mean and sum of squared deviations."""
+    # Summing the ranks' raw squares would be simpler, but cancels badly in float32.
     row = tf.stack([tf.fill(mean.shape, count), mean, spread])
     rank, size = engine.world.rank, engine.world.size
     table = engine.allreduce(tf.pad(row[None], [[rank, size - 1 - rank], [0, 0], [0, 0]]))

@@ -167,8 +167,7 @@ class Originals:
                 world.broadcast(group)
 
     def _add(self, handle: tf.Tensor) -> bool:
-        """Track a resource, and return False if it is neither a variable nor a table, and so cannot be sent.
-        """
+        """Track a resource. Return False if it cannot be sent, being neither a variable nor a table."""
         if (key := id(handle)) not in self._resources:
             if (kind := _kind_of(handle)) is None:
                 return False

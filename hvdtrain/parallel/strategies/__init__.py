@@ -1,4 +1,4 @@
-"""A strategy decides when a step's values travel, and what each rank then applies."""
+"""A strategy decides when a step's values are sent, and what each rank then applies."""
 
 from collections.abc import Callable
 

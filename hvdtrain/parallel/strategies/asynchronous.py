@@ -31,7 +31,7 @@ def partition(sizes: Sequence[int], parts: int) -> list[list[Piece]]:
 
 
 class Part:
-    """One part's exchange: what this rank sent, the handles, and then the sums."""
+    """The exchange of one part of the model: what this rank sent, the pending handles, and the sums."""
 
     def __init__(self, engine: Engine, pieces: list[Piece], wire: WireFormat, controls: int, meter: Meter):
         sizes = [piece.size for piece in pieces]
@@ -41,7 +41,8 @@ class Part:
         #: `applied` is what this rank has already applied in place of the sums. `share` is the fraction of
         #: the sums that must still be applied when they arrive.
         self.applied, self.share = aligned_zeros(self._layout.size), 1.0
-        #: For each range that travels: its tensor, its place there, and its place in `sent` and `sums`.
+        #: For each range of values that is sent: its tensor's index, its slice of that tensor, and its slice
+        #: of `sent` and `sums`.
         self.ranges: list[tuple[int, slice, slice]] = []
         for piece, at in self._layout.placed():
             if piece.tensor == len(pieces):
@@ -53,7 +54,7 @@ class Part:
         self._handles: list[Handle] = []
 
     def start(self, *, uncompressed: bool) -> None:
-        self.sums = np.empty(0, np.float32)  # so that the exchange can use the old sums' memory again
+        self.sums = np.empty(0, np.float32)  # This lets the exchange reuse the old sums' memory.
         self.share = 1.0
         self._handles = [
             self.exchange.start(bucket, self.sent[bucket.span], uncompressed=uncompressed)
@@ -75,8 +76,8 @@ class Asynchronous(Strategy):
     synchronous = False
     #: The prefix of the names in its saved state.
     name: str
-    #: How many times this rank applies its own values while it waits for the sum: once, or once for each
-    #: rank.
+    #: How many times this rank applies its own values while it waits for the sum. It is 1, or the number of
+    #: ranks if its own update stands in for the others'.
     _stands_for = 1
 
     def __init__(
@@ -90,7 +91,7 @@ class Asynchronous(Strategy):
     ) -> None:
         super().__init__(weights, wire)
         self.lag, self._weights, self._world = staleness, weights, engine.world
-        # A part that is due to leave again before its last sum is applied needs another set of buffers.
+        # If a part is sent again before its last sum is applied, it needs another set of buffers.
         cut = partition(self.sizes, parts) * math.ceil((staleness + 1) / parts)
         # One more control counts the ranks whose gradient was not finite.
         self._parts = [Part(engine, pieces, wire, controls + 1, self.meter) for pieces in cut]
@@ -98,7 +99,8 @@ class Asynchronous(Strategy):
         # anchor would be larger than the differences between them.
         (everything,), mean_wire = partition(self.sizes, 1), CODES[4] if wire.low_bit else wire
         self._whole = Part(engine, everything, mean_wire, 0, self.meter)
-        #: One flat array for each weight. While there is no anchor, the weights themselves are sent, in fp32.
+        #: One flat array for each weight. While there is no anchor, averaging sends the weights themselves,
+        #: in fp32.
         self._anchor: list[np.ndarray] = []
         self._steps = 0
         engine.world.on_shutdown(self._wait_for_all)
@@ -130,7 +132,7 @@ class Asynchronous(Strategy):
 
     @abstractmethod
     def _arrays(self) -> dict[str, list[np.ndarray]]:
-        """The strategy's further state, which starts as zeros."""
+        """Return the subclass's own state to save, by name. An array that a checkpoint lacks is zeroed."""
 
     def _mean(self, flat: list[np.ndarray]) -> list[np.ndarray]:
         """Return the ranks' mean of these flat weights. The arrays in `flat` are overwritten with it."""
@@ -193,7 +195,7 @@ class Asynchronous(Strategy):
         return named
 
     def state(self) -> dict[str, np.ndarray]:
-        """Sums under way are waited for and stored, and still applied at their own step."""
+        """Wait for the pending sums and store them too. They are still applied at their own step."""
         self._wait_for_all()
         state = {f"{self.name}/turn": np.array([self._steps]), **self._buffers()}
         state |= {f"{self.name}/anchor/{index}": anchor for index, anchor in enumerate(self._anchor)}

@@ -23,9 +23,9 @@ class Delivery(NamedTuple):
     finite: tf.Tensor
     #: Whether the sums may be applied.
     usable: tf.Tensor
-    #: False if this rank's own pass in this step is thrown away.
+    #: False if this rank's own forward and backward pass in this step is discarded.
     kept: tf.Tensor
-    #: Runs once the weights have moved.
+    #: Runs once the weights have been updated.
     afterwards: Callable[[], object] = lambda: None
 
 
@@ -47,7 +47,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def exchange(self, values: list[tf.Tensor], uncompressed: bool) -> Delivery:
-        """Called inside the step's graph, with a flat tensor for each weight and last the controls."""
+        """Exchange one step's values, in its graph: a flat tensor for each weight, and then the controls."""
 
     def mean(self, *, fresh: bool = True) -> list[np.ndarray]:
         """Return the mean of the ranks' weights, without changing any state.
@@ -61,7 +61,7 @@ class Strategy(ABC):
         raise NotImplementedError("these replicas do not differ")
 
     def residuals(self) -> list[np.ndarray]:
-        """What the codes have not sent yet, flat for each weight. Empty if that is in `state`."""
+        """Return the error-feedback residual of each weight, flat. It is empty if `state` holds them."""
         return []
 
     def load_residuals(self, residuals: Sequence[np.ndarray]) -> None:
@@ -73,4 +73,4 @@ class Strategy(ABC):
 
     @abstractmethod
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take what `state` gave, if it is among the arrays."""
+        """Load what `state` returned, if it is among the arrays."""

@@ -41,13 +41,13 @@ class Partial(Asynchronous):
         super().__init__(engine, weights, wire, controls, partitions, staleness)
         late = partitions > 1 or staleness > 0
         self.needs_directions = stand_in and late
-        #: An adaptive optimizer or weight decay makes the replicas drift apart, and only averaging them
-        #: brings them together again.
+        #: The steps between averagings. An adaptive optimizer or weight decay makes the replicas drift apart,
+        #: and only averaging brings them together again.
         self._average_every = average_every if late else None
         self._stands_for = engine.world.size if stand_in and late else 1
         self._unsent = [np.zeros(size, np.float32) for size in self.sizes]
-        #: The part of `_unsent` that dates from before the last averaging. This rank's weights no longer hold
-        #: it.
+        #: The part of `_unsent` that dates from before the last averaging, and so is no longer in this rank's
+        #: weights.
         self._earlier = [np.zeros(size, np.float32) for size in self.sizes]
         self._applied = [aligned_zeros(size) for size in self.sizes]
 
@@ -96,7 +96,7 @@ class Partial(Asynchronous):
             self._steps += 1
             average = self._average_every is not None and self._steps % self._average_every == 0
         else:
-            # The step is skipped, so the residual holds the error of codes that no rank has applied.
+            # The step is skipped, so drop the residual, which is the error of codes that no rank has applied.
             leaving.exchange.residual.fill(0)
         return [finite, average, *map(as_tensor, self._applied), totals]
 

@@ -16,7 +16,7 @@ _PROBES, _ENOUGH_SECONDS = (2**16, 2**18, 2**20), 0.3
 def measure_and_choose(
     engine: Engine, backprop: Callable[[], object], values: int, *, low_bits: bool
 ) -> tuple[WireFormat, str]:
-    """Return the format for a gradient of so many `values`, and the reason in words. Collective."""
+    """Return the format for a gradient with this many `values`, and the reason in words. Collective."""
     world = engine.world
 
     def quickest(work: Callable[[], object]) -> float:
@@ -30,7 +30,7 @@ def measure_and_choose(
 
     def summing(size: int) -> float:
         probe = tf.zeros(size)
-        # One value is enough to wait for the sum. Fetching all would time the way from the GPU too.
+        # Fetching one value waits for the sum. Fetching all would also time the copy from the GPU.
         return quickest(lambda: engine.allreduce(probe)[:1].numpy())
 
     step = quickest(backprop)

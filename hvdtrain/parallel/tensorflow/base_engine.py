@@ -1,4 +1,4 @@
-"""What every engine offers. The classes here serve a world of one, where MPI may be absent."""
+"""The interface of an engine. These base classes also serve a single rank, where MPI may be absent."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Reducer:
         return tensors, all_finite(tensors[:-1])
 
     def residual(self) -> np.ndarray:
-        """What the codes have not sent yet, as the layout places it. It may be a live view."""
+        """Return the error-feedback residual, in the layout's order. It may be a live view."""
         raise NotImplementedError("one rank compresses nothing")
 
     def load_residual(self, residual: np.ndarray) -> None:
@@ -61,9 +61,9 @@ class Engine:
 
     #: Multiplies the sizes of buckets. It is passed to `Layout` as `scale`.
     bucket_scale = 1
-    #: Whether buckets travel while backprop runs. The host then also sees how long a step waits for them.
+    #: Whether buckets are sent while backprop runs. The host then also sees how long a step waits for them.
     overlaps = True
-    #: Whether XLA can compile the collectives. There, all ranks' tensors must have one static shape.
+    #: Whether XLA can compile the collectives. Inside XLA, all ranks' tensors must have one static shape.
     compiles = True
     #: A channel for messages between the ranks' host memories, if the engine has one.
     channel: Channel | None = None
@@ -75,7 +75,7 @@ class Engine:
         return Reducer()
 
     def exchange(self, layout: Layout, wire: WireFormat, meter: Meter) -> Exchange:
-        """An exchange of host memory, for a strategy that holds its handles from one step to another."""
+        """Return an exchange in host memory, for a strategy that waits for a sum only in a later step."""
         raise NotImplementedError(f"the {self.name} engine sums within one step")
 
     def in_turn(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
@@ -90,12 +90,16 @@ class Engine:
         raise NotImplementedError(f"the {self.name} engine has no calls inside XLA")
 
     def allreduce(self, tensor: Any, op: Operation = SUM, divisor: int = 1) -> tf.Tensor:
-        """Combine the ranks' tensors and divide, truncating integers. The gradient is a sum's."""
+        """Combine the ranks' tensors and divide by `divisor`, truncating integers.
+
+        The gradient is right only for a sum.
+        """
 
         @tf.custom_gradient
         def reduced(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             if x.dtype in HALVES:
-                # A ring would round at every hop. This way rounds once, and sends as many bytes.
+                # A ring allreduce would round to 16 bits at every hop. A reduce-scatter and an allgather
+                # round once, and send as many bytes.
                 flat = tf.reshape(x, [-1])
                 own = self.reducescatter(flat, op, divisor)
                 result = tf.reshape(self._allgather(own, self.rows_for_each(flat)), shape_of(x))

@@ -89,7 +89,7 @@ def convolve(original: Callable, input: Any, filter: Any, *args: Any, **options:
 def _any_batch(original: Callable, images: Any, kernel: Any, *args: Any, **options: Any) -> tf.Tensor:
     if _may_meet_reference_code(images) and len(args) <= 2:
         given = dict(zip(("strides", "padding"), args, strict=False)) | options
-        # What Keras's layers ask for. Its grouped and dilated ones take other routes.
+        # Handle only the form that Keras's layers use. Its grouped and dilated convolutions take other paths.
         if (
             tf.compat.as_str(given.get("data_format") or "NHWC") == "NHWC"
             and (padding := tf.compat.as_str(given["padding"])) != "EXPLICIT"

@@ -21,7 +21,8 @@ _REGISTER = (
     "_ZN3xla24CustomCallTargetRegistry8RegisterERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEPvS8_"
 )
 _OPERATOR_NEW = "_Znwm"
-#: The result or the stream, the buffers, the opaque text and its length, and the status.
+#: A custom call's arguments: the result (on a CPU) or the stream (on a GPU), the buffers, the opaque text and
+#: its length, and the status.
 _CUSTOM_CALL = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_void_p)
 
 
@@ -43,7 +44,7 @@ class _Status(ctypes.Structure):
 
 
 class CustomCalls:
-    """Each call takes a value from the one before it as an operand.
+    """Makes custom calls, and chains them: each takes a value from the one before it as an operand.
 
     Each rank compiles its own program, and XLA is free to order independent calls differently on each, which
     would deadlock them. The value passes through a variable, so the order also holds across branches, loops
@@ -61,7 +62,7 @@ class CustomCalls:
         self._python_target = self.register(ctypes.cast(self._python_callback, ctypes.c_void_p).value or 0)
 
     def register(self, address: int) -> str:
-        """Return the name of the C function at this address, which must stay valid."""
+        """Register the C function at this address, which must stay valid, and return its name for XLA."""
         # The name is random, so that a graph exported with this call cannot reach some other function when
         # another process loads it.
         name, library = f"hvdtrain_{secrets.token_hex(8)}".encode(), _tensorflow()
@@ -85,7 +86,7 @@ class CustomCalls:
         self.call(self._python_target, len(self._python_functions) - 1, tf.zeros([1]), 1)
 
     def in_turn(self, block: Callable[[], tf.Tensor]) -> tf.Tensor:
-        """Outside XLA: run an op of the host after the calls before it, and before those that follow."""
+        """Outside XLA: run a host op after the custom calls before it, and before those that follow."""
         if tf.executing_eagerly():
             return block()
         with tf.control_dependencies([self.token.read_value()]):

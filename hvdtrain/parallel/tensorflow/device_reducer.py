@@ -1,4 +1,4 @@
-"""The sum of a layout's buckets in TensorFlow ops, on the gradients' own device, for Horovod and NCCL."""
+"""Sums a layout's buckets with TensorFlow ops, on the gradients' own device, for Horovod and NCCL."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from hvdtrain.patches import compat
 class _BucketSum(NamedTuple):
     total: tf.Tensor
     finite: tf.Tensor
-    #: What this rank's codes have left out, if the format keeps that.
+    #: This rank's quantization error, if the format has error feedback.
     residual: tf.Tensor | None
 
 
@@ -51,10 +51,10 @@ class DeviceReducer(Reducer):
 
     @abstractmethod
     def _allgather(self, bucket: Bucket, move: Move, rows: tf.Tensor) -> tf.Tensor:
-        """For a move in which all ranks get the same rows, and the ring is in the order of the ranks."""
+        """Used only if all ranks get the same rows, and the ring is in the order of the ranks."""
 
     def _timed(self, bucket: Bucket, name: str, work: Callable[..., Any], *given: tf.Tensor) -> Any:
-        """An engine that can see when the work runs records it for the timeline."""
+        """Call `work`. An engine that can see when it runs overrides this, to record it for the timeline."""
         return work(*given)
 
     def sum(self, tensors: list[tf.Tensor], uncompressed: bool) -> tuple[list[tf.Tensor], tf.Tensor]:

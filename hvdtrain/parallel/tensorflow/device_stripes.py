@@ -41,7 +41,7 @@ class DeviceStripes:
         group = next(each for each in groups if rank in each)
         place, width = group.index(rank), min(map(len, groups))
         shards = divide(blocks, width)
-        # There are as many shards as the smallest host has ranks. A larger host's further ranks hold none.
+        # There are as many shards as the smallest host has ranks, so a larger host's extra ranks hold none.
         column = [each[place] for each in groups] if place < width else [rank]
         self._shard = shards[place] if place < width else slice(0, 0)
         rows = self._shard.stop - self._shard.start
@@ -92,7 +92,7 @@ class DeviceStripes:
     def _decode(
         self, records: tf.Tensor, shard: tf.Tensor, sent: tf.Tensor, total: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """Return the flat sums, whether they are finite, and what this rank's codes left out."""
+        """Return the flat sums, whether they are finite, and this rank's quantization error."""
         sums, residual, own = decode(self._wire, records), None, self._own
         if self._wire.feedback:
             # Decode the records that were really sent. XLA may compute a code twice, and round it

@@ -29,7 +29,7 @@ class Devices:
     gpu: str | None
     own_gpu: bool
     threads: int
-    #: Whether any two ranks take turns on one GPU.
+    #: Whether any two ranks share one GPU.
     shared_gpu: bool = False
     #: CUDA's own number for this rank's card. TensorFlow calls that card GPU:0, whatever this number is.
     cuda_index: int | None = None
@@ -77,7 +77,7 @@ def load_tensorflow(world: World, *, deterministic: bool = False) -> Devices:
 
 
 def devices_in_use(world: World, devices: Devices) -> Devices:
-    """Look again at what TensorFlow uses, since a script may have chosen another GPU, or none. Collective."""
+    """Describe the devices again, since a script may have chosen another GPU, or none. Collective."""
     import tensorflow as tf
 
     from hvdtrain.parallel.tensorflow import cpu_kernels
@@ -145,7 +145,7 @@ def _describe(world: World, tf: Any, threads: int) -> Devices:
         identity = placement.gpu_identities(len(gpus))[index]
     on_host = world.allgather_on_host(identity)
     shared = identity is not None and on_host.count(identity) > 1
-    # NCCL refuses a card's MIG slices.
+    # NCCL does not work on the MIG slices of a card.
     own = name is not None and "MIG" not in name and not shared
     owns, shares = zip(*world.allgather((own, shared)), strict=True)
     return Devices(name, all(owns), threads, any(shares), index, capability)

@@ -18,7 +18,7 @@ from hvdtrain.exchange.formats import WireFormat
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 
-#: Turns a rank's shares of the gradient into its own estimate of the whole, weight decay included.
+#: Turns a rank's terms of the gradient into its own estimate of the whole gradient, with weight decay.
 Estimate = Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
 
 
@@ -32,7 +32,7 @@ def runs_before(wire: WireFormat, *, momentum: bool) -> bool:
 
 
 class Proposal(NamedTuple):
-    #: Where this rank alone would move each weight, at a rate of 1.
+    #: How this rank alone would move each weight, at a learning rate of 1.
     directions: Sequence[tf.Tensor]
     #: Advances the optimizer's state. It is not called for a step that is skipped.
     commit: Callable[[], None]

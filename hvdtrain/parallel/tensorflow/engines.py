@@ -18,7 +18,10 @@ ENGINES = ("auto", "mpi", "nccl", "horovod")
 
 
 def open_engine(world: World, name: str, devices: Devices) -> Engine:
-    """Collective. `auto` is `nccl` where every rank has its own GPU and NCCL works there, and else `mpi`."""
+    """Open the named engine. Collective.
+
+    `auto` means `nccl` if every rank has its own GPU and NCCL works there, and otherwise `mpi`.
+    """
     may_share = all(world.allgather(os.environ.get("HVDTRAIN_SHARE_GPU") == "1"))
     suits_nccl = devices.own_gpu or (devices.shared_gpu and may_share)
     with world.raise_together():
@@ -48,7 +51,7 @@ def open_engine(world: World, name: str, devices: Devices) -> Engine:
 
 
 def _open_nccl(host: Engine, devices: Devices, *, is_required: bool) -> Engine:
-    """Return the `host` engine if NCCL fails, and was not asked for by name."""
+    """Open the nccl engine. If that fails and it is not required, warn and return the `host` engine."""
     from hvdtrain.parallel.tensorflow.nccl_start import start_nccl
 
     try:
@@ -68,7 +71,7 @@ def _open_nccl(host: Engine, devices: Devices, *, is_required: bool) -> Engine:
 def horovod_problem() -> str | None:
     try:
         horovod = load_horovod()
-    except Exception as error:  # a build for another TensorFlow fails with TensorFlow's own error types
+    except Exception as error:  # A build for another TensorFlow raises TensorFlow's own errors.
         return f"Horovod does not load ({error})"
     # Any build of Horovod will do, unless it is too old or lacks MPI.
     if not hasattr(horovod, "Product"):
@@ -77,7 +80,7 @@ def horovod_problem() -> str | None:
 
 
 def horovod_built(feature: str) -> int:
-    """What the installed Horovod says of `nccl`, `cuda` or `rocm`. It is 0 where none loads."""
+    """Return whether Horovod was built with `nccl`, `cuda` or `rocm`. It is 0 if Horovod is unusable."""
     if horovod_problem():
         return 0
     return getattr(load_horovod(), f"{feature}_built")()

@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtrain.exchange.codecs import HASH_FACTORS, NEGLIGIBLE, OVERFLOW, SEED_MASK, SMALLEST_STEP, SPLIT
 from hvdtrain.exchange.formats import BLOCK, FP16, HEADER, WireFormat
 
-_Fit = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # the header's two columns, and the codes
+_Fit = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # The header's two columns, and the codes.
 
 
 def encode(wire: WireFormat, values: tf.Tensor) -> tf.Tensor:
@@ -54,7 +54,8 @@ def _values(wire: WireFormat, header: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
         return tf.where(codes > 0, second, first)
     if wire.codec == "rotated":
         return _hadamard(_plus_or_minus(codes)) * _flips(second) * first
-    # The product is never negative. `abs` stops a fused multiply-add, which would round otherwise than Numba.
+    # The product is never negative. `abs` only prevents a fused multiply-add, which would round differently
+    # from the Numba codec.
     level = tf.abs(tf.cast(tf.bitwise.right_shift(codes, 1), tf.float32) * second) + first
     return level * _plus_or_minus(codes)
 

@@ -33,7 +33,7 @@ class Mismatch(_OpError, tf.errors.FailedPreconditionError):
 
 
 class BadArgument(_OpError, tf.errors.InvalidArgumentError):
-    """A tensor does not suit the collective."""
+    """A collective was given a tensor that it cannot take."""
 
 
 def on_host(function: Callable[..., Any], inputs: Sequence[Any], result: Any, name: str) -> Any:
@@ -63,7 +63,8 @@ def run_after_the_call(work: Callable[[], None]) -> None:
 
 def call_graph(original: Callable, *args: Any, **kwargs: Any) -> Any:
     """The hook on every call of a traced function."""
-    # Other threads, and the Python ops within a graph, call functions in the middle of a step.
+    # Other threads, and the Python ops within a graph, call functions in the middle of a step. So only the
+    # main thread's outermost call runs the work that `run_after_the_call` has queued.
     if _calling.locked() or threading.current_thread() is not threading.main_thread():
         return _restore_our_error(original, *args, **kwargs)
     with _calling:

@@ -21,14 +21,14 @@ hvd = load_horovod()
 
 
 class HorovodEngine(Engine):
-    # Up to 16 MB. On a GPU, launching a smaller bucket's kernels would take longer than running them.
+    # Buckets of up to 16 MB. On a GPU, a smaller bucket's kernels would take longer to launch than to run.
     bucket_scale = 8
     compiles = False
 
     def __init__(self, world: World, devices: Devices) -> None:
         super().__init__(world, "horovod")
         self._on_cpu = devices.gpu is None
-        # Fusion would make the order of sums depend on timing. Buckets take its place.
+        # Horovod's tensor fusion would make the order of sums depend on timing. Our buckets take its place.
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
         os.environ.pop("HOROVOD_AUTOTUNE", None)
         world.barrier()
@@ -71,7 +71,10 @@ class HorovodEngine(Engine):
         return self._in_order(from_root, tensor, "broadcast")
 
     def _in_order(self, collective: Callable[..., tf.Tensor], tensor: tf.Tensor, name: str) -> tf.Tensor:
-        """Horovod's ops are stateless, so TensorFlow could otherwise fold, prune or reorder them."""
+        """Run a collective in program order.
+
+        Horovod's ops are stateless, so TensorFlow could otherwise fold, prune or reorder them.
+        """
         # Horovod has no bfloat16. These collectives only move data, so the bits can travel as float16.
         if tensor.dtype == tf.bfloat16:
             return tf.bitcast(self._in_order(collective, tf.bitcast(tensor, tf.float16), name), tf.bfloat16)
@@ -83,13 +86,13 @@ class HorovodEngine(Engine):
 
 
 def _by_parts(collective: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
-    """Horovod has no complex types."""
+    """Run a collective on the real and imaginary parts, because Horovod has no complex types."""
     parts = collective(tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1))
     return tf.complex(parts[..., 0], parts[..., 1])
 
 
 def _reordered(tensor: tf.Tensor, rows: tf.Tensor, order: list[int]) -> tf.Tensor:
-    """Cut a tensor into parts of so many rows, and join them in another order."""
+    """Cut a tensor into parts with these numbers of rows, and join them in another order."""
     if order == sorted(order):
         return tensor
     parts = tf.split(tensor, rows, num=len(order))

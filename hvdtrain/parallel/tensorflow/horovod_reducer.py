@@ -71,7 +71,7 @@ class HorovodReducer(DeviceReducer):
         return np.float32(0)
 
     def _allreduce(self, bucket: Bucket, values: tf.Tensor) -> tf.Tensor:
-        # Horovod does not say what it sent, so this is counted as a ring.
+        # Horovod does not report what it sent, so count what a ring allreduce would.
         self._current.words_sent += ring_share(bucket.size, self._place, hvd.size())
         return self._send(bucket, "sum", allreduce, values)
 

@@ -83,7 +83,7 @@ def _any_rows(tensor: tf.Tensor) -> tf.TensorShape:
 
 
 class _Reducer(Reducer):
-    """No values are copied on the way in or out, except to pack small tensors into a bucket."""
+    """Sums in host memory. Values are copied only to pack small tensors into a bucket."""
 
     def __init__(self, exchange: Exchange, layout: Layout, on_cpu: bool) -> None:
         self._exchange, self._layout, self._on_cpu = exchange, layout, on_cpu
@@ -103,7 +103,7 @@ class _Reducer(Reducer):
     def _at_once(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
         """Sum in a single op, which copies its data.
 
-        For a small model, more ops would cost more than that.
+        For a small model, the copy costs less than further ops would.
         """
         (bucket,) = self._layout.buckets
 
@@ -129,7 +129,7 @@ class _Reducer(Reducer):
             with tf.control_dependencies(starts[-1:]):
                 flat, finite = on_host(self._finish, [], [tf.float32, tf.bool], "finish")
             with tf.control_dependencies([finite]):
-                self._token.assign(0.0, read_value=False)  # a later sum in this graph starts after this
+                self._token.assign(0.0, read_value=False)  # A later sum in this graph waits for this.
         return flat, finite
 
     def _start(self, stage: list[Bucket], uncompressed: bool, _: tf.Tensor, *sources: tf.Tensor) -> None:

@@ -25,7 +25,7 @@ from hvdtrain.patches import compat
 
 
 class NcclEngine(Engine):
-    """`host` is the engine that carries what only the hosts need to know, such as the lengths of tensors."""
+    """Collectives over NCCL. The `host` engine carries what only the hosts need, such as tensors' lengths."""
 
     # Buckets of up to 128 MB. No transfer overlaps with backprop here, so more buckets would only add
     # latency.

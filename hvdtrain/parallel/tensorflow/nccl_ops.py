@@ -44,7 +44,10 @@ class NcclOps:
     def run(
         self, describe: Callable[..., Call], tensor: tf.Tensor, *counts: Any, meter: Meter | None = None
     ) -> tf.Tensor:
-        """Return a collective's flat result. `describe` gets the tensor's bytes, and the `counts`."""
+        """Run a collective, and return its flat result.
+
+        `describe` makes the `Call` from the tensor's size in bytes and the `counts`.
+        """
         flat, known = tf.reshape(tf.stop_gradient(tensor), [-1]), list(map(tf.get_static_value, counts))
         if flat.shape[0] is None or any(each is None for each in known):
             xla.refuse("the shape of a tensor that it sends is not known when it is traced")
@@ -87,13 +90,13 @@ class NcclOps:
             return tf.stop_gradient(self._program(table, flat.dtype, flat.shape[0], length)(flat))
 
     def _trace_program(self, table: int, dtype: tf.DType, given: int, length: int) -> Any:
-        """A program that holds one call, for a step that XLA does not compile."""
+        """Trace an XLA program that holds only one call, for a step that is not compiled itself."""
         function = xla.compiled(lambda flat: self._calls.call(self._target, table, flat, length))
         with tf.init_scope():
             return function.get_concrete_function(tf.TensorSpec([given], dtype))
 
     def _trace_any_length(self, dtype: tf.DType) -> Any:
-        """There is a branch for each capacity. XLA compiles its program when a tensor first takes it."""
+        """Trace a function with a branch for each capacity. XLA compiles a branch when it is first taken."""
 
         def run(choice: tf.Tensor, padded: tf.Tensor) -> tf.Tensor:
             branches = [functools.partial(self._run_padded, each, padded) for each in _CAPACITIES]

@@ -20,7 +20,7 @@ from hvdtrain.parallel.tensorflow.devices import Devices
 from hvdtrain.parallel.tensorflow.nccl_engine import NcclEngine
 from hvdtrain.parallel.tensorflow.nccl_ops import NcclOps
 
-#: NCCL waits for ever for a rank that it cannot reach, as when it has chosen the wrong network.
+#: The time limit for starting. NCCL waits for ever for a rank that it cannot reach, as on the wrong network.
 PATIENCE_SECONDS = 120.0
 
 
@@ -80,7 +80,7 @@ def _with_patience(work: Callable[[], NcclEngine]) -> NcclEngine:
         except Exception as error:
             outcome.set_exception(error)
 
-    # Not a thread of an executor, which Python would wait for at its exit.
+    # This is a daemon thread, because Python would wait at its exit for a stuck thread of an executor.
     thread = threading.Thread(target=run, name="hvdtrain-nccl-start", daemon=True)
     thread.start()
     thread.join(PATIENCE_SECONDS)
@@ -102,7 +102,7 @@ def _check_custom_calls(custom_calls: CustomCalls) -> None:
 
 
 def _check_collectives(engine: NcclEngine) -> None:
-    """Try each kind of call, in one program and eagerly. Every value tells from which rank it has come."""
+    """Try each kind of collective, in one XLA program and eagerly, on values that differ by rank."""
     rank, ranks = engine.world.rank, engine.world.size
     everyone = np.arange(2 * ranks * ranks, dtype=np.float32).reshape(ranks, ranks, 2)
     own = tf.constant(everyone[rank])

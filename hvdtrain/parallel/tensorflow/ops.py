@@ -36,12 +36,12 @@ def _cut(tensor: tf.Tensor, piece: Piece) -> tf.Tensor:
 
 
 def shape_of(tensor: tf.Tensor) -> Any:
-    """An array if the shape is known now, as XLA's custom calls need it to be, and otherwise a tensor."""
+    """Return the shape as an array if it is known now, as XLA's custom calls need, or else as a tensor."""
     return np.array(tensor.shape, np.int32) if tensor.shape.is_fully_defined() else tf.shape(tensor)
 
 
 def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Test each tensor's sum, which is finite only if all its terms are. That needs no temporary tensor."""
+    """Test each tensor's sum, which is finite only if all its terms are, to avoid a temporary tensor."""
     return tf.reduce_all(tf.math.is_finite([0.0, *map(tf.reduce_sum, tensors)]))
 
 
@@ -75,14 +75,14 @@ def clock(given: tf.Tensor) -> tf.Tensor:
 
 
 def new_token() -> tf.Variable:
-    """A variable that only orders ops: tf.function runs the users of one resource in program order."""
+    """Create a variable that only orders ops, as tf.function runs a resource's users in program order."""
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(0.0, trainable=False, name="token")
 
 
 def after(token: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
-    """`tensor`, once the token has been read. Unlike a control edge, this also stops constant folding."""
-    # A branch copies nothing, and it is the one identity that Grappler cannot see through.
+    """Return `tensor` after `token` is read. Unlike a control edge, this also stops constant folding."""
+    # A `tf.cond` copies nothing, and is the only identity that Grappler cannot optimize away.
     return tf.cond(tf.equal(token, 0.0), lambda: tensor, lambda: tensor)
 
 

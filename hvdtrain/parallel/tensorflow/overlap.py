@@ -1,8 +1,8 @@
-"""Makes buckets leave while backprop is still running.
+"""Makes TensorFlow start sending buckets while backprop is still running.
 
-TensorFlow runs ready ops in no useful order. With few threads it tends to follow the chain of
-activation gradients to the first layer, and to leave the weight gradients, and so every bucket, for
-last. Control edges from each op that starts a bucket to the rest of backprop take that choice away.
+TensorFlow runs ready ops in no useful order. With few threads it tends to follow the chain of activation
+gradients to the first layer, and to leave the weight gradients, and so every bucket, for last. Control edges
+from each op that starts a bucket to the rest of backprop take that choice away.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hvdtrain.patches import compat
 
-# These cost nothing, and an edge into them would keep Grappler from folding them.
+# These ops cost nothing, and a control edge into them would keep Grappler from folding them.
 _FREE = frozenset({"Const", "Placeholder", "ReadVariableOp", "Shape", "ShapeN", "Size", "Rank"})
 
 
@@ -37,7 +37,10 @@ def _is_computed(tensor: tf.Tensor) -> bool:
 
 
 def _program_order(graph: tf.Graph) -> dict[tf.Operation, list[tf.Operation]]:
-    """The edges that tf.function may add when tracing ends. Ignoring them could close a cycle."""
+    """Return the control edges that tf.function may add after tracing.
+
+    Ours must not form a cycle with them.
+    """
     latest: dict[str | None, tf.Operation] = {}
     edges = {}
     for op in graph.get_operations():
@@ -52,7 +55,7 @@ def _program_order(graph: tf.Graph) -> dict[tf.Operation, list[tf.Operation]]:
 def _ancestors(
     root: tf.Operation, known: set[tf.Operation], implied: dict[tf.Operation, list[tf.Operation]]
 ) -> set[tf.Operation]:
-    """`root` and all that must run before it, leaving out `known`."""
+    """Return `root` and all the ops that must run before it, leaving out `known`."""
     found: set[tf.Operation] = set()
     frontier = [root]
     while frontier:

@@ -13,7 +13,7 @@ _NOISE = (
     "This TensorFlow binary is optimized to use",
     "^To enable the following instructions",
     "Could not find cuda drivers on your machine",
-    # No driver (303) and no device. Any other CUDA error is worth seeing.
+    # These mean that there is no driver (303) or no device. Any other CUDA error is worth seeing.
     r"failed call to cuInit.*(\(303\)|CUDA_ERROR_NO_DEVICE)",
     "Unable to register cu(FFT|DNN|BLAS) factory",
     "computation placer already registered",
@@ -26,8 +26,8 @@ _NOISE = (
 def without_startup_noise() -> Iterator[None]:
     """Filter this process's standard error, C++'s included, for the length of a block."""
     sys.stderr.flush()
-    # A process of its own, because it must still deliver the error message if TensorFlow crashes this one.
-    # The empty trap makes it ignore a signal to the whole job.
+    # The filter is a separate process, so that it still delivers the error message if TensorFlow crashes this
+    # one. The empty trap makes it ignore a signal that is sent to the whole job.
     script = 'trap "" INT TERM USR1; exec grep --line-buffered -avE "$0"'
     grep = subprocess.Popen(["/bin/sh", "-c", script, "|".join(_NOISE)], stdin=subprocess.PIPE, stdout=2)
     assert grep.stdin is not None

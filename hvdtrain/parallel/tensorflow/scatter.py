@@ -13,7 +13,10 @@ _FIXED_POINT = 2.0**40
 
 
 def sum_in_any_order(rows: tf.Tensor, segments: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """`unsorted_segment_sum` in integers, whose sums are exact. It stays on a GPU, and XLA can compile it."""
+    """Compute `unsorted_segment_sum` in fixed point, where the order of the terms does not matter.
+
+    Unlike the CPU's kernel, this stays on a GPU, and XLA can compile it.
+    """
     wide = tf.cast(rows, tf.float64)
     largest = tf.maximum(tf.math.unsorted_segment_max(tf.abs(wide), segments, count), 0)
     scale = tf.gather(largest, tf.maximum(segments, 0))
@@ -24,12 +27,12 @@ def sum_in_any_order(rows: tf.Tensor, segments: tf.Tensor, count: tf.Tensor) -> 
 
 
 def merged(slices: tf.IndexedSlices, *, on_gpu: bool) -> tf.IndexedSlices:
-    """The same gradient, in which at most one row of each index is not zero."""
+    """Return the same gradient with repeated rows added up. Any repeats that remain are zeros."""
     if not (on_gpu or compat.in_xla()):
         indices, places = tf.unique(slices.indices)
         values = tf.math.unsorted_segment_sum(slices.values, places, tf.size(indices))
         return tf.IndexedSlices(values, indices, slices.dense_shape)
-    # The number of rows stays, so that XLA need not compile again and the host need not wait for a count.
+    # Keep the number of rows, so that XLA need not compile again and the host need not wait for a count.
     ordered = tf.sort(slices.indices)
     places = tf.searchsorted(ordered, slices.indices)
     return tf.IndexedSlices(

@@ -31,7 +31,7 @@ def _copied(part: Any) -> Any:
 
 
 def ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """The items of an endless iterator, which another thread reads early. Close the result to end it."""
+    """Yield the items of an endless iterator, which another thread reads ahead. Close the result to stop."""
     pool = ThreadPoolExecutor(1, "hvdtrain-upload")
     try:
         coming = deque(pool.submit(next, items) for _ in range(STEPS_AHEAD))

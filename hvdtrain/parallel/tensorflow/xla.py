@@ -52,7 +52,7 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 def choose(condition: tf.Tensor, yes: Sequence[tf.Tensor], no: Callable[[], list[tf.Tensor]]) -> list[Any]:
-    """The tensors `yes` if the condition holds, and otherwise those that `no` computes."""
+    """Return the tensors `yes` if the condition holds, and otherwise those that `no` computes."""
     if not compat.in_xla():
         return tf.cond(condition, lambda: list(yes), no)
     return [tf.where(condition, first, second) for first, second in zip(yes, no(), strict=True)]
