@@ -55,7 +55,7 @@ def allreduce(
     def forward(own: tf.Tensor) -> tf.Tensor:
         sent, dtype = compression.compress(scaled_by(own, prescale_factor))
         job, place = jobs.current(), place_of(f"allreduce ({op.value}, {wire.name})", name, own)
-        with job.synchronizer.before(place, shape_of(own), (_add_nothing, op, sent.dtype)):
+        with job.synchronizer.before(place, shape_of(own), (_send_neutral_values, op, sent.dtype)):
             result = job.replica.engine.allreduce(sent, *operation_for(op))
         return scaled_by(compression.decompress(result, dtype), postscale_factor)
 
@@ -72,7 +72,7 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
     tensor = tensor[None] if tensor.shape.rank == 0 else tensor
 
     def forward(own: tf.Tensor) -> tf.Tensor:
-        with before_moving_rows(place_of("allgather", name, own), own, (_give_no_rows, own.dtype)):
+        with before_moving_rows(place_of("allgather", name, own), own, (_send_no_rows, own.dtype)):
             return job.replica.engine.allgather(own)
 
     def backward(upstream: tf.Tensor) -> tf.Tensor:
@@ -110,13 +110,13 @@ def operation_for(op: ReduceOp) -> tuple[Operation, int]:
     return (SUM, jobs.size()) if op is Average else (OPERATIONS[op.value], 1)
 
 
-def _add_nothing(op: ReduceOp, dtype: tf.DType, shape: tuple[int, ...]) -> None:
+def _send_neutral_values(op: ReduceOp, dtype: tf.DType, shape: tuple[int, ...]) -> None:
     least, most = (dtype.min, dtype.max) if dtype.is_integer else (-math.inf, math.inf)
     neutral = tf.constant({Min: most, Max: least, Product: 1}.get(op, 0), dtype)
     jobs.current().replica.engine.allreduce(tf.fill(shape, neutral), *operation_for(op))
 
 
-def _give_no_rows(dtype: tf.DType, shape: tuple[int, ...]) -> None:
+def _send_no_rows(dtype: tf.DType, shape: tuple[int, ...]) -> None:
     jobs.current().replica.engine.allgather(tf.zeros((0, *shape), dtype))
 
 

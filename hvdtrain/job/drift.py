@@ -19,7 +19,7 @@ from hvdtrain.patches.compat import variable_id
 #: which may hold several exchanges.
 FIRST_CHECK = 16
 #: The next check is due after this many times the duration of the last one, which bounds the checks' cost.
-_PATIENCE = 200
+_CHECK_INTERVAL_FACTOR = 200
 _CAUSES = (
     "Likely causes: the starting weights were not broadcast (BroadcastGlobalVariablesCallback, "
     "broadcast_variables); an optimizer is not wrapped in DistributedOptimizer, as after a second compile; "
@@ -119,7 +119,7 @@ class Watch:
     def _compare(self, variables: Sequence[Any], values: Sequence[Any] | None = None) -> None:
         began = time.monotonic()
         compare(variables, values)
-        self._due = time.monotonic() + _PATIENCE * (time.monotonic() - began)
+        self._due = time.monotonic() + _CHECK_INTERVAL_FACTOR * (time.monotonic() - began)
 
 
 #: Each watch by its variables' ids, and the number of watches so far for each set of shapes and types.

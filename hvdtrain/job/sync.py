@@ -169,9 +169,9 @@ class Synchronizer:
                     return SyncResult(True, Request(sum(asked)), same, clock=int(total[-1]) / 1000)
                 arrivals = world.allgather(arrival)
                 # In a tie, the lowest rank goes on, because it is usually rank 0 that has work to do alone.
-                if not (loosest := max(arrivals, key=lambda each: each.priority)).priority:
+                if not (highest := max(arrivals, key=lambda each: each.priority)).priority:
                     return self._without_the_joined(arrivals)
-                if arrival.place == loosest.place:
+                if arrival.place == highest.place:
                     present = [rank for rank, each in enumerate(arrivals) if each.place == arrival.place]
                     return SyncResult(False, present=present)
                 sending = self._comm.Iallreduce(own, total)

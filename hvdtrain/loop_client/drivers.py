@@ -17,7 +17,7 @@ from hvdtrain.sharing.summary import Summary
 
 Tensors: TypeAlias = list[tf.Tensor]
 #: Says whether a tensor has the same value in every call, so that it has to be sent only once.
-_Stays: TypeAlias = Callable[[tf.Tensor], bool]
+_IsConstant: TypeAlias = Callable[[tf.Tensor], bool]
 #: Before any batch has been read, a size that the graph leaves open is taken to be this.
 _USUAL_SIZE = 128
 
@@ -79,7 +79,7 @@ class _Graph:
 class _Call:
     """A piece that runs as one function."""
 
-    def __init__(self, loop: Loop, pieces: Pieces, piece: Piece, stays: _Stays, restarts: bool) -> None:
+    def __init__(self, loop: Loop, pieces: Pieces, piece: Piece, stays: _IsConstant, restarts: bool) -> None:
         self._loop, self._pieces, self.piece, self._restarts = loop, pieces, piece, restarts
         self._is_constant = list(map(stays, piece.inputs))
         self.step: Step | None = None
@@ -105,7 +105,7 @@ class _Call:
 class _Driven:
     """A loop, a branch or a call, whose own graphs are run piece by piece."""
 
-    def __init__(self, loop: Loop, pieces: Pieces, piece: Piece, stays: _Stays, restarts: bool) -> None:
+    def __init__(self, loop: Loop, pieces: Pieces, piece: Piece, stays: _IsConstant, restarts: bool) -> None:
         self._pieces, self.piece, self._op = pieces, piece, piece.ops[-1]
         self._is_fold = self._op.type == "ReduceDataset"
         self._graphs = [

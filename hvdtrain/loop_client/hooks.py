@@ -54,7 +54,7 @@ class _Hooks:
         self._is_running = self._has_seen_an_eager_loop = False
 
     def trace(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_the_scripts_turn() or function_internals.is_exporting():
+        if not self._is_in_script_code() or function_internals.is_exporting():
             return original(*args, **kwargs)
         if self._tracing.is_under_way:  # The script may later call an inner function by itself.
             function = original(*args, **kwargs)
@@ -73,7 +73,7 @@ class _Hooks:
             return original(function, tensor_inputs, captured_inputs)
         # Under a tape, TensorFlow must keep what the gradient will need.
         is_recorded = compat.is_taped() or self._tracing.is_under_way or not tf.executing_eagerly()
-        if is_recorded or not self._is_the_scripts_turn():
+        if is_recorded or not self._is_in_script_code():
             return original(function, tensor_inputs, captured_inputs)
         given = (each.handle if isinstance(each, tf.Variable) else each for each in tensor_inputs)
         self._is_running = True
@@ -86,14 +86,14 @@ class _Hooks:
     def gradient(
         self, original: Callable, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._has_seen_an_eager_loop and tf.executing_eagerly() and self._is_the_scripts_turn():
+        if not self._has_seen_an_eager_loop and tf.executing_eagerly() and self._is_in_script_code():
             weights = map(compat.unwrapped, tf.nest.flatten(sources))
             if any(isinstance(each, tf.Variable) for each in weights) and not self._job.fits:
                 self._has_seen_an_eager_loop = True
                 self._reports.eager_loop()
         return original(tape, target, sources, *args, **kwargs)
 
-    def _is_the_scripts_turn(self) -> bool:
+    def _is_in_script_code(self) -> bool:
         """Whether this is the script's main thread, with no step of ours under way."""
         job = self._job
         if self._is_running or threading.current_thread() is not threading.main_thread():

@@ -10,7 +10,7 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client.state import DistributeOptions
 from hvdtrain.loop_client.run_folder import LoopFolder
 from hvdtrain.loop_client.tracing import Tracing
-from hvdtrain.sharing.function import Verdict, cannot_read
+from hvdtrain.sharing.function import Decision, cannot_read
 from hvdtrain.sharing.step import WELL_SHARED
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.workers.script_code import script_line
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 #: A function that only evaluates gets a warning after this many unshared calls, because scripts often try a
 #: model on a single example.
-_PATIENCE = 16
+_GRACE_CALLS = 16
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Reports:
         return self._reports.setdefault(place, Report(place))
 
     def before_shared_call(
-        self, report: Report, verdict: Verdict, summary: Summary, wire: WireFormat | None
+        self, report: Report, decision: Decision, summary: Summary, wire: WireFormat | None
     ) -> None:
         """Give any warnings, and update config.json. `wire` is None unless the call trains."""
         if report is not self._latest:
@@ -60,19 +60,19 @@ class Reports:
                 "only %.0f%% of the work of %s is shared, because every rank runs %s on the whole batch",
                 *(100 * summary.work // 1, report.name, summary.cause),
             )
-        if wire and summary is not report.latest and verdict.division:
+        if wire and summary is not report.latest and decision.division:
             report.latest = summary
             self._explain_wire(report, wire)
-            self._record(report, summary, verdict.division.rows, wire)
+            self._record(report, summary, decision.division.rows, wire)
 
-    def before_lone_call(self, report: Report, verdict: Verdict, summary: Summary | None) -> None:
+    def before_lone_call(self, report: Report, decision: Decision, summary: Summary | None) -> None:
         """Report a call that rank 0 will run alone. `summary` is None unless the call trains."""
-        patience = 0 if summary else _PATIENCE
+        grace = 0 if summary else _GRACE_CALLS
         if self._job.workers and self._job.workers.are_lost:  # No later call will be shared.
-            report.poor_calls = patience
-        if self._job.workers and self._is_time_to_explain(report, is_poor=True, patience=patience):
+            report.poor_calls = grace
+        if self._job.workers and self._is_time_to_explain(report, is_poor=True, grace=grace):
             unused = self._unused_flags() if summary else ""
-            log.warning("rank 0 runs %s alone, because %s%s", report.name, verdict.reason, unused)
+            log.warning("rank 0 runs %s alone, because %s%s", report.name, decision.reason, unused)
         if summary and report.recorded_rows is None:
             self._record(report, summary, 0, FP32)
 
@@ -106,13 +106,13 @@ class Reports:
         self._subjects.add(subject)
         return is_first
 
-    def _is_time_to_explain(self, report: Report, *, is_poor: bool, patience: int = 0) -> bool:
+    def _is_time_to_explain(self, report: Report, *, is_poor: bool, grace: int = 0) -> bool:
         """Count a call, and return True once, when most calls so far have been poorly shared.
 
         One such call is no cause for a warning, as it may be an epoch's small last batch.
         """
         report.poor_calls += 1 if is_poor else -1
-        is_time = report.poor_calls > patience and not report.has_explained
+        is_time = report.poor_calls > grace and not report.has_explained
         report.has_explained |= is_time
         return is_time
 

@@ -14,7 +14,7 @@ from hvdtrain.loop_client.reports import Reports
 from hvdtrain.loop_client.tracing import Tracing
 from hvdtrain.parallel.replica import Replica
 from hvdtrain.patches import compat, function_internals
-from hvdtrain.sharing.function import TOO_SMALL, Arguments, Prepared, SharedFunction, Verdict
+from hvdtrain.sharing.function import TOO_SMALL, Arguments, Decision, Prepared, SharedFunction
 from hvdtrain.sharing.markers import markers_in
 from hvdtrain.sharing.step import Rehearsal
 from hvdtrain.sharing.summary import Summary
@@ -26,8 +26,8 @@ from hvdtrain.workers import CannotSend
 #: The ranks compare their weights after this many calls of a training step, and at each doubling of that.
 _FIRST_CHECK = 16
 _MOST_SMALL_SHAPES = 4096
-_ONE_RANK = Verdict(None, "there are no other ranks")
-_LOST = Verdict(None, "the other ranks cannot go on after the error in a step")
+_ONE_RANK = Decision(None, "there are no other ranks")
+_LOST = Decision(None, "the other ranks cannot go on after the error in a step")
 
 
 class Loop:
@@ -79,17 +79,17 @@ class Step:
         """Run one call. `plain` makes the call as TensorFlow would."""
         shared, report = self._shared, self._loop.report
         began, call = tally().mark(), shared.arguments(tensors)
-        verdict, prepared = self._prepare(call)
+        decision, prepared = self._prepare(call)
         if prepared:
-            self._loop.reports.before_shared_call(report, verdict, prepared.program.summary, self._wire)
+            self._loop.reports.before_shared_call(report, decision, prepared.program.summary, self._wire)
             result = function_internals.packed_outputs(function, prepared())
             self._check_replicas()
-        elif verdict is TOO_SMALL and not self._trains:
+        elif decision is TOO_SMALL and not self._trains:
             if not shared.draws_from_streams and len(self._small) < _MOST_SMALL_SHAPES:
                 self._small.add(tuple(map(compat.shape_tuple, tensors[: self._arguments])))
             return self._run_alone(function, call, plain)
         else:
-            self._report_alone(verdict)
+            self._report_alone(decision)
             result = self._run_alone(function, call, plain)
         work = prepared.program.summary.work if prepared else 0.0
         is_new, self._builds = shared.builds != self._builds, shared.builds
@@ -108,27 +108,27 @@ class Step:
             return function_internals.packed_outputs(function, self._shared.run_alone(call))
         return plain()
 
-    def _prepare(self, call: Arguments) -> tuple[Verdict, Prepared | None]:
+    def _prepare(self, call: Arguments) -> tuple[Decision, Prepared | None]:
         shared, tracing, workers = self._shared, self._loop.tracing, self._job.workers
-        verdict, prepared = _ONE_RANK, None
+        decision, prepared = _ONE_RANK, None
         if workers:
-            verdict = _LOST if workers.are_lost and not shared.is_too_small(call) else shared.judge(call)
+            decision = _LOST if workers.are_lost and not shared.is_too_small(call) else shared.judge(call)
         try:
-            if verdict.division and tracing.wire is None and self._has_outer_markers:
+            if decision.division and tracing.wire is None and self._has_outer_markers:
                 values = sum(math.prod(each.shape) for each in self._loop.weights)
-                rehearsal = shared.rehearsal(call, verdict)
+                rehearsal = shared.rehearsal(call, decision)
                 tracing.decide(self._job.everywhere(_choose_wire, self._job, rehearsal, values))
-            prepared = shared.prepare(call, verdict) if verdict.division else None
+            prepared = shared.prepare(call, decision) if decision.division else None
         except CannotSend:
-            verdict = shared.judge(call)
+            decision = shared.judge(call)
         if self._trains and shared.builds != self._builds:
             self._wire = tracing.wire_of(shared.survey.markers)
-        return verdict, prepared
+        return decision, prepared
 
-    def _report_alone(self, verdict: Verdict) -> None:
+    def _report_alone(self, decision: Decision) -> None:
         work = self._shared.survey.work
         summary = Summary(0.0, 0, [name for name, _ in work.most_common()], "") if self._trains else None
-        self._loop.reports.before_lone_call(self._loop.report, verdict, summary)
+        self._loop.reports.before_lone_call(self._loop.report, decision, summary)
 
     def _check_replicas(self) -> None:
         job, loop, self._calls = self._job, self._loop, self._calls + 1

@@ -14,7 +14,7 @@ from hvdtrain.patches.compat import unwrapped
 
 _MEASURING_SECONDS = 1.5
 #: Ranks whose times are within this ratio count as equally fast.
-_NOISE = 1.1
+_EQUAL_RATIO = 1.1
 
 
 def measure_slices(
@@ -39,7 +39,7 @@ def measure_slices(
     slices = in_proportion([1.0] * world.size, total, least)
     for _ in range(2):  # Measure twice, because a pass has a fixed cost that does not shrink with its rows.
         seconds = np.array((seconds_for or time_own_slice)(slices))
-        if seconds.max() < _NOISE * seconds.min():
+        if seconds.max() < _EQUAL_RATIO * seconds.min():
             break
         slices = in_proportion(np.maximum(slices, 1) / seconds, total, least)
     return slices

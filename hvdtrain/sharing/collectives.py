@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtrain.parallel.tensorflow.base_engine import OPERATIONS
 from hvdtrain.parallel.tensorflow.graph_errors import on_host
 from hvdtrain.sharing.layouts import Split
-from hvdtrain.sharing.markers import Marker, Riders
+from hvdtrain.sharing.markers import Marker, Piggyback
 from hvdtrain.sharing.rank import Rank, shape_list
 
 #: A sum of more values gets its own message, because packing it would cost more than the round trip.
@@ -61,18 +61,18 @@ def run_round(rank: Rank, calls: Sequence[_Call]) -> list[Sequence[tf.Tensor]]:
     packed = {i: _as_floats(rank, *each) for i, each in sums.items() if _can_be_packed(rank, *each)}
     # Only a sum of known size can be packed with the gradients. The others share a separate message.
     waiting = {i: _as_floats(rank, *each) for i, each in sums.items() if _is_of_unknown_size(*each)}
-    riders = Riders(tf.concat(list(packed.values()), 0) if packed else None)
+    piggyback = Piggyback(tf.concat(list(packed.values()), 0) if packed else None)
     for index, (call, given) in enumerate(calls):
         if isinstance(call, Gradients):
-            results[index] = _exchange_gradients(call, given, riders)
+            results[index] = _exchange_gradients(call, given, piggyback)
         elif isinstance(call, FromChief):
             results[index] = _from_chief(rank, given)
         elif index in sums and index not in packed | waiting:
             results[index] = [_reduce_alone(rank, *sums[index])]
-    rank.round_trips += riders.round_trips
+    rank.round_trips += piggyback.round_trips
     totals: dict[int, tf.Tensor] = {}
-    if packed and riders.sums is not None:
-        totals = _unpacked(riders.sums, packed)
+    if packed and piggyback.sums is not None:
+        totals = _unpacked(piggyback.sums, packed)
     else:
         waiting |= packed
     if waiting:
@@ -83,13 +83,13 @@ def run_round(rank: Rank, calls: Sequence[_Call]) -> list[Sequence[tf.Tensor]]:
     return [results[index] for index in range(len(calls))]
 
 
-def _exchange_gradients(call: Gradients, terms: list[tf.Tensor], riders: Riders) -> list[tf.Tensor]:
+def _exchange_gradients(call: Gradients, terms: list[tf.Tensor], piggyback: Piggyback) -> list[tf.Tensor]:
     if call.marker.update:
-        call.marker.update(terms[: call.count], riders if call.places else None)
+        call.marker.update(terms[: call.count], piggyback if call.places else None)
         return []
     assert call.marker.sum
     given = dict(zip(call.places, terms, strict=True))
-    sums = call.marker.sum([given.get(place) for place in range(call.count)], riders)
+    sums = call.marker.sum([given.get(place) for place in range(call.count)], piggyback)
     return [sums[place] for place in call.places]
 
 

@@ -17,7 +17,7 @@ from hvdtrain.workers import Workers, rows
 #: If a worker's rows have fewer bytes than this, they are sent with their step's announcement, not ahead.
 _LEAST_AHEAD = 1 << 16
 #: Rows that are sent ahead would delay the current step's announcement, so they wait up to this long for it.
-_YIELDING_SECONDS = 0.1
+_ANNOUNCEMENT_WAIT_SECONDS = 0.1
 
 
 class PerBatch(list):
@@ -44,7 +44,7 @@ def as_it_is(call: Call) -> Call:
 
 
 @dataclass(frozen=True)
-class _Order:
+class _CallSpec:
     """The part of a step's call that is the same on all ranks.
 
     Each rank calls this object with what it has been sent for each batch.
@@ -78,8 +78,8 @@ class Deliverer:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        #: The orders that the workers already hold, keyed by their fields. Most steps can reuse one.
-        self._orders: dict[tuple, _Order] = {}
+        #: The specs that the workers already hold, keyed by their fields. Most steps can reuse one.
+        self._specs: dict[tuple, _CallSpec] = {}
 
     def deliver(
         self,
@@ -102,12 +102,12 @@ class Deliverer:
             return [pack(rank) for pack in packers] if rank else shards
 
         fields = world, tuple(programs), first.edges, first.multiples, then
-        order = _Order(*fields, first.supply.held) if first.supply.held else self._orders.get(fields)
-        if order is None:
-            order = self._orders[fields] = workers.call(_Order, *fields, keeps=True)
+        spec = _CallSpec(*fields, first.supply.held) if first.supply.held else self._specs.get(fields)
+        if spec is None:
+            spec = self._specs[fields] = workers.call(_CallSpec, *fields, keeps=True)
         joins_inputs = programs[0].whole_inputs and first.whole is None
         waits = bool(joins_inputs or first.supply.held or any(each.communicates for each in programs))
-        return workers.call(order, own=own, keeps=keeps, waits=waits)
+        return workers.call(spec, own=own, keeps=keeps, waits=waits)
 
 
 def is_worth_sending_ahead(workers: Workers, batch: Any) -> bool:
@@ -119,7 +119,7 @@ def send_ahead(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Shard
     """Send the workers their rows of the next batch. Another thread calls this while a step runs."""
     if not is_worth_sending_ahead(workers, shard.whole):
         return shard
-    workers.announced.wait(_YIELDING_SECONDS)
+    workers.announced.wait(_ANNOUNCEMENT_WAIT_SECONDS)
     ahead, pack = rows.SentAhead(workers.errands, whole_inputs), _packer(workers, shard, whole_inputs)
     for rank in range(1, workers.world.size):
         ahead.send(rank, pack(rank))

@@ -38,7 +38,7 @@ _MOST_SHAPES = 4096
 _MOST_GROWTH = 256
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """The decision on how to run the calls that have certain input shapes."""
 
     #: None if rank 0 runs them alone.
@@ -49,8 +49,8 @@ class Verdict(NamedTuple):
     is_cautious: bool = False
 
 
-TOO_SMALL = Verdict(None, "it has too little arithmetic to gain from more ranks")
-_TOO_VARIED = Verdict(None, "each of its many sizes of batch would need a program of its own")
+TOO_SMALL = Decision(None, "it has too little arithmetic to gain from more ranks")
+_TOO_VARIED = Decision(None, "each of its many sizes of batch would need a program of its own")
 
 
 class Arguments(NamedTuple):
@@ -109,8 +109,8 @@ class SharedFunction:
         self._needs_streams = restarts or may_grow
         if self._has_streams and not (self.is_static or self._needs_streams):
             self._obstacle = "its seeded random numbers began there, in a far smaller call"
-        self._verdicts: dict[Shapes, Verdict] = {}
-        self._searched: dict[tuple, Verdict] = {}
+        self._decisions: dict[Shapes, Decision] = {}
+        self._searched: dict[tuple, Decision] = {}
         self._programs: dict[tuple, tuple[Program, Deliverer]] = {}
         self._lone_programs: dict[tuple, Program] = {}
         #: Counts the searches and the programs, which take far longer than a call does.
@@ -134,26 +134,26 @@ class SharedFunction:
         work = self.survey.effort * _values_in(call.shapes) / _values_in(self._first_shapes)
         return work < divisions.least_work(self._job.devices)
 
-    def judge(self, call: Arguments) -> Verdict:
-        if (verdict := self._verdicts.get(call.shapes)) is None:
-            if len(self._verdicts) >= _MOST_SHAPES:
-                self._verdicts.clear()
+    def judge(self, call: Arguments) -> Decision:
+        if (decision := self._decisions.get(call.shapes)) is None:
+            if len(self._decisions) >= _MOST_SHAPES:
+                self._decisions.clear()
             try:
                 with function_internals.outside_xla():
-                    verdict = self._judge(call)
+                    decision = self._judge(call)
             except HvdtrainError:
                 raise
             except Exception as error:  # Nothing has run yet, and TensorFlow can still make the call.
-                verdict = Verdict(None, cannot_read(error))
-            self._verdicts[call.shapes] = verdict
-        return verdict
+                decision = Decision(None, cannot_read(error))
+            self._decisions[call.shapes] = decision
+        return decision
 
-    def prepare(self, call: Arguments, verdict: Verdict) -> Prepared:
+    def prepare(self, call: Arguments, decision: Decision) -> Prepared:
         """Build the call's program on every rank, unless it exists already.
 
-        Raise `CannotSend` if the workers cannot run it. Later verdicts then give that as their reason.
+        Raise `CannotSend` if the workers cannot run it. Later decisions then give that as their reason.
         """
-        division = verdict.division
+        division = decision.division
         assert division
         kind = division if division.is_fixed else division.multiples
         key = kind, self._compiles and call.shapes, *map(id, call.bound)
@@ -161,17 +161,17 @@ class SharedFunction:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[key] = (
-                self._build(call, verdict, Results.WHOLE, self.streams),
+                self._build(call, decision, Results.WHOLE, self.streams),
                 Deliverer(self._job),
             )
-        self._follow_the_seed()
+        self._restart_if_reseeded()
         return Prepared(*self._programs[key], self._shard(call, division))
 
-    def rehearsal(self, call: Arguments, verdict: Verdict) -> Rehearsal:
+    def rehearsal(self, call: Arguments, decision: Decision) -> Rehearsal:
         """Return a function with which every rank can run the call as far as its gradients, to time it."""
-        assert verdict.division
-        program = self._build(call, verdict, Results.GRADIENTS, Streams())
-        shard = self._shard(call, verdict.division)
+        assert decision.division
+        program = self._build(call, decision, Results.GRADIENTS, Streams())
+        shard = self._shard(call, decision.division)
         return Rehearsal(Deliverer(self._job).deliver([program], [shard], as_it_is, keeps=True))
 
     def run_alone(self, call: Arguments) -> list[tf.Tensor]:
@@ -183,10 +183,10 @@ class SharedFunction:
             trace = Trace(self._read(is_marked=False), call.bound, [], [])
             inputs = [Input(shape, 0) for shape in call.shapes]
             self._lone_programs = {key: Program(self._job, trace, inputs, variant, self.streams, [], False)}
-        self._follow_the_seed()
+        self._restart_if_reseeded()
         return self._lone_programs[key](call.inputs)
 
-    def _follow_the_seed(self) -> None:
+    def _restart_if_reseeded(self) -> None:
         if self.streams.were_reseeded:
             self.streams.restart()
 
@@ -204,11 +204,11 @@ class SharedFunction:
         """The rules assume that a split axis is longer than 1."""
         return max(self._job.world.size, 2)
 
-    def _judge(self, call: Arguments) -> Verdict:
+    def _judge(self, call: Arguments) -> Decision:
         if self.is_too_small(call):
             return TOO_SMALL
         if self._obstacle:
-            return Verdict(None, self._obstacle)
+            return Decision(None, self._obstacle)
         ranks = tuple(map(len, call.shapes))
         for (their_ranks, _), earlier in self._searched.items():
             division = earlier.division and their_ranks == ranks and earlier.division.applied_to(call.shapes)
@@ -222,28 +222,28 @@ class SharedFunction:
             self._searched[key] = self._search(call)
         return self._searched[key]
 
-    def _search(self, call: Arguments) -> Verdict:
+    def _search(self, call: Arguments) -> Decision:
         """Plan one division after another, until one is good."""
         self.builds += 1
         is_first = call.shapes == self._first_shapes
         found = self.survey if is_first else divisions.survey(self._read(), call.shapes)
         best, best_summary = None, Summary(0.0, 0, [], "")
         for division in divisions.candidates(found, call.shapes, self._may_vary, self._fewest_rows):
-            verdict, summary = self._try(call, division)
+            decision, summary = self._try(call, division)
             if best is None or summary.work > best_summary.work:
-                best, best_summary = verdict, summary
+                best, best_summary = decision, summary
             if summary.work >= WELL_SHARED:
                 break
         rows = max((shape for shape in call.shapes if shape), key=math.prod, default=(self._fewest_rows,))[0]
         if best and best_summary.work >= _LEAST_SHARE:
             return best
         if rows < self._fewest_rows:
-            return Verdict(None, f"its batch has fewer rows ({rows}) than there are ranks")
+            return Decision(None, f"its batch has fewer rows ({rows}) than there are ranks")
         if best_summary.cause:
-            return Verdict(None, f"every rank would run {best_summary.cause} on the whole batch")
-        return Verdict(None, "it has no batch that could be divided")
+            return Decision(None, f"every rank would run {best_summary.cause} on the whole batch")
+        return Decision(None, "it has no batch that could be divided")
 
-    def _try(self, call: Arguments, division: Division) -> tuple[Verdict, Summary]:
+    def _try(self, call: Arguments, division: Division) -> tuple[Decision, Summary]:
         for is_cautious in (False, True):
             trace = Trace(self._read(), call.bound, [], [])
             try:
@@ -251,8 +251,8 @@ class SharedFunction:
             except CannotConvert:
                 continue
             is_worth_it = divisions.outweighs_the_sending(trace.block, len(call.inputs))
-            verdict = Verdict(division, is_cautious=is_cautious) if is_worth_it else TOO_SMALL
-            return verdict, summarize(trace.block, 0)
+            decision = Decision(division, is_cautious=is_cautious) if is_worth_it else TOO_SMALL
+            return decision, summarize(trace.block, 0)
         return TOO_SMALL, Summary(0.0, 0, [], "")
 
     def _edges(self, division: Division) -> tuple[int, ...]:
@@ -267,18 +267,18 @@ class SharedFunction:
         edges, multiples = self._edges(division), division.multiples
         return Shard(edges, multiples, own_rows_of(call.inputs, edges, multiples, 0), call.inputs)
 
-    def _build(self, call: Arguments, verdict: Verdict, results: Results, streams: Streams) -> Program:
-        assert verdict.division
+    def _build(self, call: Arguments, decision: Decision, results: Results, streams: Streams) -> Program:
+        assert decision.division
         job, trace = self._job, Trace(self._read(), call.bound, [], [])
         self.builds += 1
         streams.create(trace.block)
-        arguments: Any = job, trace, *self._describe(call, verdict.division, results), streams, []
+        arguments: Any = job, trace, *self._describe(call, decision.division, results), streams, []
         try:
             with job.world.long_phase("sharing the step"), function_internals.outside_xla():
-                return job.everywhere(Program, *arguments, verdict.is_cautious, keeps=True, is_checked=True)
+                return job.everywhere(Program, *arguments, decision.is_cautious, keeps=True, is_checked=True)
         except CannotSend as error:
             self._obstacle = str(error)
-            self._verdicts.clear()
+            self._decisions.clear()
             raise
 
 

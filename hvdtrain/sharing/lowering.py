@@ -243,7 +243,7 @@ class _Lowering:
         if node.type != node.op.type:
             action = _add_to_variable
         if node.accumulates and self._settings.averages:
-            inputs[1] = self._new(_unless_borrowed, inputs[1:], Slot(None, SUM))
+            inputs[1] = self._new(_zero_if_no_rows, inputs[1:], Slot(None, SUM))
             if self._settings.waits:
                 inputs[1] = self._new(Reduce("Sum"), inputs[1:], Slot(None, REPLICATED))
         elif node.type.startswith("Assign") and node.inputs[0] in self._settings.kept_equal:
@@ -300,7 +300,7 @@ def _times_the_ranks(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]
     return [inputs[0] * rank.size]
 
 
-def _unless_borrowed(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+def _zero_if_no_rows(rank: Rank, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
     """Zero the term of a rank whose own data have ended, and which steps on a placeholder batch."""
     return [inputs[0] * tf.cast(rank.length > 0, inputs[0].dtype)]
 

@@ -22,7 +22,7 @@ WHOLE_BATCH_SCOPE = "hvdtrain_whole_batch"
 
 
 @dataclass
-class Riders:
+class Piggyback:
     """Small float32 values that need a sum. Sending them with the gradients saves a round trip."""
 
     values: tf.Tensor | None
@@ -33,9 +33,9 @@ class Riders:
 
 
 #: Takes this rank's term of each gradient, or None for one that is already summed, and returns the sums.
-SumGradients: TypeAlias = Callable[[list[tf.Tensor | None], Riders], Sequence[tf.Tensor | None]]
-#: Takes this rank's terms and updates the weights. If the riders are None, the gradients are already summed.
-UpdateWeights: TypeAlias = Callable[[list[tf.Tensor], Riders | None], None]
+SumGradients: TypeAlias = Callable[[list[tf.Tensor | None], Piggyback], Sequence[tf.Tensor | None]]
+#: Takes this rank's terms and updates the weights. Without a piggyback, the gradients are already summed.
+UpdateWeights: TypeAlias = Callable[[list[tf.Tensor], Piggyback | None], None]
 
 
 @dataclass(frozen=True, eq=False)

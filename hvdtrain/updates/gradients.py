@@ -18,7 +18,7 @@ from hvdtrain.parallel.replica import Sums, Update
 from hvdtrain.parallel.strategies.base import StrategyId
 from hvdtrain.parallel.tensorflow import scatter, xla
 from hvdtrain.patches.compat import unwrapped, variable_id
-from hvdtrain.sharing.markers import Riders
+from hvdtrain.sharing.markers import Piggyback
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class GradientReducer:
     async_strategy: dict[str, Any] | None = None
     #: Set only within a shared step. The ranks have then synchronized already, and their gradients are terms
     #: that need only be added.
-    riders: Riders | None = None
+    piggyback: Piggyback | None = None
 
     @staticmethod
     def plain() -> "GradientReducer":
@@ -93,7 +93,7 @@ class GradientReducer:
 
     def weight(self) -> Any:
         """Return the factor by which this rank's gradient is multiplied in the sum over the ranks."""
-        if self.riders:
+        if self.piggyback:
             return 1 if self.op is Average else jobs.size()
         return 1 / jobs.size() if self.op is Average else 1
 
@@ -117,20 +117,20 @@ class GradientReducer:
         If any sum is not finite, all are NaN, except in a shared step's uncompressed allreduce. Return the
         result of `apply`, and the tensor of the ranks' sync, which other collectives can wait for.
         """
-        replica, strategy, riders = jobs.current().replica, None, self._riders_here()
+        replica, strategy, piggyback = jobs.current().replica, None, self._pending_piggyback()
         if variables:
             if options := dict(self.async_strategy or {}):
                 xla.refuse(f"the strategy {options['name']} works on the host")
             # `stand_in` needs the optimizer's own steps, not gradients.
             if options.get("stand_in") and not units:
                 options["stand_in"] = False
-            room = 0 if riders is None else riders.shape[0]
+            room = 0 if piggyback is None else piggyback.shape[0]
             strategy = replica.strategy(variables, self.wire, controls=room, units=units, **options)
         place = f"the gradient exchange{f' of {self.name}' if self.name else ''}{note}"
         place += f": {describe(list(variables))}, {self.op.value}, {self.wire.name}"
         watch = drift.Watch.of([source for source in watched if isinstance(source, tf.Variable)])
         filler = JoinFiller(send_zeros, (strategy and strategy.identity,), not tf.executing_eagerly())
-        with nullcontext() if self.riders else watch.before(place, filler) as synced:
+        with nullcontext() if self.piggyback else watch.before(place, filler) as synced:
             # This is inside the block so that nothing is sent before the ranks have synchronized.
             sent = list(map(tf.identity, values))
         if strategy is None:
@@ -138,24 +138,28 @@ class GradientReducer:
 
         def checked(sums: Sums) -> T:
             values = sums.values
-            if self.riders and strategy.synchronous and not self.wire.compressed:
+            if self.piggyback and strategy.synchronous and not self.wire.compressed:
                 return apply(values)  # As on one machine, only the values that overflowed are not finite.
             # Pass NaN instead of skipping the step, because Keras's loss scaling looks for it.
             return apply(xla.choose(sums.usable, values, lambda: [each * math.nan for each in values]))
 
-        carried = {"riders": riders} if riders is not None and riders.shape[0] <= strategy.controls else {}
+        carried = (
+            {"piggyback": piggyback}
+            if piggyback is not None and piggyback.shape[0] <= strategy.controls
+            else {}
+        )
         outcome = replica.step(strategy, Update(sent, checked), carried)
-        if self.riders:
-            self.riders.sums = outcome.controls.get("riders", self.riders.sums)
-            self.riders.round_trips += strategy.synchronous
+        if self.piggyback:
+            self.piggyback.sums = outcome.controls.get("piggyback", self.piggyback.sums)
+            self.piggyback.round_trips += strategy.synchronous
         return outcome.result, synced
 
-    def _riders_here(self) -> tf.Tensor | None:
+    def _pending_piggyback(self) -> tf.Tensor | None:
         """Return the small sums that have not been sent yet, if this exchange can carry them.
 
         It cannot from within a branch, or under an asynchronous strategy.
         """
-        values = self.riders.values if self.riders and self.riders.sums is None else None
+        values = self.piggyback.values if self.piggyback and self.piggyback.sums is None else None
         is_here = values is not None and values.graph is tf.compat.v1.get_default_graph()
         return values if is_here and not self.async_strategy else None
 

@@ -19,7 +19,7 @@ import tensorflow as tf
 from hvdtrain.patches import compat, optimizer_internals, patching
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import markers
-from hvdtrain.sharing.markers import Riders
+from hvdtrain.sharing.markers import Piggyback
 from hvdtrain.updates.fused_adam import fused
 from hvdtrain.updates.gradients import GradientReducer, fits_buckets, is_overwritten
 from hvdtrain.updates.optimizer import OptimizerExchange, innermost
@@ -140,9 +140,9 @@ class _Sum:
     weights: list[tf.Variable]
     reducer: Callable[[], GradientReducer]
 
-    def __call__(self, terms: list[Any], riders: Riders) -> list[Any]:
+    def __call__(self, terms: list[Any], piggyback: Piggyback) -> list[Any]:
         sent = [each for each in zip(terms, self.weights, strict=True) if each[0] is not None]
-        reducer = replace(self.reducer(), riders=riders)
+        reducer = replace(self.reducer(), piggyback=piggyback)
         sums = iter(reducer.sum_terms(*map(list, zip(*sent, strict=True))) if sent else ())
         return [None if each is None else next(sums) for each in terms]
 
@@ -161,10 +161,10 @@ def _mark_update(
     optimizer_internals.build(optimizer, variables)
     present = [index for index, each in enumerate(gradients) if each is not None]
 
-    def move_weights(terms: list[tf.Tensor], riders: Riders | None) -> None:
+    def move_weights(terms: list[tf.Tensor], piggyback: Piggyback | None) -> None:
         given = dict(zip(present, terms, strict=True))
         exchange.apply_terms(
-            update, optimizer, list(map(given.get, range(len(variables)))), variables, riders
+            update, optimizer, list(map(given.get, range(len(variables)))), variables, piggyback
         )
 
     written = list(map(compat.unwrapped, [*variables, *optimizer_internals.variables_of(optimizer)]))

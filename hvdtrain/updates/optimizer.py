@@ -21,7 +21,7 @@ from hvdtrain.parallel.tensorflow.ops import all_finite
 from hvdtrain.patches import optimizer_internals, patching, probes
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import build
-from hvdtrain.sharing.markers import Riders, is_marking
+from hvdtrain.sharing.markers import Piggyback, is_marking
 from hvdtrain.updates import local_optimizer, taped
 from hvdtrain.updates.fused_adam import fused
 from hvdtrain.updates.gradients import GradientReducer, scaled
@@ -158,12 +158,17 @@ class OptimizerExchange:
         return bool(is_special) and jobs.is_distributed()
 
     def apply_terms(
-        self, update: Callable, optimizer: Any, terms: list[Any], variables: list[Any], riders: Riders | None
+        self,
+        update: Callable,
+        optimizer: Any,
+        terms: list[Any],
+        variables: list[Any],
+        piggyback: Piggyback | None,
     ) -> None:
-        """As `apply`, within a shared step. Without `riders`, the gradients have been summed already."""
+        """As `apply`, within a shared step. Without `piggyback`, the gradients have been summed already."""
         with (
-            patching.replaced(self, "reducer", replace(self.reducer, riders=riders)),
-            patching.replaced(self, "_applying", riders is None),
+            patching.replaced(self, "reducer", replace(self.reducer, piggyback=piggyback)),
+            patching.replaced(self, "_applying", piggyback is None),
         ):
             self.apply(update, optimizer, terms, variables)
 
@@ -201,7 +206,7 @@ class OptimizerExchange:
         rule = jobs.is_distributed() and local_optimizer.local_rule_for(inner, self.reducer, variables)
         if inner is not optimizer and jobs.is_distributed() and (rule or self.reducer.async_strategy):
             # This exchange needs unscaled gradients, so it happens in the inner optimizer's call.
-            update(optimizer, _overflowing_together(grads), variables)
+            update(optimizer, _nan_if_any_overflow(grads), variables)
             return
 
         def move_weights(gradients: Sequence[Any]) -> None:
@@ -210,7 +215,7 @@ class OptimizerExchange:
         def update_with(gradients: Sequence[Any]) -> None:
             self._applying = True
             try:
-                with fused(inner) if self.reducer.riders else nullcontext():
+                with fused(inner) if self.reducer.piggyback else nullcontext():
                     move = move_weights
                     # XLA would compile a sparse update again for every new number of rows.
                     is_dense = not any(isinstance(each, tf.IndexedSlices) for each in gradients)
@@ -250,7 +255,7 @@ class OptimizerExchange:
         tf.cond(self._count.assign_add(1) % self._passes == 0, step_on_totals, lambda: None)
 
 
-def _overflowing_together(gradients: Sequence[Any]) -> list[Any]:
+def _nan_if_any_overflow(gradients: Sequence[Any]) -> list[Any]:
     """Make every rank's gradients NaN if any rank's are not finite."""
     dense = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
     own = all_finite([tf.cast(each, tf.float32) for each in dense if each is not None])

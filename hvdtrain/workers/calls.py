@@ -24,11 +24,11 @@ T = TypeVar("T")
 #: A worker busy-waits this long after a call, because a small model's next step follows within that time.
 _SPIN_SECONDS = 1e-3
 #: A worker that has failed waits this long for rank 0 to respond. Rank 0 may be stuck in a GPU collective.
-_PATIENCE_SECONDS = 10.0
+_FAILURE_TIMEOUT_SECONDS = 10.0
 #: While rank 0 waits, it checks for a failed worker's message at this interval.
-_LOOKING_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 #: An announcement is held back, to be sent with later ones, only within this long of the last message.
-_HOLDING_SECONDS = 0.005
+_BATCHING_SECONDS = 0.005
 _PROBE_BYTES = 1 << 21
 _ERRORS_IN_THE_DATA = (
     *(tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError, tf.errors.UnimplementedError),
@@ -64,7 +64,7 @@ class Workers:
         #: Set whenever a call has been announced.
         self.announced = threading.Event()
         self._failure: BaseException | None = None
-        self._looked_at, self._has_errands = 0.0, False
+        self._polled_at, self._has_errands = 0.0, False
         #: The announcements that have yet to be sent to each worker, and when the last message was sent.
         self._unsent: dict[int, list[tuple]] = {rank: [] for rank in range(1, world.size)}
         self._sent_at = 0.0
@@ -110,13 +110,13 @@ class Workers:
                 if changes:
                     self.originals.send_large_values(self.world)
                 if is_checked:
-                    _raise_unless_all_can(self.world, "")
+                    _check_all_loaded(self.world, "")
                 result = function(*arguments, *([own(0)] if own else []))
                 return self.originals.keep(result) if keeps else result
             except BaseException as error:
                 if is_agreed(error):
                     raise
-                self._lose()
+                self._abandon_workers()
                 if self._failure is None or self._failure is error:
                     raise
                 raise self._failure from None  # TensorFlow has wrapped it in an error of its own.
@@ -149,7 +149,7 @@ class Workers:
         for rank, unsent in self._unsent.items():
             unsent.append((*announcement[:-1], (own(rank),) if own else ()))
         has_values = announcement.changes and announcement.changes.written
-        if waits or has_values or time.monotonic() > self._sent_at + _HOLDING_SECONDS:
+        if waits or has_values or time.monotonic() > self._sent_at + _BATCHING_SECONDS:
             messages = {rank: pickle.dumps(each, 5) for rank, each in self._unsent.items()}
             self._unsent = {rank: [] for rank in messages}
             self._mailbox.send(messages, is_paced=not self.are_lost)
@@ -157,16 +157,16 @@ class Workers:
         self.announced.set()
 
     def _raise_a_workers_error(self) -> None:
-        if not self._failure and not self.are_lost and time.monotonic() > self._looked_at + _LOOKING_SECONDS:
+        if not self._failure and not self.are_lost and time.monotonic() > self._polled_at + _POLL_SECONDS:
             # Receiving waits too, and must not re-enter here.
-            self._looked_at = time.monotonic() + _PATIENCE_SECONDS
+            self._polled_at = time.monotonic() + _FAILURE_TIMEOUT_SECONDS
             if (rank := self._mailbox.sender()) is not None:
                 self._failure = pickle.loads(self._mailbox.receive(rank))
-            self._looked_at = time.monotonic()
+            self._polled_at = time.monotonic()
         if self._failure and not self.are_lost:
             raise self._failure
 
-    def _lose(self) -> None:
+    def _abandon_workers(self) -> None:
         """Give up on the workers after an error.
 
         Some ranks may be waiting in a collective that the others have left, and nothing can get them out.
@@ -211,13 +211,13 @@ def _make_call(world: World, announcement: _Announcement) -> None:
             raise
         problem = str(error) or type(error).__name__
     if is_checked:
-        _raise_unless_all_can(world, problem)
+        _check_all_loaded(world, problem)
     result = function(*arguments, *own)
     if keeps:
         copies.keep(result)
 
 
-def _raise_unless_all_can(world: World, problem: str) -> None:
+def _check_all_loaded(world: World, problem: str) -> None:
     for rank, each in enumerate(world.allgather(problem)):
         if each:
             raise agreed(CannotSend(f"{name_ranks([rank], world.hosts)} cannot load it ({each})"))
@@ -230,10 +230,10 @@ def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
     """
     if isinstance(error, _ERRORS_IN_THE_DATA):
         mailbox.send({0: pickle.dumps(type(error)(None, None, error.message))})
-        give_up = time.monotonic() + _PATIENCE_SECONDS
+        give_up = time.monotonic() + _FAILURE_TIMEOUT_SECONDS
         while time.monotonic() < give_up:
             if mailbox.sender() is None:
-                time.sleep(_LOOKING_SECONDS)
+                time.sleep(_POLL_SECONDS)
                 continue
             # Rank 0 may have announced more calls before it saw the error, so look at the last one.
             with contextlib.suppress(Exception):

@@ -78,7 +78,7 @@ class Asynchronous(Strategy):
     name: str
     #: How many times this rank applies its own values while it waits for the sum. It is 1, or the number of
     #: ranks if its own update stands in for the others'.
-    _stands_for = 1
+    _own_copies = 1
 
     def __init__(
         self,
@@ -156,12 +156,12 @@ class Asynchronous(Strategy):
     def _read_weights(self) -> list[np.ndarray]:
         return [np.array(weight, np.float32).reshape(-1) for weight in self._weights]
 
-    def _leave(self, controls: np.ndarray, own_finite: bool, uncompressed: bool) -> None:
-        leaving = self._part(self._steps)
-        leaving.sent[leaving.controls] = [*controls, not own_finite]
-        leaving.start(uncompressed=uncompressed)
+    def _send_part(self, controls: np.ndarray, own_finite: bool, uncompressed: bool) -> None:
+        outgoing = self._part(self._steps)
+        outgoing.sent[outgoing.controls] = [*controls, not own_finite]
+        outgoing.start(uncompressed=uncompressed)
 
-    def _arrive(self, controls: np.ndarray) -> tuple[Part | None, np.ndarray, bool]:
+    def _receive_part(self, controls: np.ndarray) -> tuple[Part | None, np.ndarray, bool]:
         """Wait for the part whose sum is due at this step.
 
         Return that part, or None if it has no usable sums; its summed controls; and whether all gradients
@@ -206,7 +206,7 @@ class Asynchronous(Strategy):
 
     def load_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._wait_for_all()
-        arrays = migrate.strategy_state(arrays, self._stands_for)
+        arrays = migrate.strategy_state(arrays, self._own_copies)
         self._steps = int(arrays.get(f"{self.name}/turn", [0])[0])
         anchors = (f"{self.name}/anchor/{index}" for index in range(len(self.sizes)))
         self._anchor = [arrays[name].copy() for name in anchors if name in arrays]

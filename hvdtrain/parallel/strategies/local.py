@@ -69,12 +69,12 @@ class Local(Asynchronous):
         controls, *weights = map(as_array, tensors)
         if not self._steps:
             self._set_anchor()
-        leaving = self._part(self._steps)
-        for tensor, span, at in leaving.ranges:
-            np.subtract(weights[tensor][span], self._anchor[tensor][span], out=leaving.sent[at])
-        self._leave(controls, bool(own_finite), uncompressed)
+        outgoing = self._part(self._steps)
+        for tensor, span, at in outgoing.ranges:
+            np.subtract(weights[tensor][span], self._anchor[tensor][span], out=outgoing.sent[at])
+        self._send_part(controls, bool(own_finite), uncompressed)
 
-        due, totals, finite = self._arrive(controls)
+        due, totals, finite = self._receive_part(controls)
         while self._corrected:
             self._corrected.pop().fill(0)
         ranges = due.ranges if due and due.share else []

@@ -44,7 +44,7 @@ class Partial(Asynchronous):
         #: The steps between averagings. An adaptive optimizer or weight decay makes the replicas drift apart,
         #: and only averaging brings them together again.
         self._average_every = average_every if late else None
-        self._stands_for = engine.world.size if stand_in and late else 1
+        self._own_copies = engine.world.size if stand_in and late else 1
         self._unsent = [np.zeros(size, np.float32) for size in self.sizes]
         #: The part of `_unsent` that dates from before the last averaging, and so is no longer in this rank's
         #: weights.
@@ -71,17 +71,17 @@ class Partial(Asynchronous):
             own = [np.zeros_like(each) for each in own]
         if self.wire.compressed and not self._steps:
             self._set_anchor()
-        leaving = self._part(self._steps)
-        for tensor, span, at in leaving.ranges:
-            np.add(self._unsent[tensor][span], own[tensor][span], out=leaving.sent[at])
-        self._leave(controls, bool(own_finite), uncompressed)
-        for tensor, span, at in leaving.ranges:
-            np.subtract(leaving.sent[at], self._earlier[tensor][span], out=leaving.applied[at])
-        leaving.applied *= self._stands_for
+        outgoing = self._part(self._steps)
+        for tensor, span, at in outgoing.ranges:
+            np.add(self._unsent[tensor][span], own[tensor][span], out=outgoing.sent[at])
+        self._send_part(controls, bool(own_finite), uncompressed)
+        for tensor, span, at in outgoing.ranges:
+            np.subtract(outgoing.sent[at], self._earlier[tensor][span], out=outgoing.applied[at])
+        outgoing.applied *= self._own_copies
         for applied, values in zip(self._applied, own, strict=True):
-            np.multiply(values, self._stands_for, out=applied)
+            np.multiply(values, self._own_copies, out=applied)
 
-        due, totals, finite = self._arrive(controls)
+        due, totals, finite = self._receive_part(controls)
         if due:
             for tensor, span, at in due.ranges:
                 self._applied[tensor][span] -= due.applied[at]
@@ -91,17 +91,17 @@ class Partial(Asynchronous):
         if finite or self.lag:
             for unsent, values in zip(self._unsent, own, strict=True):
                 unsent += values
-            for tensor, span, _ in leaving.ranges:
+            for tensor, span, _ in outgoing.ranges:
                 self._unsent[tensor][span] = self._earlier[tensor][span] = 0
             self._steps += 1
             average = self._average_every is not None and self._steps % self._average_every == 0
         else:
             # The step is skipped, so drop the residual, which is the error of codes that no rank has applied.
-            leaving.exchange.residual.fill(0)
+            outgoing.exchange.residual.fill(0)
         return [finite, average, *map(as_tensor, self._applied), totals]
 
     def _averaged(self, means: list[np.ndarray]) -> None:
-        held = self._stands_for / self._world.size
+        held = self._own_copies / self._world.size
         for unsent, earlier in zip(self._unsent, self._earlier, strict=True):
             unsent -= held * (unsent - earlier)
             earlier[:] = unsent

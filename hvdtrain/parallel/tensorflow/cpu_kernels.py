@@ -87,7 +87,7 @@ def convolve(original: Callable, input: Any, filter: Any, *args: Any, **options:
 
 
 def _any_batch(original: Callable, images: Any, kernel: Any, *args: Any, **options: Any) -> tf.Tensor:
-    if _may_meet_reference_code(images) and len(args) <= 2:
+    if _may_use_slow_kernel(images) and len(args) <= 2:
         given = dict(zip(("strides", "padding"), args, strict=False)) | options
         # Handle only the form that Keras's layers use. Its grouped and dilated convolutions take other paths.
         if (
@@ -102,7 +102,7 @@ def _any_batch(original: Callable, images: Any, kernel: Any, *args: Any, **optio
     return original(images, kernel, *args, **options)
 
 
-def _may_meet_reference_code(images: Any) -> bool:
+def _may_use_slow_kernel(images: Any) -> bool:
     return (
         _HAS_SLOW_BATCH_OF_ONE
         and tf.is_tensor(images)

@@ -93,14 +93,14 @@ class _Reducer(Reducer):
     def sum(self, tensors: list[tf.Tensor], uncompressed: bool) -> tuple[list[tf.Tensor], tf.Tensor]:
         layout = self._layout
         is_small = len(layout.buckets) == 1 and layout.size < FEWEST
-        flat, finite = (self._at_once if is_small else self._under_backprop)(tensors, uncompressed)
+        flat, finite = (self._sum_in_one_op if is_small else self._sum_overlapped)(tensors, uncompressed)
         flat.set_shape([layout.size])
         finite.set_shape([])
         with tf.device("CPU:0"):
             ranges = zip(layout.offsets, layout.sizes, strict=True)
             return [tf.slice(flat, [offset], [size]) for offset, size in ranges], finite
 
-    def _at_once(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
+    def _sum_in_one_op(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
         """Sum in a single op, which copies its data.
 
         For a small model, the copy costs less than further ops would.
@@ -115,7 +115,7 @@ class _Reducer(Reducer):
         source = tf.stop_gradient(pack(bucket, tensors))
         return tf.numpy_function(exchange, [source], [tf.float32, tf.bool], name="sum")
 
-    def _under_backprop(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
+    def _sum_overlapped(self, tensors: list[tf.Tensor], uncompressed: bool) -> Any:
         layout, starts = self._layout, []
         for stage in layout.stages():
             # With a resource among its inputs, a start is ordered only against this exchange's own

@@ -47,7 +47,7 @@ def start_nccl(host: Engine, devices: Devices) -> NcclEngine:
 
     try:
         with _failing_together(world):
-            engine = _with_patience(connect_and_check)
+            engine = _with_timeout(connect_and_check)
     except HvdtrainError:
         communicator.abort()
         raise
@@ -71,7 +71,7 @@ def _failing_together(world: World) -> Iterator[None]:
             raise HvdtrainError(" ".join(text.split())[-400:] or type(error).__name__) from error
 
 
-def _with_patience(work: Callable[[], NcclEngine]) -> NcclEngine:
+def _with_timeout(work: Callable[[], NcclEngine]) -> NcclEngine:
     outcome: Future[NcclEngine] = Future()
 
     def run() -> None:

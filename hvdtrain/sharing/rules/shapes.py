@@ -16,7 +16,7 @@ from hvdtrain.sharing.sizes import Dims
 
 
 @rule("Shape ShapeN Size Rank TensorListElementShape TensorListLength OptionalHasValue")
-class _Measure(Rule):
+class _ShapeQuery(Rule):
     """These ops describe the whole tensor, and every rank can work that out from its own part."""
 
     def whole(self) -> Choice:
@@ -51,15 +51,15 @@ class _Reshape(Rule):
         return [Facts(tuple(dims))]
 
     def split_input(self, index: int, split: Split) -> Choice | None:
-        result = index == 0 and _same_stretches(self.node.inputs[0].dims, split, self.node.outputs[0].dims)
+        result = index == 0 and _reshaped_split(self.node.inputs[0].dims, split, self.node.outputs[0].dims)
         return Choice([split, OwnShape(result.axis)], [result]) if result else None
 
     def split_output(self, index: int, split: Split) -> Choice | None:
-        given = _same_stretches(self.node.outputs[0].dims, split, self.node.inputs[0].dims)
+        given = _reshaped_split(self.node.outputs[0].dims, split, self.node.inputs[0].dims)
         return Choice([given, OwnShape(split.axis)], [split]) if given else None
 
 
-def _same_stretches(dims: Dims, split: Split, other: Dims) -> Split | None:
+def _reshaped_split(dims: Dims, split: Split, other: Dims) -> Split | None:
     """Return the split of the shape `other` that divides the memory as `split` of the shape `dims` does.
 
     The memory cycles through the batch's rows `repeats` times. The leading axes of `other` use up factors of
@@ -189,7 +189,7 @@ class _Range(Rule):
 
 
 @rule("RaggedTensorToTensor")
-class _Unragged(Rule):
+class _RaggedToDense(Rule):
     """Every rank makes the whole dense tensor. The rule infers its rows, so that later ops can be split."""
 
     def infer(self) -> Sequence[Facts | None]:
