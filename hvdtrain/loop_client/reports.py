@@ -98,7 +98,9 @@ class Reports:
     def drifted(self, report: Report, count: int) -> None:
         if self._is_first("drift"):
             log.warning(
-                "%s left %d weights different on some ranks, which now have rank 0's", report.name, count
+                "after %s, %d weights differed between the ranks. All ranks now have rank 0's values",
+                report.name,
+                count,
             )
 
     def _is_first(self, subject: str) -> bool:
@@ -139,7 +141,7 @@ class Reports:
         elif wire == FP32:
             reason = "they come from no GradientTape"
         else:
-            reason = "fewer bits need them to go straight to a Keras optimizer, with no loss scaling"
+            reason = "fewer bits work only if they go straight to a Keras optimizer, with no loss scaling"
         log.warning("the gradients of %s travel as %s, because %s", report.name, wire.label, reason)
 
     def _explain_flags(self, name: str) -> None:
@@ -155,7 +157,7 @@ class Reports:
             )
         if options.run:
             log.warning(
-                "only fit saves checkpoints in --output-dir%s. For %s it gets config.json, and a rerun "
-                "resumes from the script's own checkpoints, if it has any",
+                "only fit saves checkpoints in --output-dir%s. For %s, the folder gets only config.json, "
+                "and a rerun resumes from the script's own checkpoints, if it has any",
                 *(" and follows --checkpoint-every" * (options.run.every is not None), name),
             )

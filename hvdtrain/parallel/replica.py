@@ -286,7 +286,7 @@ class Replica:
         if name := next(filter(None, self.world.allgather(own)), None):
             raise agreed(
                 Diverged(
-                    f"training has diverged {when}: {name} is not finite. Nothing of it was saved. Mend the "
+                    f"training has diverged {when}: {name} is not finite. Nothing of it was saved. Fix the "
                     "data or lower the learning rate, and a rerun goes on from the last good checkpoint"
                 )
             )
