@@ -23,12 +23,12 @@ from hvdtrain.patches import compat, function_internals
 from hvdtrain.patches.function_internals import hooked
 from hvdtrain.sharing.markers import markers_in
 
-#: A concrete function of the script's keeps what runs it here, so that both are collected together.
+#: The attribute in which a script's concrete function holds its runner, so that both are collected together.
 _RUNNER = "hvdtrain_runner"
 _TENSORFLOW, _OURS = (
     str(folder) + os.sep for folder in (Path(tf.__file__).parent, Path(__file__).parents[1])
 )
-#: A caller in one of these traces a function for a purpose of its own: a pipeline, or Keras's own loops.
+#: A trace that one of these files asks for belongs to an input pipeline or to Keras's loops, not the script.
 _NOT_THE_SCRIPT = (
     "tensorflow/python/data/",
     "keras/src/backend/tensorflow/trainer.py",
@@ -38,7 +38,7 @@ _NOT_THE_SCRIPT = (
 
 
 def share_own_loops(undo: ExitStack, job: Job) -> None:
-    """On rank 0, from now until `undo` is closed. The watch on writes must be in place already."""
+    """Install the hooks on rank 0, until `undo` is closed. `watch_writes` must have been called first."""
     hooks = _Hooks(job)
     undo.enter_context(hooked(function_internals.NEW_TRACE, hooks.trace))
     undo.enter_context(hooked(compat.FUNCTION_CALL, hooks.call))
@@ -54,7 +54,7 @@ class _Hooks:
         self._is_running = self._has_seen_an_eager_loop = False
 
     def trace(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_the_scripts_turn() or function_internals.is_exporting():
+        if not self._is_in_script_code() or function_internals.is_exporting():
             return original(*args, **kwargs)
         if self._tracing.is_under_way:  # The script may later call an inner function by itself.
             function = original(*args, **kwargs)
@@ -73,7 +73,7 @@ class _Hooks:
             return original(function, tensor_inputs, captured_inputs)
         # Under a tape, TensorFlow must keep what the gradient will need.
         is_recorded = compat.is_taped() or self._tracing.is_under_way or not tf.executing_eagerly()
-        if is_recorded or not self._is_the_scripts_turn():
+        if is_recorded or not self._is_in_script_code():
             return original(function, tensor_inputs, captured_inputs)
         given = (each.handle if isinstance(each, tf.Variable) else each for each in tensor_inputs)
         self._is_running = True
@@ -86,14 +86,14 @@ class _Hooks:
     def gradient(
         self, original: Callable, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._has_seen_an_eager_loop and tf.executing_eagerly() and self._is_the_scripts_turn():
+        if not self._has_seen_an_eager_loop and tf.executing_eagerly() and self._is_in_script_code():
             weights = map(compat.unwrapped, tf.nest.flatten(sources))
             if any(isinstance(each, tf.Variable) for each in weights) and not self._job.fits:
                 self._has_seen_an_eager_loop = True
                 self._reports.eager_loop()
         return original(tape, target, sources, *args, **kwargs)
 
-    def _is_the_scripts_turn(self) -> bool:
+    def _is_in_script_code(self) -> bool:
         """Whether this is the script's main thread, with no step of ours under way."""
         job = self._job
         if self._is_running or threading.current_thread() is not threading.main_thread():
@@ -102,7 +102,7 @@ class _Hooks:
         return is_free and not is_any_stepping()
 
     def _first_call(self, function: Any, tensors: list[tf.Tensor], plain: Callable[[], Any]) -> Any:
-        """Decide what runs this call and the later ones. With None, TensorFlow runs them as they are."""
+        """Choose the runner for this call and later ones. With None, TensorFlow runs them unchanged."""
         runner = None
         if markers_in(function.graph) or is_heavy(function.graph.get_operations()):
             loop = Loop(self._job, self._tracing, self._reports, function)
@@ -110,7 +110,7 @@ class _Hooks:
                 runner = self._runner_for(loop, function, tensors)
             except HvdtrainError:
                 raise
-            except Exception as error:  # A graph from TensorFlow 1, for one, has cycles.
+            except Exception as error:  # For example, a graph from TensorFlow 1 may have cycles.
                 self._reports.unreadable(loop.report, error)
         vars(function)[_RUNNER] = runner
         return runner(function, tensors, plain) if runner else plain()

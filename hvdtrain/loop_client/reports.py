@@ -10,15 +10,16 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client.state import DistributeOptions
 from hvdtrain.loop_client.run_folder import LoopFolder
 from hvdtrain.loop_client.tracing import Tracing
-from hvdtrain.sharing.function import Verdict, cannot_read
+from hvdtrain.sharing.function import Decision, cannot_read
 from hvdtrain.sharing.step import WELL_SHARED
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.workers.script_code import script_line
 
 log = logging.getLogger(__name__)
 
-#: A function that only evaluates gets a line after so many calls on rank 0, as scripts try models on a row.
-_PATIENCE = 16
+#: A function that only evaluates gets a warning after this many unshared calls, because scripts often try a
+#: model on a single example.
+_GRACE_CALLS = 16
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Report:
     #: How many more calls have been poorly shared, or not at all, than well shared.
     poor_calls: int = 0
     has_explained: bool = False
-    #: The rows of the last training call that has an entry in config.json, which are 0 if it was not shared.
+    #: The number of rows in the last training call that has an entry in config.json. 0 if it was not shared.
     recorded_rows: int | None = None
     latest: Summary | None = None
 
@@ -48,9 +49,9 @@ class Reports:
         return self._reports.setdefault(place, Report(place))
 
     def before_shared_call(
-        self, report: Report, verdict: Verdict, summary: Summary, wire: WireFormat | None
+        self, report: Report, decision: Decision, summary: Summary, wire: WireFormat | None
     ) -> None:
-        """`wire` is None unless the call trains."""
+        """Give any warnings, and update config.json. `wire` is None unless the call trains."""
         if report is not self._latest:
             self._latest = report
             self._tracing.resend_statistics()
@@ -59,19 +60,19 @@ class Reports:
                 "only %.0f%% of the work of %s is shared, because every rank runs %s on the whole batch",
                 *(100 * summary.work // 1, report.name, summary.cause),
             )
-        if wire and summary is not report.latest and verdict.division:
+        if wire and summary is not report.latest and decision.division:
             report.latest = summary
             self._explain_wire(report, wire)
-            self._record(report, summary, verdict.division.rows, wire)
+            self._record(report, summary, decision.division.rows, wire)
 
-    def before_lone_call(self, report: Report, verdict: Verdict, summary: Summary | None) -> None:
-        """`summary` is None unless the call trains."""
-        patience = 0 if summary else _PATIENCE
+    def before_lone_call(self, report: Report, decision: Decision, summary: Summary | None) -> None:
+        """Report a call that rank 0 will run alone. `summary` is None unless the call trains."""
+        grace = 0 if summary else _GRACE_CALLS
         if self._job.workers and self._job.workers.are_lost:  # No later call will be shared.
-            report.poor_calls = patience
-        if self._job.workers and self._is_time_to_explain(report, is_poor=True, patience=patience):
+            report.poor_calls = grace
+        if self._job.workers and self._is_time_to_explain(report, is_poor=True, grace=grace):
             unused = self._unused_flags() if summary else ""
-            log.warning("rank 0 runs %s alone, because %s%s", report.name, verdict.reason, unused)
+            log.warning("rank 0 runs %s alone, because %s%s", report.name, decision.reason, unused)
         if summary and report.recorded_rows is None:
             self._record(report, summary, 0, FP32)
 
@@ -97,7 +98,9 @@ class Reports:
     def drifted(self, report: Report, count: int) -> None:
         if self._is_first("drift"):
             log.warning(
-                "%s left %d weights different on some ranks, which now have rank 0's", report.name, count
+                "after %s, %d weights differed between the ranks. All ranks now have rank 0's values",
+                report.name,
+                count,
             )
 
     def _is_first(self, subject: str) -> bool:
@@ -105,15 +108,18 @@ class Reports:
         self._subjects.add(subject)
         return is_first
 
-    def _is_time_to_explain(self, report: Report, *, is_poor: bool, patience: int = 0) -> bool:
-        """Once, when most calls have been poorly shared. An epoch's last batch alone may well be."""
+    def _is_time_to_explain(self, report: Report, *, is_poor: bool, grace: int = 0) -> bool:
+        """Count a call, and return True once, when most calls so far have been poorly shared.
+
+        One such call is no cause for a warning, as it may be an epoch's small last batch.
+        """
         report.poor_calls += 1 if is_poor else -1
-        is_time = report.poor_calls > patience and not report.has_explained
+        is_time = report.poor_calls > grace and not report.has_explained
         report.has_explained |= is_time
         return is_time
 
     def _record(self, report: Report, summary: Summary, rows: int, wire: WireFormat) -> None:
-        """The short batch at the end of an epoch gets no entry."""
+        """Add an entry to config.json, unless the batch is no larger than before, as at an epoch's end."""
         if report.recorded_rows is None or rows > report.recorded_rows:
             report.recorded_rows = rows
             self._explain_flags(report.name)
@@ -121,7 +127,7 @@ class Reports:
                 self._folder.write(summary, wire)
 
     def _unused_flags(self) -> str:
-        """The end of a sentence about a loop that is not shared."""
+        """Return a clause on the flags that an unshared loop ignores, to end its warning with."""
         return "" if self._options.wire == FP32 else ", and --compression and -q do not apply to it"
 
     def _explain_wire(self, report: Report, wire: WireFormat) -> None:
@@ -135,7 +141,7 @@ class Reports:
         elif wire == FP32:
             reason = "they come from no GradientTape"
         else:
-            reason = "fewer bits need them to go straight to a Keras optimizer, with no loss scaling"
+            reason = "fewer bits work only if they go straight to a Keras optimizer, with no loss scaling"
         log.warning("the gradients of %s travel as %s, because %s", report.name, wire.label, reason)
 
     def _explain_flags(self, name: str) -> None:
@@ -151,7 +157,7 @@ class Reports:
             )
         if options.run:
             log.warning(
-                "only fit saves checkpoints in --output-dir%s. For %s it gets config.json, and a rerun "
-                "resumes from the script's own checkpoints, if it has any",
+                "only fit saves checkpoints in --output-dir%s. For %s, the folder gets only config.json, "
+                "and a rerun resumes from the script's own checkpoints, if it has any",
                 *(" and follows --checkpoint-every" * (options.run.every is not None), name),
             )

@@ -21,14 +21,14 @@ from hvdtrain.workers.rows import RowSender
 
 T = TypeVar("T")
 
-#: A worker holds its core for this long after a call, because the next step of a small model follows sooner.
+#: A worker busy-waits this long after a call, because a small model's next step follows within that time.
 _SPIN_SECONDS = 1e-3
-#: A worker that has failed waits so long for rank 0 to hear of it. On a GPU, rank 0 may be unable to.
-_PATIENCE_SECONDS = 10.0
-#: Rank 0 looks for a failed worker's message so often while it waits.
-_LOOKING_SECONDS = 0.1
-#: Announcements are held back only within so many seconds of the last message.
-_HOLDING_SECONDS = 0.005
+#: A worker that has failed waits this long for rank 0 to respond. Rank 0 may be stuck in a GPU collective.
+_FAILURE_TIMEOUT_SECONDS = 10.0
+#: While rank 0 waits, it checks for a failed worker's message at this interval.
+_POLL_SECONDS = 0.1
+#: An announcement is held back, to be sent with later ones, only within this long of the last message.
+_BATCHING_SECONDS = 0.005
 _PROBE_BYTES = 1 << 21
 _ERRORS_IN_THE_DATA = (
     *(tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError, tf.errors.UnimplementedError),
@@ -39,23 +39,24 @@ _ERRORS_IN_THE_DATA = (
 class _Announcement(NamedTuple):
     #: What the script has done to its variables since the last call.
     changes: Changes | None
-    #: The function and its arguments, as `Originals.pickled` gives them. None ends the worker's service.
+    #: The function and its arguments, as `Originals.pickled` gives them. None tells the worker to stop
+    #: serving.
     call: bytes | int | None
-    #: Whether the worker keeps the result, for rank 0's result to stand for in later calls.
+    #: Whether the worker keeps its result. In a later call's arguments, rank 0's result then stands for it.
     keeps: bool = False
     #: Whether the ranks make sure that all of them could unpickle the call, before any makes it.
     is_checked: bool = False
-    #: What rank 0 has told its watchdog that it is doing, and any long work that is no stall.
+    #: For the worker's watchdog: rank 0's current phase, and any long work that must not count as a stall.
     activity: tuple[str, list[str]] = ("", [])
-    #: This worker's own further argument, if the call has one.
+    #: This worker's own extra argument, if the call has one.
     own: tuple = ()
 
 
 class Workers:
-    """Rank 0's end. The other ranks must call `serve` when it is created."""
+    """Rank 0's handle on its workers. The other ranks must call `serve` when it is created."""
 
     def __init__(self, world: World, counterparts: Sequence[Any]) -> None:
-        """In a call, each of the `counterparts` stands for the one at its place in a worker's list."""
+        """In a call, each of the `counterparts` stands for the object at that index in a worker's list."""
         self.world, self._mailbox = world, Mailbox(world)
         self.originals = Originals([world, *counterparts])
         #: Whether a call has failed in such a way that the ranks are out of step for good.
@@ -63,8 +64,8 @@ class Workers:
         #: Set whenever a call has been announced.
         self.announced = threading.Event()
         self._failure: BaseException | None = None
-        self._looked_at, self._has_errands = 0.0, False
-        #: For each worker, the announcements that have yet to be sent, and when the last were.
+        self._polled_at, self._has_errands = 0.0, False
+        #: The announcements that have yet to be sent to each worker, and when the last message was sent.
         self._unsent: dict[int, list[tuple]] = {rank: [] for rank in range(1, world.size)}
         self._sent_at = 0.0
         self.rows = RowSender(world)
@@ -86,12 +87,15 @@ class Workers:
     ) -> T:
         """Call `function` on every rank, and return rank 0's result.
 
-        Among the arguments, a variable stands for each rank's copy of it, and so does the result of a call
-        that `keeps` it. `own` gives a last argument for each rank, which travels by plain pickle.
+        Among the arguments, a variable stands for each rank's copy of it, and so does the result of an
+        earlier call with `keeps`. `own` takes a rank and returns a last argument for it, which is sent by
+        plain pickle.
 
-        A call that `is_checked` may carry the script's own objects. It costs a round trip, and raises
-        `CannotSend` if a worker lacks something that they need. Unless the function `waits` for other ranks,
-        the workers may make the call a little later, so that several announcements travel in one message.
+        With `is_checked`, the call may carry the script's own objects. It then costs a round trip, and raises
+        `CannotSend` if a worker cannot load them.
+
+        `waits` says that the function waits for other ranks. If it does not, the workers may make the call a
+        little later, so that several announcements can share a message.
         """
         if self.are_lost:
             raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
@@ -106,13 +110,13 @@ class Workers:
                 if changes:
                     self.originals.send_large_values(self.world)
                 if is_checked:
-                    _raise_unless_all_can(self.world, "")
+                    _check_all_loaded(self.world, "")
                 result = function(*arguments, *([own(0)] if own else []))
                 return self.originals.keep(result) if keeps else result
             except BaseException as error:
                 if is_agreed(error):
                     raise
-                self._lose()
+                self._abandon_workers()
                 if self._failure is None or self._failure is error:
                     raise
                 raise self._failure from None  # TensorFlow has wrapped it in an error of its own.
@@ -128,7 +132,7 @@ class Workers:
 
     @cached_property
     def link_speed(self) -> float:
-        """The bytes in a second that rank 0 can send to another host."""
+        """The speed at which rank 0 can send to another host, in bytes per second."""
         return self.call(_measure_the_link, self.world)
 
     def release(self) -> None:
@@ -145,7 +149,7 @@ class Workers:
         for rank, unsent in self._unsent.items():
             unsent.append((*announcement[:-1], (own(rank),) if own else ()))
         has_values = announcement.changes and announcement.changes.written
-        if waits or has_values or time.monotonic() > self._sent_at + _HOLDING_SECONDS:
+        if waits or has_values or time.monotonic() > self._sent_at + _BATCHING_SECONDS:
             messages = {rank: pickle.dumps(each, 5) for rank, each in self._unsent.items()}
             self._unsent = {rank: [] for rank in messages}
             self._mailbox.send(messages, is_paced=not self.are_lost)
@@ -153,16 +157,20 @@ class Workers:
         self.announced.set()
 
     def _raise_a_workers_error(self) -> None:
-        if not self._failure and not self.are_lost and time.monotonic() > self._looked_at + _LOOKING_SECONDS:
-            self._looked_at = time.monotonic() + _PATIENCE_SECONDS  # Receiving the message is a wait too.
+        if not self._failure and not self.are_lost and time.monotonic() > self._polled_at + _POLL_SECONDS:
+            # Receiving waits too, and must not re-enter here.
+            self._polled_at = time.monotonic() + _FAILURE_TIMEOUT_SECONDS
             if (rank := self._mailbox.sender()) is not None:
                 self._failure = pickle.loads(self._mailbox.receive(rank))
-            self._looked_at = time.monotonic()
+            self._polled_at = time.monotonic()
         if self._failure and not self.are_lost:
             raise self._failure
 
-    def _lose(self) -> None:
-        """Some ranks may be waiting in a collective that the others have left. Nothing can get them out."""
+    def _abandon_workers(self) -> None:
+        """Give up on the workers after an error.
+
+        Some ranks may be waiting in a collective that the others have left, and nothing can get them out.
+        """
         self.are_lost = True
         self._announce(_Announcement(None, self.originals.pickled(_wait_for_the_end, (self.world,))))
 
@@ -203,32 +211,35 @@ def _make_call(world: World, announcement: _Announcement) -> None:
             raise
         problem = str(error) or type(error).__name__
     if is_checked:
-        _raise_unless_all_can(world, problem)
+        _check_all_loaded(world, problem)
     result = function(*arguments, *own)
     if keeps:
         copies.keep(result)
 
 
-def _raise_unless_all_can(world: World, problem: str) -> None:
+def _check_all_loaded(world: World, problem: str) -> None:
     for rank, each in enumerate(world.allgather(problem)):
         if each:
             raise agreed(CannotSend(f"{name_ranks([rank], world.hosts)} cannot load it ({each})"))
 
 
 def _report(world: World, mailbox: Mailbox, error: Exception) -> None:
-    """An error in this worker's rows is the script's, as under `python`. Any other ends the job."""
+    """Pass an error that this worker's rows have caused on to rank 0, which raises it in the script.
+
+    The script would get the same error under `python`. Any other error ends the job.
+    """
     if isinstance(error, _ERRORS_IN_THE_DATA):
         mailbox.send({0: pickle.dumps(type(error)(None, None, error.message))})
-        give_up = time.monotonic() + _PATIENCE_SECONDS
+        give_up = time.monotonic() + _FAILURE_TIMEOUT_SECONDS
         while time.monotonic() < give_up:
             if mailbox.sender() is None:
-                time.sleep(_LOOKING_SECONDS)
+                time.sleep(_POLL_SECONDS)
                 continue
-            # Rank 0 may have been some calls ahead.
+            # Rank 0 may have announced more calls before it saw the error, so look at the last one.
             with contextlib.suppress(Exception):
                 if copies.unpickled(list(_announcements(mailbox))[-1].call)[0] is _wait_for_the_end:
                     _wait_for_the_end(world)
-        supervised.tell("exiting", status=1)  # Another launch would fail in the same way.
+        supervised.tell("exiting", status=1)  # A relaunch would fail in the same way.
     lifecycle.fail(error)
 
 
