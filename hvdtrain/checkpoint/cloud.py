@@ -19,7 +19,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 
 log = logging.getLogger(__name__)
 
-#: How often a job shows that it is alive. Each time costs a request.
+#: How often a job rewrites its heartbeat. Each write costs a request.
 BEAT_SECONDS = 10.0
 #: How long a job that has ended waits for the bucket, and its pause between attempts.
 OUTAGE_SECONDS, RETRY_SECONDS = 900.0, 5.0
@@ -38,7 +38,7 @@ def is_remote(folder: object) -> bool:
 
 
 def readable(folder: str) -> Path:
-    """Return a run folder's local path. Of a bucket, it has the tables and JSON files, but no weights."""
+    """Return a run folder's local path. For a bucket, that is a copy of only its CSV and JSON files."""
     if not is_remote(folder):
         return Path(folder)
     mirror_of(folder).download_records()
@@ -74,7 +74,7 @@ class Mirror:
         #: The writer and the files that `open` found in the bucket.
         self._opened: tuple[str, dict[str, int]] | None = None
         self._has_records = self._has_claimed = False
-        #: The size and time that each local file had when the bucket got it.
+        #: The size and modification time that each local file had when it was uploaded.
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._stop_beating: Callable[[], None] | None = None
         #: When the user was last warned of an outage that still lasts.
@@ -100,7 +100,8 @@ class Mirror:
             writer = self._read(_WRITER)
             order = self._launch.compare(writer.partition(" ")[0])
             is_in_use = order > 0 or (order == 0 and heartbeat.is_alive(self._read_heartbeat, BEAT_SECONDS))
-            if order < 0:  # An earlier launch of this very job may be cut off and still saving.
+            # Take over at once: an earlier launch of this job may be cut off from us, but still saving.
+            if order < 0:
                 self._write(_WRITER, writer := self._writer)
         if is_in_use:
             raise BlockingIOError
@@ -165,7 +166,8 @@ class Mirror:
     def keep_aside(self, aside: Path) -> str:
         """Upload an old run that a restart has moved out of the local copy, and return its URL.
 
-        It goes beside the run folder. It goes inside if that is a whole bucket, or all that may be written.
+        It goes beside the run folder, or inside it if the run folder is a whole bucket or the job may write
+        nowhere else.
         """
         with self._reaching():
             if "/" in self._root:

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all."""
+"""Atomic file writes, and checks of output paths."""
 
 import errno
 import hashlib
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def check_writable(paths: Mapping[str, str | None], *, folders: bool = False) -> None:
-    """Refuse an output path that cannot be written before the work begins, and name its flag."""
+    """Before the work begins, refuse any output path that cannot be written. The keys are the flags."""
     for flag, given in paths.items():
         if given is not None:
             if "://" in given:
@@ -34,7 +34,7 @@ def unused_name(path: Path | str, exists: Callable[[str], bool] = os.path.exists
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
+    """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -48,7 +48,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a full or failing disk into one message."""
+    """Turn an `OSError` in the block, as from a full disk, into an error that says what to do."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Tells whether a job is running where no lock can: it keeps rewriting a small file, its heartbeat."""
+"""Tells whether a job is running where locks do not work: the job keeps rewriting a small heartbeat file."""
 
 import os
 import socket
@@ -14,9 +14,9 @@ def beat() -> str:
 
 
 def is_alive(read: Callable[[], str], seconds: float) -> bool:
-    """Watch a heartbeat that is rewritten every `seconds`, for up to two and a half times as long.
+    """Return whether a heartbeat that should be rewritten every `seconds` changes within 2.5 times that.
 
-    There is no wait if the heartbeat is absent, or is that of a process of this host that has ended.
+    There is no wait if the heartbeat is absent, or belongs to a process on this host that has ended.
     """
     host, pid, *_ = *(first := read()).split(" "), ""
     has_ended = host == socket.gethostname() and not (pid.isdecimal() and psutil.pid_exists(int(pid)))

@@ -57,7 +57,7 @@ class Lease:
         holder = self._holder()
         if self._launch.compare(holder) > 0:
             raise BlockingIOError
-        if self._launch.compare(holder) < 0:  # A lost host of an earlier launch may never unlock.
+        if self._launch.compare(holder) < 0:  # A lost host of an earlier launch may never release its lock.
             self._path.unlink(missing_ok=True)
         # A requeued job can start while its last attempt is still going down.
         self._file = file = locks.lock(self._path, timeout=2)
@@ -105,7 +105,7 @@ class Lease:
             (self.scratch / _BEAT).write_text(heartbeat.beat())
 
     def _is_alive(self, holder: str) -> bool:
-        """Watch the heartbeat, as a file system may have no locks, or grant one that another host holds."""
+        """Watch the holder's heartbeat, since a file system may have no locks, or none across hosts."""
         path = self._checkpoints / f"{_PREFIX}{holder}" / _BEAT
         with contextlib.suppress(OSError):
             # The file is empty for a moment while it is rewritten, which does not mean that it is absent.

@@ -20,12 +20,14 @@ def upgrade_info(version: int, step: int, score: float | None, info: dict[str, A
 def _to_format_4(info: dict[str, Any]) -> dict[str, Any]:
     """Earlier formats knew less of a script's fit. What they lack is left empty, and so is not compared."""
     fit = {"memory": {}, "files": {}, "draws": [], "read": {}, **info["fit"]}
-    # A rule was the callback's name and a list of its numbers, which can be told apart only for Keras's own.
+    # An old stopping rule was a callback's name and a list of unnamed numbers. Their meaning is known only
+    # for Keras's own EarlyStopping.
     found = (re.match(r"EarlyStopping\[([-+.e\d]+), (\d+),", each) for each in fit.get("rules", ()))
     rules = ((float(each[1]), float(each[2])) for each in found if each)
     fit["rules"] = [{"callback": "EarlyStopping", "min_delta": a, "patience": b} for a, b in rules]
     if identity := info.get("identity"):
-        # An array was known by its rows, mean and deviation, and by a weighted sum of a sample.
+        # Earlier formats summarized an array by its rows, mean and deviation, and a weighted sum of a sample.
+        # That sum cannot be compared with the present one, so it is dropped.
         data = {name: [[*each[:3], None] for each in arrays] for name, arrays in identity["data"].items()}
         unknown = dict.fromkeys(("place", "stoppers", "weights", "initializers"))
         identity = identity | unknown | {"modules": {}, "details": {}, "data": data}
@@ -33,7 +35,7 @@ def _to_format_4(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _to_format_3(step: int, score: float | None, info: dict[str, Any]) -> dict[str, Any]:
-    # Format 1 has the ranks' means among the shared arrays, and every rank's part beside them.
+    # Format 1 stored the means over the ranks among the shared arrays, and each rank's part beside them.
     per_rank = {"ranks": 0, "averaged": [], "parts": {}, **info["per_rank"]}
     info = {**info, "per_rank": {**per_rank, "layout": _layout(per_rank["layout"])}}
     return _of_a_script(step, info) if "fit" in info else _of_a_command(score, info)
@@ -49,13 +51,16 @@ def wrote_the_model(info: dict[str, Any], summary: dict[str, Any]) -> bool:
 
 
 def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
-    """In format 1 all fits shared the first one's checkpoints, and `initial_epoch` told them apart."""
+    """Whether a format 1 checkpoint lies past the start of the fit that begins at `first_epoch`.
+
+    In that format all fits shared the first one's checkpoints, and `initial_epoch` told them apart.
+    """
     fit = info.get("fit", {})
     return bool(fit.get("shared_series")) and (fit["epoch"], info["position"]["consumed"]) > (first_epoch, 0)
 
 
 def structure(info: dict[str, Any], now: Mapping[str, str]) -> dict[str, str]:
-    """Return a script's stored structure. The optimizers that earlier formats lack come from `now`."""
+    """Return a script's stored structure. Optimizers that earlier formats did not record come from `now`."""
     shared = info["fit"].get("shared_series")
     listed = {k: v for k, v in now.items() if k.startswith("adopted[") or ("[" in k and shared)}
     return listed | info["structure"]
@@ -77,7 +82,10 @@ def strategy_state(arrays: Mapping[str, np.ndarray], stands_for: int) -> dict[st
 def residuals(
     arrays: Mapping[str, np.ndarray], split: Callable[[np.ndarray], list[np.ndarray]]
 ) -> list[np.ndarray]:
-    """Format 1 may hold a rank's residual in the order of unscaled buckets, which `split` cuts by weight."""
+    """Return a format 1 rank's residual for each weight, if it has one.
+
+    That format kept one flat array, in the order of unscaled buckets, which `split` cuts by weight.
+    """
     return split(arrays["exchange/residual"]) if "exchange/residual" in arrays else []
 
 
@@ -111,6 +119,7 @@ def _of_a_script(step: int, info: dict[str, Any]) -> dict[str, Any]:
             "examples": round(totals["examples"]),
             "clock": totals["seconds"],
         }
-        run["settings"] = {"compression": "auto"}  # Whatever the wire format was, `auto` kept it.
+        # A resume under `auto` keeps the stored wire format, whichever it was.
+        run["settings"] = {"compression": "auto"}
         info["per_rank"]["layout"].setdefault("wire", run["compression"])
     return {**info, **run, "fit": fit, "position": position}

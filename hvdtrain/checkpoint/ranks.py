@@ -1,4 +1,4 @@
-"""Saving and restoring across ranks. Each writes its own state on its own host, so little is sent."""
+"""Saves and restores across ranks. Each rank writes its own state on its own host, so little is sent."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 #: A smaller frozen array is not worth a file of its own.
 _MIN_FROZEN_BYTES = 1 << 16
-#: The conditions under which the ranks' private state was made, by the keys below.
+#: The setup that the ranks' private state is valid for. Its keys are those of `_LAYOUT_WORDS`.
 PrivateLayout = dict[str, Any]
 _LAYOUT_WORDS = {
     "ranks": "the number of ranks",
@@ -42,7 +42,7 @@ class State:
     per_rank: dict[str, np.ndarray] = field(default_factory=dict)
     #: Different on each rank, and dropped if the layout changes.
     private: dict[str, np.ndarray] = field(default_factory=dict)
-    #: The names of the replicated arrays that training leaves alone.
+    #: The names of the replicated arrays that training never changes.
     frozen: set[str] = field(default_factory=set)
 
 
@@ -61,7 +61,7 @@ class Checkpoints:
         scratch: Callable[[], Path] | None = None,
         upload: Callable[[], None] | None = None,
     ) -> None:
-        """With `upload`, rank 0 writes all ranks' state, and calls that after each change."""
+        """With `upload`, rank 0 writes the state of all ranks, and calls `upload` after each change."""
         self._upload = upload
         #: How long the latest write took in the background.
         self.seconds = 0.0
@@ -72,7 +72,7 @@ class Checkpoints:
         self._warned = False
 
     def find(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Nothing on disk changes."""
+        """Return the newest intact checkpoint, without changing anything on disk."""
         return self._world.on_chief(self._last)
 
     def holds(self, step: int) -> bool:
@@ -92,7 +92,7 @@ class Checkpoints:
         layout: PrivateLayout,
         score: float | None = None,
     ) -> None:
-        """`layout` names all that `state.private` depends on. `info` must not change afterwards."""
+        """Queue a save. `layout` describes what `state.private` depends on. Do not change `info` later."""
         self.wait()  # Otherwise a slow disk would let copies of the state pile up in memory.
         self._later(self._write, step, state, info, layout, score)
 
@@ -107,7 +107,7 @@ class Checkpoints:
         self._later(self._prune, Store(folder.absolute(), self._scratch), 1, False)
 
     def drop_weights(self, folder: Path, by: int) -> None:
-        """Drop the weights of an earlier fit, from which the fit `by` has gone on."""
+        """Drop the weights of the earlier fit in `folder`, which fit number `by` has continued from."""
         if self._world.is_chief:
             self._later(Store(folder.absolute(), self._scratch).drop_weights, by)
         self.keep_last_only(folder)
@@ -122,7 +122,10 @@ class Checkpoints:
                 self._pending.pop(0).result()
 
     def restore(self, checkpoint: Checkpoint, layout: PrivateLayout) -> dict[str, np.ndarray]:
-        """Return this rank's saved arrays. If the layout has changed or a part is lost, all get the mean."""
+        """Return this rank's saved arrays.
+
+        If the layout has changed or a rank's part is lost, every rank gets the mean of the per-rank arrays.
+        """
         world, saved = self._world, checkpoint.info["per_rank"]
         with world.long_phase("restoring"):
             arrays: dict[str, np.ndarray] = world.on_chief(lambda: checkpoint.read(SHARED))

@@ -25,7 +25,8 @@ class RunFolder:
         self.epochs = self.path / "epochs.csv"
         self.times = self.path / "times.csv"
         self.model = self.path / "model.keras"
-        #: The final model goes to `other_model` if the user wrote `model`. The checksum tells who did.
+        #: If the user wrote `model`, the final model goes to `other_model`. A stored checksum tells who wrote
+        #: it.
         self.other_model, self._model_checksum = self.path / "model-final.keras", self.path / ".model.sha256"
         #: The final weights go here if Keras cannot save the whole model.
         self.weights = self.path / "model-final.weights.h5"
@@ -42,7 +43,7 @@ class RunFolder:
 
     @property
     def summary(self) -> Path:
-        """It is summary.json, unless a script has written a file of its own under that name."""
+        """The summary's path: summary.json, unless a script has written its own file under that name."""
         usual = self.path / "summary.json"
         is_foreign = _read(usual) and "stop_reason" not in _read(usual) and self.is_ours()
         return self.path / "summary-hvdtrain.json" if is_foreign else usual
@@ -53,7 +54,7 @@ class RunFolder:
         return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
 
     def open_files(self) -> list[Path]:
-        """What a job holds open as it runs. Each stands for all paths that start with it."""
+        """Return the prefixes of the paths that a job holds open while it runs."""
         tables = [self.metrics, self.epochs, self.times]
         return [*tables, self._lock, self.checkpoints, self.tensorboard, self.logs / "rank-"]
 
@@ -67,7 +68,7 @@ class RunFolder:
         return self.other_model if self.model.exists() and file_checksum(self.model) != ours else self.model
 
     def claim_the_model(self) -> None:
-        """Note that hvdtrain wrote `model`, and so may replace it."""
+        """Record that hvdtrain wrote `model`, and may therefore replace it."""
         if self.model.exists():
             write_json(self._model_checksum, {"sha256": file_checksum(self.model)})
 
@@ -122,7 +123,7 @@ class RunFolder:
         return _read(self.config)
 
     def read_summary(self) -> dict[str, Any]:
-        """The summary, or nothing where the run has not ended."""
+        """Return the summary, which is empty if the run has not ended."""
         return _read(self.summary)
 
     def holds_foreign_files(self) -> bool:

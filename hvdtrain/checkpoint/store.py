@@ -36,7 +36,7 @@ class Checkpoint:
     step: int
     #: Higher is better. None when this step was not evaluated.
     score: float | None
-    #: Whatever the saver needs besides arrays, as JSON.
+    #: Whatever else the caller needs to store, in a form that JSON can hold.
     info: dict[str, Any]
     #: The SHA-256 of each tensor file in its folder, by the name of that part of the checkpoint. The other
     #: ranks' parts are in those ranks' own folders, and may be missing.
@@ -58,7 +58,7 @@ class Checkpoint:
         return files | {each: each.stem for each in self.frozen_files().values()}
 
     def has(self, part: str) -> bool:
-        """Whether this host has the part, as it was written."""
+        """Whether this host has the part, with the right checksum."""
         expected = self.parts.get(part) or self.info["per_rank"]["parts"].get(part)
         try:
             return file_checksum(self._file(part)) == expected
@@ -96,7 +96,8 @@ class Store:
         final = self._path(step)
         scratch, unfinished = self._scratch() / f"{final.name}.new", final.with_name(f"{final.name}.partial")
         with writing(final):
-            unfinished.mkdir(parents=True, exist_ok=True)  # It tells the next run that a save failed.
+            # If this marker stays, it tells the next run that a save failed.
+            unfinished.mkdir(parents=True, exist_ok=True)
             scratch.mkdir(exist_ok=True)
             try:
                 digests = {name: _write_part(_file(scratch, name), arrays) for name, arrays in parts}
@@ -133,7 +134,7 @@ class Store:
         return digests
 
     def drop_weights(self, by: int) -> None:
-        """Keep only the last checkpoint's history and scalars, as the fit `by` has continued its weights."""
+        """Keep only the last checkpoint's history and scalars, as fit number `by` has continued from it."""
         with suppress(_Damaged):
             for old in map(_read_manifest, self._newest_first()[:1]):
                 if "superseded_by" not in old.info:
@@ -172,7 +173,7 @@ class Store:
         return list(map(_step, self._newest_first()))
 
     def amend(self, step: int, info: dict[str, Any], score: float | None) -> None:
-        """Update what a checkpoint says about itself, as when its step has been evaluated."""
+        """Update a checkpoint's score and info, as when its step has been evaluated."""
         scratch = self._scratch() / MANIFEST
         with suppress(_Damaged), writing(self._path(step)):  # It may have been deleted.
             old = _read_manifest(self._path(step))
@@ -188,7 +189,7 @@ class Store:
                 _delete(path, scratch)
 
     def last(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if none was ever finished."""
+        """Return the newest intact checkpoint, or None if none was ever finished."""
         return self._first_whole(self._newest_first())
 
     def best(self) -> Checkpoint | None:
@@ -251,7 +252,10 @@ def _matching(folder: Path, glob: str, pattern: str) -> list[Path]:
 
 
 def _move_into_place(written: Path, final: Path) -> None:
-    """A script may have put files of its own in a folder of that name. The manifest then arrives last."""
+    """Rename a written checkpoint to `final`.
+
+    If a script has put its own files in a folder of that name, move ours in one by one, the manifest last.
+    """
     if not final.exists() or (final / MANIFEST).exists() or names.own_files(final):
         written.rename(final)  # This fails unless the name is free, so nothing is overwritten.
         return
@@ -306,7 +310,8 @@ def _digest(content: dict[str, Any]) -> str:
 
 def _write_manifest(path: Path, checkpoint: Checkpoint) -> None:
     content = {name: getattr(checkpoint, name) for name in ("step", "score", "parts", "info")}
-    # The checksum must be that of what is read back, where keys are text and may sort in another order.
+    # The checksum must match the JSON as it is read back, where all keys are strings and may sort
+    # differently.
     content = json.loads(json.dumps(content))
     manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(content), **content}
     path.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A temporary folder that does not pile up, even if the processes that make it are killed."""
+"""A temporary folder that is cleaned up even if the process that made it is killed."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ _LOCK = "in-use.lock"
 
 
 class TemporaryFolder:
-    """It is deleted when its process exits. If that is killed, the next one on the host deletes it."""
+    """A folder that is deleted at exit, or after a kill by the next process on the host that makes one."""
 
     def __init__(self) -> None:
         # Hosts may share a temporary directory and not see each other's locks.

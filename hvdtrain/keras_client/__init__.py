@@ -1,1 +1,1 @@
-"""A script's side of the loop: Keras's data, step, metrics and callbacks. Start reading at `hooks.py`."""
+"""Runs a script's `fit`, `evaluate` and `predict` on all ranks. Start reading at `hooks.py`."""

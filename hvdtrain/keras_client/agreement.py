@@ -1,4 +1,4 @@
-"""A step's sync, at which the ranks make sure that they hold one batch, and pass on requests."""
+"""Checks at each step that the ranks hold the same batch, and passes on their requests, such as to stop."""
 
 import logging
 from collections.abc import Iterator
@@ -29,22 +29,22 @@ def mismatch(cause: str) -> Exception:
 
 
 class Agreement:
-    """For one pass over the data."""
+    """Compares the ranks' batches during one pass over the data."""
 
     def __init__(self, job: Job, kind: str, source: Source) -> None:
         self._job, self._kind, self._source = job, kind, source
         #: Whether each rank has been found to augment the images in its own way.
         self.augments = False
-        #: Whether the ranks' batches have differed in more than that.
+        #: Whether the ranks' batches have differed in another way, so that rank 0 had to broadcast its own.
         self.differs = False
         self._has_compared = False
         self._pending: Future[SyncResult] | None = None
-        #: A checksum of the batches that have had no sync of their own.
+        #: A checksum of the batches whose comparison was postponed to the end of the pass.
         self._unsynced = 0
         self._requests, self._chief_seconds = Request.NONE, 0.0
 
     def take_results(self) -> tuple[Request, float]:
-        """What any rank has asked since the last call, and rank 0's latest training time."""
+        """Return the requests of all ranks since the last call, and rank 0's latest training time."""
         requests, self._requests = self._requests, Request.NONE
         return requests, self._chief_seconds
 
@@ -54,14 +54,16 @@ class Agreement:
         return self._note(self._job.synchronizer.sync(**self._arguments(value, request, clock)))
 
     def begin(self, shapes: Any, value: Any, request: Request, clock: float) -> None:
-        """As `sync`, but beside the step. A batch that differs can then not be replaced, and is an error.
+        """Like `sync`, but overlapped with the step. A batch that differs is found too late, and is an error.
 
-        Ranks whose batches have other `shapes` may send other messages, so those count as being out of step.
+        Ranks whose batches differ in `shapes` may send messages of different sizes during the step, so the
+        sync treats them as being at different calls.
         """
         self._finish()
         synchronizer, arguments = self._job.synchronizer, self._arguments(value, request, clock)
         arguments["place"] += f" on a batch of {shapes}"
-        # Horovod's and NCCL's ops cannot stop waiting for a rank that the sync finds to be elsewhere.
+        # Only the mpi engine can overlap the sync. Horovod's and NCCL's ops cannot stop waiting for a rank
+        # that turns out to be at another call.
         if self._job.replica.engine.name == "mpi" and self._job.world.size > 1:
             self._pending = synchronizer.begin(**arguments)
         elif not self._note(synchronizer.sync(**arguments)):
@@ -73,14 +75,14 @@ class Agreement:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Surrounds a step. If it waits long, the sync tells whether the other ranks are elsewhere."""
+        """Wrap a step, so that during a long wait the pending sync can report a rank at another call."""
         world = self._job.world
         world.on_long_wait = self._job.synchronizer.finish if self._pending else None
         try:
             yield
         finally:
             world.on_long_wait = None
-            self._finish()  # This raises the sync's error in place of the graph's.
+            self._finish()  # If both the sync and the step have failed, this raises the sync's error.
 
     def end(self) -> None:
         self._job.world.pause_watchdog()
@@ -89,7 +91,7 @@ class Agreement:
             raise mismatch(_FURTHER_ON)
 
     def agree_on(self, batches: list[Any], request: Request, clock: float) -> list[Any]:
-        """Compare the batches before their step, and return those that count."""
+        """Compare the batches before their step, and return those to use: this rank's, or else rank 0's."""
         is_first, self._has_compared = not self._has_compared, True
         if self.sync(self._marks(batches), request, clock):
             return batches
@@ -97,7 +99,7 @@ class Agreement:
         labels = [without_pixels(each) for each in batches]
         own = fingerprint(labels if all(labels) else batches), source.randomness, compat.global_seed()
         marks, causes, seeds = map(set, zip(*world.allgather(own), strict=True))
-        # Where the first batch was the same throughout, a later difference is no augmentation.
+        # If the first batch was identical on all ranks, a later difference is not due to augmentation.
         is_augmented = len(marks) == 1 and source.may_augment
         if is_augmented and is_first and self._kind == "train":
             self.augments = True

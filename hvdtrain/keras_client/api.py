@@ -1,4 +1,4 @@
-"""`distribute`."""
+"""`distribute`, and the checks of its options."""
 
 import os
 import secrets
@@ -44,9 +44,11 @@ def distribute(
 ) -> Model:
     """Make `model.fit`, `evaluate` and `predict` share each batch among the ranks, and return the model.
 
-    Every rank passes all of the data, and a batch size is the global one. If `sharded`, each passes its own.
-    With `scale_up`, each takes whole batches in turn, and the rate is scaled to suit.
-    With `output_dir`, the script writes a run folder there, and goes on from it when it is run again. The
+    Every rank passes all of the data, and a batch size is the global one. With `sharded`, each rank passes
+    its own part of the data. With `scale_up`, the ranks take whole batches in turn, and the learning rate is
+    scaled for the larger global batch.
+
+    With `output_dir`, the script writes a run folder there, and resumes from it when it is run again. The
     other options are the commands' flags of the same names.
     """
     given = {name: value for name, value in locals().items() if name != "model" and value is not None}
@@ -100,7 +102,7 @@ def make_options(given: dict[str, Any], format_option: Callable[..., str]) -> Di
                 )
     if run := options.run:
         job.script_world.on_chief(lambda: watch_files(run.folder))
-        cluster.catch_signals([signal.SIGUSR1])  # One that comes between fits stops the next.
+        cluster.catch_signals([signal.SIGUSR1])  # A signal that arrives between two fits stops the second.
     logs.to_console(world.rank)
     return options
 

@@ -1,4 +1,4 @@
-"""A batch as Keras's iterators give it, and the marks by which ranks can tell that theirs are equal."""
+"""The items that an epoch's iterator yields, and the fingerprints by which ranks compare their batches."""
 
 import zlib
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class Borrowed:
-    """Under `sharded`, a batch that does not count, as this rank's own data have ended."""
+    """Under `sharded`, a filler batch with a weight of zero, for a rank whose own data have ended."""
 
     batch: Any
 
@@ -38,17 +38,17 @@ class Held:
 
 
 def gathered(item: Any) -> Any:
-    """What an iterator has given, with all its rows on this rank. Call it before reading much further."""
+    """Return the item with all its rows on this rank. Call it soon, as decoders drop old batches."""
     return whole_batch(jobs.current(), item.shard) if isinstance(item, Held) else item
 
 
 def first_batch(item: Any) -> Any:
-    """The batch in what an iterator has given."""
+    """Return the plain batch inside an item, or the first one if the item has several."""
     return item.batches[0] if isinstance(item, Turns) else item.batch if isinstance(item, Borrowed) else item
 
 
 def as_tensors(batch: Any) -> Any:
-    """`train_on_batch` passes arrays, and an optional input that is absent comes as an empty Optional."""
+    """Convert the arrays that `train_on_batch` passes to tensors, and an absent optional input to None."""
 
     def convert(part: Any) -> Any:
         if part is None or isinstance(part, tf.experimental.Optional):
@@ -64,7 +64,7 @@ def tensors_in(structure: Any) -> list[Any]:
 
 
 def fingerprint(parts: Any, most: int = _SAMPLED) -> tuple[int, ...]:
-    """Of arrays and eager tensors, from a sample of their values."""
+    """Return a checksum for each array and eager tensor, from a sample of about `most` of its values."""
 
     def sample(array: np.ndarray) -> int:
         values = (array.reshape(-1) if array.flags.c_contiguous else array.flat)[:: array.size // most | 1]
@@ -78,7 +78,7 @@ def fingerprint(parts: Any, most: int = _SAMPLED) -> tuple[int, ...]:
 
 
 def without_pixels(batch: Any) -> list[Any] | None:
-    """All that random augmentation leaves as it is. None if there are no labels to tell the examples by."""
+    """Return the parts that random augmentation does not change, or None if the batch has no labels."""
     # A script's own step may take a batch of more than three parts.
     if isinstance(batch, tuple | list) and len(batch) > 3:
         return None
@@ -89,6 +89,9 @@ def without_pixels(batch: Any) -> list[Any] | None:
 
 
 def row_shapes(batch: Any) -> str | None:
-    """Equal for batches that can be joined. None if the parts differ in their rows, as a graph's do."""
+    """Describe the shapes of one row. Batches with equal descriptions can be concatenated.
+
+    Return None if the batch's tensors differ in their number of rows, as a graph's nodes and edges do.
+    """
     tensors = [each for each in tensors_in(batch) if each.shape.rank]
     return str([each.shape[1:] for each in tensors]) if len(set(map(rows_of, tensors))) == 1 else None

@@ -1,4 +1,4 @@
-"""A call's list of callbacks, as each rank runs it."""
+"""Adapts the callbacks of a `fit`, `evaluate` or `predict` to the rank that runs them."""
 
 import numbers
 from collections.abc import Iterator
@@ -24,9 +24,10 @@ _CHIEF_ONLY = (*_FILE_WRITERS, *(f"callbacks.{name}" for name in _OTHER_WRITERS)
 def own_callbacks(
     arguments: dict[str, Any], *, chief_writes: bool = False, shares_attributes: bool = False
 ) -> Iterator[list[Any]]:
-    """The call's callbacks, in a list that can be changed for as long as the call lasts.
+    """Yield the call's callbacks, in a list that can be changed without affecting the script's own.
 
-    With `chief_writes`, the other ranks go without those that write or print.
+    With `chief_writes`, only rank 0 keeps the callbacks that write or print. With `shares_attributes` too,
+    the other ranks wait for the files that those write, and get their numeric attributes at the end.
     """
     given = arguments.get("callbacks")
     with ExitStack() as stack:
@@ -55,7 +56,7 @@ def _is_chief_only(callback: Any) -> bool:
 
 
 def _with_waits_for_the_chief(callbacks: list[Any]) -> Iterator[Any]:
-    """A callback of the script's own may read what one before it has just written on rank 0."""
+    """Insert syncs, because a script's callback may read a file that an earlier one wrote on rank 0."""
     writers: list[Any] = []
     for callback in callbacks:
         if isinstance(callback, classes(*_FILE_WRITERS)):
@@ -79,7 +80,7 @@ class _WaitForBatchFiles(_WaitForEpochFiles):
 
 
 def _copy_attributes_from_chief(writers: list[Any]) -> None:
-    """Such as a `ModelCheckpoint`'s `best`, which the script may read on any rank."""
+    """Copy numbers such as a `ModelCheckpoint`'s `best`, which the script may read on any rank."""
     own = [
         (type(each).__name__, {k: v for k, v in vars(each).items() if isinstance(v, numbers.Real)})
         for each in writers

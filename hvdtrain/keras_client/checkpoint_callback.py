@@ -22,10 +22,11 @@ from hvdtrain.trainer.values import interval
 
 
 class CheckpointCallback(Callback):
-    """Saves after each epoch and `every` so many steps, or a time such as "10m". A rerun goes on from there.
+    """Saves after each epoch, and at an interval: `every` is a number of steps, or a time such as "10m".
 
-    When USR1, TERM or INT reaches any rank, all save at the same step and exit with status 75. Give it
-    to every rank. Rank 0's directory counts, and need not be shared.
+    A rerun resumes from the latest checkpoint. When USR1, TERM or INT reaches any rank, all ranks save at the
+    same step and exit with status 75. Give the callback to every rank. Rank 0's directory is the one that is
+    used, and it need not be on a shared file system.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class CheckpointCallback(Callback):
             folder=folder, every=every, keep=keep, format_option=_format_option, writes_files=False
         )
 
-    # `fit` calls none of the following. They serve a loop of the script's own that calls its callbacks.
+    # Our `fit` calls none of the following. They are for a custom loop that calls its callbacks itself.
 
     def on_train_begin(self, logs: Logs = None) -> None:
         with ExitStack() as held:
@@ -73,7 +74,7 @@ class CheckpointCallback(Callback):
 
 
 class _OwnLoopClient(FitClient):
-    """The script takes the steps, and reports them afterwards."""
+    """The client for a custom loop, in which the script takes each step and reports it afterwards."""
 
     def __init__(self, model: keras.Model, epochs: int, checks: bool) -> None:
         nothing = Epochs(

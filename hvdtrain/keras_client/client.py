@@ -40,7 +40,10 @@ from hvdtrain.updates.optimizer import optimizers_of
 
 
 class FitClient:
-    """Without a `state` the script is written in Horovod's way, and each rank runs Keras's own step."""
+    """The loop's client for one `fit`.
+
+    `state` is None for a script in Horovod's style, in which each rank runs Keras's own step.
+    """
 
     saves_before_evaluating = False
 
@@ -61,12 +64,12 @@ class FitClient:
         self.replica, self.position, self._running = job.replica, Position(), job.fits[-1]
         self.progress = FitProgress(model, callbacks.callbacks, planned.start)
         self._held, self._epoch_logs = ExitStack(), _EpochLogs()
-        #: Whether an epoch's steps are done and its validation is not, and whether the data have ended.
+        #: Whether an epoch's steps are done but it is not yet validated, and whether the data have ended.
         self._awaits_validation = self._out_of_data = False
         self._last_logs: Logs = None
         self._run: Run | None = None
         self.identity: FitIdentity | None = None
-        #: What a stored fit has read, if its data are streams.
+        #: Summaries of the batches read so far, by data set. A rerun compares them if the data are streams.
         self.data_read = dict[str, DataRead]()
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
@@ -77,7 +80,7 @@ class FitClient:
         self._pass: Pass | None = None
         #: What this rank asks of the others at the next step.
         self._request = Request.NONE
-        #: How many of the steps that were traced are in config.json.
+        #: How many of the traced training steps config.json describes so far.
         self._described_steps = 0
 
     @property
@@ -85,7 +88,10 @@ class FitClient:
         return self.position.step - self._choice.start.step
 
     def begin(self, run: Run | None, choice: Choice | None = None, *, finished: bool = False) -> None:
-        """A fit that is trained again, because its weights were dropped, has a `choice` and no `run`."""
+        """Start the fit, or resume it from the checkpoint that `run` has found.
+
+        A fit that is trained again, because its stored weights were dropped, has a `choice` and no `run`.
+        """
         model, state, progress, found = self.model, self.state, self.progress, run.found if run else None
         self._run, self._records = run, bool(run and run.options.writes_files)
         self._choice = choice = choice or Choice(1, Position())
@@ -129,12 +135,12 @@ class FitClient:
         if finished:
             progress.complete_restore(first, trains=False)
             progress.restore_generators()
-        elif first:  # The epoch's callbacks may yet change what the step does.
+        elif first:  # The epoch's callbacks may still change what the step does, so it is traced again.
             model.train_function = None
             model.make_train_function()
 
     def _resume_turns(self, info: dict[str, Any]) -> None:
-        """Under `scale_up` a step has a batch for each rank, and the stored run may have had other ranks."""
+        """Convert the stored batch counts, which under `scale_up` depend on the number of ranks."""
         stored = info.get("scale_up") or {"ranks": 1, "extra": {}}
         now = self._job.world.size if self.state and self.state.options.scale_up else 1
         self.position.consumed = -(-self.position.consumed * stored["ranks"] // now)
@@ -142,7 +148,7 @@ class FitClient:
             scaled_rate(optimizer, ranks=now).resume(stored["ranks"], stored["extra"].get(name, 0))
 
     def _record_first_batch(self, first: FirstStep) -> None:
-        """The fit's first batch completes its identity."""
+        """Add the first batch to the fit's identity, and refuse to resume if the stored fit was another."""
         if self.identity and not self.identity.has_seen_a_batch:
             with self._job.world.long_phase("the first step"):
                 self.identity.see(first)
@@ -189,13 +195,13 @@ class FitClient:
         self._awaits_validation = True
 
     def _look_at(self, call: Call, batch: Any) -> None:
-        """The first batch completes the fit's identity, and the variables that a resume restores."""
+        """Use the first batch to complete the fit's identity, and to create the variables left to restore."""
         first = FirstStep(self.model, self.state, self._data.source, call, batch)
         self._record_first_batch(first)
         self.progress.complete_restore(first, mid_epoch=self.position.consumed > 0)
 
     def _end_skipping(self) -> None:
-        """A fit that resumes within an epoch has told its callbacks a second time that the epoch begins."""
+        """Restore the callbacks again, as a resume within an epoch has repeated their `on_epoch_begin`."""
         self._refuse_another_fit()
         self.progress.restore_callbacks()
 
@@ -218,7 +224,9 @@ class FitClient:
             return None
         progress.logs = stepped.result
         self._callbacks.on_train_batch_end(last, progress.logs)
-        for first, last in further:  # A callback that counts batches, as to set the rate, must see them all.
+        # Under `scale_up` a step covers several batches. A callback that counts batches, for example to set
+        # the learning rate, must see them all.
+        for first, last in further:
             self._callbacks.on_train_batch_begin(first)
             self._callbacks.on_train_batch_end(last, progress.logs)
         return self.stepped(call.first, self._data.steps_in(call), stepped)
@@ -270,7 +278,7 @@ class FitClient:
         progress.epoch, position.epoch, position.consumed = progress.epoch + 1, position.epoch + 1, 0
         scores = self._epoch_scores()
         score = scores.get("val_accuracy", -scores["val_loss"] if "val_loss" in scores else math.nan)
-        # The ranks' logs may differ, and they must agree on what is best.
+        # The ranks' logs may differ, but all must agree on which checkpoint is the best.
         score = self._job.script_world.broadcast(score) if self._run else math.nan
         return Evaluated(
             position.epoch, scores, None if math.isnan(score) else score, Request.INTERRUPT in requests
@@ -296,10 +304,11 @@ class FitClient:
             state.mark_optimizers_synced(model)
 
     def close(self) -> None:
-        """However the fit has ended."""
+        """Clean up, whether the fit has finished or failed."""
         self._held.close()
         fit_internals.set_validation_epochs(self.model, None)
-        # A rerun skips this fit and would lack its residuals, so no later fit may get them.
+        # Discard the compression's residuals. A rerun skips this fit and would not have them, so a later fit
+        # must not depend on them.
         self._start_afresh()
         if self.state:
             self.state.end_fit(self.model)
@@ -359,7 +368,7 @@ class FitClient:
         }
 
     def outcome(self, unless_ended: str = "signal") -> dict[str, Any]:
-        """This fit's entry in the summary."""
+        """Return this fit's entry in the run's summary."""
         position, first = self.position, self._choice.start
         seconds, examples = position.seconds - first.seconds, position.examples - first.examples
         return {
@@ -386,7 +395,10 @@ class FitClient:
         return self._job.synchronizer.sync(place, request=request, clock=self.position.seconds)
 
     def _agree_on_stop(self, state: ModelState, requests: Request) -> None:
-        """A callback that stops all ranks does so at once. If it stops only some, all stop a step later."""
+        """Stop at once if a callback has stopped all ranks.
+
+        If it stopped only some, all stop a step later.
+        """
         if Request.STOP in requests:
             self.model.stop_training = True
         elif self.model.stop_training and (
@@ -401,7 +413,7 @@ class FitClient:
 
 
 class _EpochLogs(keras.callbacks.Callback):
-    """It comes last, and so sees what the other callbacks have added to an epoch's logs."""
+    """Runs after all other callbacks, and so sees what they have added to an epoch's logs."""
 
     latest: Logs = None
 

@@ -11,14 +11,16 @@ from hvdtrain.keras_client.summaries import Summary
 from hvdtrain.patches import pipelines
 from hvdtrain.patches.keras_classes import classes
 
-#: So many values of each tensor are looked at, which covers a batch's labels and costs a step little.
+#: How many values of each tensor are sampled. This covers a batch's labels, and adds little to a step.
 _SAMPLED = 1 << 11
 
 
 class DataRead:
-    """It covers the first epoch. Later ones repeat its examples, or may draw in an order that threads decide.
+    """Summarizes a stream's batches, and sets `differs` if they are not those of the stored fit.
 
-    A pipeline with no state whose epochs read on from each other is followed to the end.
+    Only the first epoch is covered, since later ones repeat its examples, possibly in an order that depends
+    on threads. The exception is a pipeline with no randomness in which each epoch continues where the last
+    one stopped: that is covered to the end.
     """
 
     def __init__(self) -> None:
@@ -66,12 +68,16 @@ class DataRead:
             self._has_ended = True
 
     def give_up(self) -> None:
-        """The rest is not read again, so it cannot be compared."""
+        """Stop comparing, because the remaining batches are skipped without being read."""
         self._has_ended = True
 
 
 def can_be_followed(given: Any) -> bool:
-    """Arrays are compared as a whole. Threads that draw random numbers give other batches in each run."""
+    """Whether the data's batches can be summarized for a rerun.
+
+    Arrays need no such summary, as they are compared whole. Threads that draw random numbers give different
+    batches in each run.
+    """
     if isinstance(given, tf.data.Dataset):
         is_parallel = any(map(pipelines.parallel_calls, pipelines.nodes(given)))
         return not (pipelines.is_unordered(given) or (is_parallel and pipelines.may_be_random(given)))

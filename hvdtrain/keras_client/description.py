@@ -43,6 +43,6 @@ def describe_fit(
 
 
 def wire_of(model: keras.Model) -> WireFormat:
-    """The coarsest of its optimizers' formats."""
+    """Return the wire format with the fewest bits among the model's optimizers."""
     wires = [each.reducer.wire for each in exchanges_of(model) if jobs.is_distributed()]
     return min(wires, key=lambda wire: wire.bits, default=FP32)

@@ -24,7 +24,7 @@ from hvdtrain.keras_client.steps import overrides
 from hvdtrain.patches import compat, fit_internals, pipelines
 from hvdtrain.patches.keras_classes import classes
 
-#: About so many values of each array are compared before a pass.
+#: About this many values of each array are compared between the ranks before a pass.
 _COMPARED = 1 << 22
 
 
@@ -36,17 +36,17 @@ class Call(NamedTuple):
     batches: Iterator[Any]
     #: Whether another call is certain to follow on the same iterator.
     has_more: bool = False
-    #: Whether the batches may hold only this rank's true rows. See `own_rows.py`.
+    #: Whether only this rank's rows of the batches may be real, and the rest filler. See `own_rows.py`.
     has_own_rows: bool = False
-    #: What Keras would trace the step for, if that is not the batch itself.
+    #: The element spec that Keras would trace the step for, or None if it would use the batch's shapes.
     spec: Any = None
     #: Whether the epoch will ask this iterator for more, if only to find that the data have ended.
     reads_on: bool = False
     #: The most batches that the call takes.
     steps: int = 1
-    #: Under `scale_up`, how many of the script's batches its one step has, if this rank has read them all.
+    #: Under `scale_up`, how many of the script's batches make up this step, if this rank has read them all.
     turns: int = 0
-    #: Is given each batch, if the fit is stored.
+    #: Records each batch for a rerun to compare, if the fit is stored.
     read: DataRead | None = None
 
 
@@ -54,14 +54,14 @@ class Call(NamedTuple):
 class Source:
     """What is known of the data that a pass reads."""
 
-    #: Ranks on which this is the same will read the same batches. None where nothing tells.
+    #: A fingerprint of the data: ranks with the same one will read the same batches. None if it is unknown.
     contents: tuple[int, ...] | None = None
     #: Why the ranks' batches may differ although they read the same data, if they may.
     randomness: str = ""
     #: Whether the data come from Python or from a random map, so that each rank may augment them differently.
     may_augment: bool = False
     decoder: ShardedDecoder | None = None
-    #: Under `hvdtrain run`, whether each pass has the same rows, so that a host should keep those it gets.
+    #: Under `hvdtrain run`, whether each pass has the same rows, so that a host should cache those it gets.
     rows_come_again: bool = False
     watch: InputWatch | None = None
     #: Tells whether each rank now makes only a part of the input.
@@ -74,17 +74,17 @@ class Epochs:
         self._is_sharded = bool(state and state.options.is_sharded(kind) and jobs.is_distributed())
         given = getattr(iterator.data_adapter, "py_dataset", None)
         self._own_batches = given if isinstance(given, OwnBatches) else None
-        #: How many of the script's batches make one step, and how many of the iterator's do.
+        #: The batches in one step: `_turns` counts the script's, and `_group` those this rank reads.
         self._turns = jobs.size() if self._is_sharded and state and state.options.scale_up else 1
         self._group = 1 if self._own_batches is not None else self._turns
         self._traces_specs = bool(state) and fit_internals.traces_specs(model, kind)
         self.source: Source = getattr(iterator, "source", Source())
         self._read: DataRead | None = getattr(iterator, "data_read", None)
-        #: Whether nothing but reading an epoch brings the data to the place where the next one begins.
+        #: Whether the only way to reach the start of an epoch is to read through the one before it.
         self.is_stream = getattr(iterator, "runs_python", False) or fit_internals.goes_on_between_epochs(
             iterator
         )
-        #: Surrounds the reading of a batch, and swallows the end of the data.
+        #: A context manager around the reading of a batch, which swallows the end of the data.
         self.reading = iterator.catch_stop_iteration
         self._latest: weakref.ref | None = None
         iterator.reset()
@@ -95,7 +95,7 @@ class Epochs:
 
     @property
     def batches_per_epoch(self) -> int | None:
-        """As the script counts them. Under `scale_up`, a step takes several."""
+        """The number of batches as the script counts them. Under `scale_up`, a step takes several."""
         return self._iterator.num_batches if self._own_batches is None else self._own_batches.total
 
     def numbers_for_callbacks(self, call: Call) -> list[tuple[int, int]]:
@@ -122,7 +122,7 @@ class Epochs:
         return 1 if self._is_sharded else min(self._per_call, (self.length or 2**62) - call.first)
 
     def calls(self) -> Iterator[Call]:
-        """The next epoch's. Where its length is unknown, they go on until the caller finds no batch."""
+        """Return the next epoch's calls. If its length is unknown, they go on until a call has no batch."""
         own = (self._call(numbers[0], numbers[-1], batches) for *numbers, batches in self._iterator)
         if not self._is_sharded:
             return own
@@ -175,7 +175,7 @@ class Epochs:
 
     @staticmethod
     def _padded_to_longest_rank(batches: Iterator[Any]) -> Iterator[Any]:
-        """A rank whose own data have ended repeats a batch, which does not count."""
+        """Yield batches until all ranks' data have ended. A rank that ends early repeats one as filler."""
         job, latest = jobs.current(), None
         for step in itertools.count():
             batch = next(batches, None)
@@ -190,7 +190,7 @@ class Epochs:
 
 
 def _as_traced(spec: Any) -> Any:
-    """An input that is absent is None in the step."""
+    """Replace the spec of an absent input with None, which is what the step receives."""
     kinds = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
     return tf.nest.map_structure(lambda each: each if isinstance(each, kinds) else None, spec)
 
@@ -201,11 +201,11 @@ _shuffles: Callable[[], Iterator[int]] = jobs.per_job(itertools.count)
 def iterator_for(
     model: keras.Model, state: ModelState | None, kind: str, read: DataRead | None = None, **data: Any
 ) -> Any:
-    """Keras's iterator, with what `Epochs` needs to know of the data. `read` is given the batches."""
+    """Return Keras's iterator, with what `Epochs` needs to know of the data. `read` records the batches."""
     iterator, given = _iterator_for(model, state, kind, **data), data["x"]
     is_pipeline, decoder = isinstance(given, tf.data.Dataset), getattr(iterator, "source", Source()).decoder
     iterator.runs_python = pipelines.runs_python(given) if is_pipeline else not are_arrays(given)
-    # Each of these leaves rank 0 without the same rows in every run.
+    # In each of these cases rank 0 does not see the same rows in every run, so a rerun cannot compare them.
     is_whole = state and not (
         state.options.is_sharded(kind)
         or (decoder and decoder.can_narrow)
@@ -218,7 +218,7 @@ def iterator_for(
 
 
 def _iterator_for(model: keras.Model, state: ModelState | None, kind: str, **data: Any) -> Any:
-    """Without a seed, it still shuffles arrays alike on ranks that share their batches."""
+    """Ranks that share their batches shuffle arrays in the same order, even if the script sets no seed."""
     job = jobs.current()
     if state and job.workers:
         return _iterator_for_all_ranks(model, state, kind, data)
@@ -256,7 +256,7 @@ def _iterator_for_all_ranks(model: keras.Model, state: ModelState, kind: str, da
     cuts_evenly &= not overrides(model, f"make_{kind}_function")
     feed = Feed(job, model, data["x"], cuts_evenly=cuts_evenly)
     iterator = fit_internals.epochs_fed_by(model, feed.dataset_of, **data)
-    # What is predicted is seldom seen again.
+    # Rows are seldom predicted twice, so the hosts do not cache them.
     come_again = feed.rows_come_again and kind != "predict"
     watch = InputWatch(job, feed.explain_the_wait, rows_come_again=come_again)
     iterator.source = Source(rows_come_again=come_again, watch=watch, is_shared=feed.is_shared)
@@ -274,7 +274,10 @@ def _contents(given: Any, data: dict[str, Any]) -> tuple[int, ...] | None:
 
 
 def _randomness(data: Any) -> str:
-    """Why the ranks may draw other batches from the same data. A second line tells the data apart."""
+    """Return why the ranks may draw different batches from the same data, or "" if they cannot.
+
+    For a pipeline, a second line has a fingerprint of its tensors, which differs if the data do.
+    """
     unseeded = "it is shuffled with no seed"
     if isinstance(data, classes("utils.Sequence")):
         if getattr(data, "workers", 1) > 1:
@@ -290,6 +293,6 @@ def _randomness(data: Any) -> str:
 
 
 def take(batches: Iterator[Any], most: int) -> list[Any]:
-    """Raises StopIteration if there is none."""
+    """Return up to `most` batches, or raise StopIteration if there is none."""
     with pipelines.starting_batch_threads() if isinstance(batches, tf.data.Iterator) else nullcontext():
         return [next(batches), *itertools.islice(batches, most - 1)]

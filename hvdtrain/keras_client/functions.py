@@ -57,9 +57,10 @@ def _with_fast_kernels(function: Callable, instance: Any, args: Any, kwargs: Any
 def _call(
     model: keras.Model, state: ModelState, kind: str, function: StepFunction, plain: Callable, data: Any
 ) -> Any:
-    """Replaces Keras's function, `plain`. Keras 3's for `predict` takes a list, and the others an iterator.
+    """Run our step in place of Keras's function, `plain`, unless this call cannot be shared.
 
-    The data are batches that a `Pass` has prepared, or else that of `train_on_batch` and its like.
+    `data` has the batches that a `Pass` has prepared, or else the batch of `train_on_batch` or a similar
+    method. Keras 3 passes a list for `predict`, and an iterator otherwise.
     """
     is_main = threading.current_thread() is threading.main_thread()
     is_ours = is_main and tf.executing_eagerly() and not is_left_to_keras(model)
@@ -79,7 +80,7 @@ def _call(
 
 
 def _all_ranks_predict(state: ModelState, batches: list[Any]) -> bool:
-    """A rank may call `predict_on_batch` alone, or with rows of its own."""
+    """Whether all ranks are here with the same rows. A script may call `predict_on_batch` on only one."""
     marks = () if state.job.workers else fingerprint(as_tensors(batches))
     synced = state.job.synchronizer.sync("predict_on_batch", value=marks, priority=SyncPriority.EXPECTED)
     return synced.full and synced.same

@@ -1,4 +1,4 @@
-"""The one hook on each of a model's methods. It sends a call to our loop, or on to Keras's."""
+"""The hooks on `fit`, `evaluate` and `predict`, which send each call to our version or on to Keras's."""
 
 import inspect
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _hook(hook: Callable) -> Callable:
 
 
 def _ours(function: Callable, arguments: Arguments, *first: Any) -> Any:
-    """Call our version of a method. A later Keras may take arguments that it would ignore."""
+    """Call our version of a method. Refuse unknown arguments, which a newer Keras may have added."""
     given = {name: value for name, value in arguments.items() if name not in ("self", "kwargs")}
     loading = {name: given.pop(name) for name in fit_internals.LOADING if name in given}
     given |= arguments.get("kwargs", {})
@@ -67,7 +67,7 @@ def _fit(proceed: Callable, model: keras.Model, state: ModelState | None, argume
                 saver.set_model(model)
                 callbacks.remove(saver)
             return _ours(fit, arguments, model, state, options[0] if options else None, checks)
-        if checks:  # Here the ranks may take different numbers of steps, and then `join`.
+        if checks:  # In Keras's own loop the ranks may take different numbers of steps, and then `join`.
             callbacks.append(check := running_fit.ReplicaCheck())
             check.set_model(model)
         return proceed()
@@ -79,7 +79,7 @@ def _evaluate(proceed: Callable, model: keras.Model, state: ModelState | None, a
         return proceed()
     if (running := jobs.current().fit_of(model)) and running.validating:
         running.validating = False
-    # The ranks' own data cannot be evaluated by one of them.
+    # With sharded data all ranks must take part, since no rank can evaluate the others' data.
     elif not _all_ranks_begin("evaluate", model, state, SyncPriority(not state.options.sharded)):
         return _alone(state, proceed)
     with own_callbacks(arguments, chief_writes=True):
@@ -112,7 +112,7 @@ predict_hook = _hook(_predict)
 
 
 def _all_ranks_begin(what: str, model: keras.Model, state: ModelState, priority: SyncPriority) -> bool:
-    """If all ranks are making this call, see to it that they hold one model."""
+    """Return whether all ranks are making this call. If so, make sure that they use the same weights."""
     if is_any_stepping():
         return False
     if not jobs.current().synchronizer.sync(f"{what}, at {script_line()}", priority=priority).full:

@@ -18,9 +18,9 @@ from hvdtrain.patches import fit_internals
 from hvdtrain.sharing import OwnRows
 from hvdtrain.sharing.step import join_rows
 
-#: So many tensors of predictions travel together.
+#: How many tensors of predictions are gathered in one collective.
 _JOINED = 64
-#: So often a validation asks whether a signal has waited for too long.
+#: How often a validation checks whether a signal has been pending for too long.
 _BATCHES_PER_SYNC = 16
 
 

@@ -1,4 +1,4 @@
-"""Says once, with the cause, when the input bounds a model's training steps."""
+"""Warns once, with the cause, when a model's training steps are limited by their input."""
 
 import logging
 from collections.abc import Callable
@@ -7,16 +7,16 @@ from hvdtrain.job import Job
 
 log = logging.getLogger(__name__)
 
-#: The input bounds a step if it takes this share of so many steps' time, and so many seconds.
+#: The warning needs this share of the time to go to waiting, over at least this many steps and seconds.
 _SHARE, _STEPS, _SECONDS = 0.3, 20, 2.0
-#: Rows that take this share of a step to travel no longer hide behind its computation.
+#: Sending rows no longer overlaps with the computation once it takes this share of a step.
 _LINK_SHARE = 0.6
-#: No link that anybody trains over is slower, in bytes a second. Less traffic is no reason to measure it.
+#: The slowest link that is plausible, in bytes a second. With less traffic, the link is not measured.
 _SLOWEST_LINK = 1e6
 
 
 class InputWatch:
-    """For one source of data, over all its passes."""
+    """Watches one source of data, over all its passes."""
 
     def __init__(
         self, job: Job, explain_the_wait: Callable[[], str], *, rows_come_again: bool = False
@@ -37,7 +37,7 @@ class InputWatch:
             self._seconds + seconds,
             self._waited + waited,
         )
-        # Rows that a host keeps cost nothing in later epochs.
+        # Rows that a host caches cost nothing in later epochs, so the first two passes are not counted.
         self._bytes += 0 if self._rows_come_again and self._passes < 3 else bytes_sent
         if self._steps > _STEPS and self._seconds > _SECONDS and (message := self._message()):
             self._has_warned = True

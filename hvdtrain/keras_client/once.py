@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 @dataclass
 class _FileSystems:
-    #: By a device of this rank's, a label for each rank. Equal labels share that file system.
+    #: Maps a device number on this rank to a label for each rank. Ranks with equal labels share that file
+    #: system.
     labels: dict[int, list[int]] = field(default_factory=dict)
     is_saving: bool = False
 
@@ -30,7 +31,7 @@ _file_systems = jobs.per_job(_FileSystems)
 
 
 def applies() -> bool:
-    """Only the script's main thread takes part, and only outside a save that is under way."""
+    """Whether to coordinate this save: only on the main thread, and not within another save."""
     if not jobs.is_distributed() or threading.current_thread() is not threading.main_thread():
         return False
     job = jobs.current()
@@ -39,9 +40,9 @@ def applies() -> bool:
 
 
 def once(path: str, save: Callable[[], T], otherwise: T) -> T:
-    """The first rank on a file system saves, and the others wait. They get its error, or return `otherwise`.
+    """Save on the first rank of each file system. The others wait, and get its error or `otherwise`.
 
-    A rank that comes here alone saves alone, so a script's ranks may part ways.
+    If only one rank makes this call, it saves alone, so a script may still save on just some ranks.
     """
     world = jobs.current().world
     with replaced(_file_systems(), "is_saving", True):
@@ -49,7 +50,7 @@ def once(path: str, save: Callable[[], T], otherwise: T) -> T:
         if group[0] != world.rank:
             if error := world.receive(group[0]):
                 raise error
-            with contextlib.suppress(OSError):  # NFS looks at a folder afresh when it is opened.
+            with contextlib.suppress(OSError):  # Opening the folder makes NFS refresh its cache of it.
                 os.close(os.open(_folder_of(path), os.O_RDONLY))
             return otherwise
         outcome: Exception | None = RuntimeError(f"rank {group[0]} did not finish saving")
@@ -69,7 +70,8 @@ def _sync(path: str) -> list[int]:
     """Return the ranks that are saving to this path on this rank's file system."""
     job, systems = jobs.current(), _file_systems()
     world, device = job.world, _folder_of(path).stat().st_dev
-    if is_any_stepping():  # The others may be waiting for this rank's gradients, and never come.
+    # The other ranks may be waiting for this rank's gradients, and would never reach the sync.
+    if is_any_stepping():
         return [world.rank]
     request = Request.NONE if device in systems.labels else Request.CHECK
     place = f"saving {path}, at {script_line()}"
@@ -82,7 +84,10 @@ def _sync(path: str) -> list[int]:
 
 
 def _probe(folder: Path) -> list[int]:
-    """Each rank leaves a mark, and looks for the others'. Where none can be left, a host goes by itself."""
+    """Find which ranks share this folder: each creates a marker file, and looks for the others'.
+
+    Return a label for each rank. If the folder is not writable, the ranks are grouped by host.
+    """
     world = jobs.current().world
     name = world.broadcast(f".hvdtrain-{uuid.uuid4().hex}")
     marks = [folder / f"{name}-{rank}" for rank in range(world.size)]

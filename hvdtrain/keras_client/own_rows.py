@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(given: Dataset) -> Plan | str:
-    """Return the plan, or the node that rules one out. That is empty if the pipeline decodes nothing."""
+    """Return the plan, or else a phrase that names what prevents one, or "" if nothing is decoded."""
     if not any(map(_decodes, pipelines.nodes(given))):
         return ""
     after, batch = _chain(given, lambda node: kind(node) in (*MAPS, *RELAYS))
@@ -58,14 +58,17 @@ def through(functions: Sequence[Callable[[Any], Any]], element: Any) -> Any:
 
 
 def decoded_and_filled(own: Dataset, decode: Callable[[Any], Any], parallel_calls: int | None) -> Dataset:
-    """`own` has this rank's elements, each after the number of places in the batch that it is to fill."""
+    """Decode this rank's elements, and repeat them to fill the batch. `own` has (repeat count, element)."""
     plain = tf.autograph.experimental.do_not_convert
     decoded = own.map(plain(lambda times, element: (times, decode(element))), parallel_calls)
     return decoded.flat_map(plain(lambda times, element: Dataset.from_tensors(element).repeat(times)))
 
 
 class ShardedDecoder:
-    """The `dataset` gives whole batches until `decode_own_rows` is called, and at the start of each pass."""
+    """Wraps a pipeline so that it decodes only this rank's rows once `decode_own_rows` has been called.
+
+    The first batch of each pass is always decoded whole.
+    """
 
     def __init__(self, given: Dataset) -> None:
         self.dataset, self.fallback_reason, self.is_narrow = given, "", False
@@ -114,7 +117,10 @@ class ShardedDecoder:
 
 
 def shuffle_before_decoding(original: Callable, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
-    """A shuffle's picks depend only on positions, so the examples and their order stay the same."""
+    """The hook on `Dataset.shuffle`, which moves a shuffle ahead of the maps that decode.
+
+    A shuffle picks by position alone, so the examples and their order stay the same.
+    """
     if not (jobs.is_distributed() and tf.executing_eagerly()):
         return original(dataset, *args, **kwargs)
     maps, source = _chain(dataset, lambda node: kind(node) in (*MAPS, *RELAYS) and _is_pure(node))
@@ -127,7 +133,7 @@ def shuffle_before_decoding(original: Callable, dataset: Dataset, *args: Any, **
 
 
 def _chain(node: Dataset, belongs: Callable[[Dataset], bool]) -> tuple[list[Dataset], Dataset]:
-    """The run of such nodes that ends in this one, in the data's order, and its input."""
+    """Return the chain of nodes that `belongs` accepts and that ends at `node`, in order, and its input."""
     chain: list[Dataset] = []
     while belongs(node):
         chain.insert(0, node)
@@ -154,7 +160,10 @@ def _named(node: Dataset) -> str:
 
 
 def _goes_row_by_row(node: Dataset) -> bool:
-    """Keras's random layers keep their seeds in variables, which move on alike on all ranks."""
+    """Whether a map treats each row by itself.
+
+    It may use variables: Keras's random layers keep their seeds there, which advance alike on all ranks.
+    """
     (graph,) = pipelines.graphs(node)
     inputs = len(tf.nest.flatten(input_of(node).element_spec, expand_composites=True))
     return not compat.stateful_ops(graph) - VARIABLE_OPS and goes_row_by_row(graph, inputs)

@@ -37,7 +37,7 @@ from hvdtrain.sharing import Results, Shard
 from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.delivery import is_worth_sending_ahead
 
-#: Under `partial` and `local` the ranks may be at different steps, so only one step in so many has a sync.
+#: Under `partial` and `local` the ranks may be at different steps, so they sync only at this interval.
 _STEPS_PER_SYNC = 10
 
 
@@ -49,13 +49,13 @@ class Stepped(NamedTuple):
     #: The examples that all ranks had, and how long this rank waited for its data.
     examples: int = 0
     input_seconds: float = 0.0
-    #: What any rank has asked, and rank 0's training time. None if the ranks have not synchronized.
+    #: The requests of all ranks, or None if they have not synchronized, and rank 0's training time.
     requests: Request | None = None
     chief_seconds: float = 0.0
 
 
 class Pass:
-    """Every rank enters it, and makes the same calls. A world of one only counts the examples."""
+    """Every rank enters this context, and makes the same calls. With one rank it only counts examples."""
 
     def __init__(
         self, model: keras.Model, state: ModelState, kind: str, source: Source, *, is_read: bool
@@ -65,7 +65,7 @@ class Pass:
         self._model, self._state, self._kind, self._source = model, state, kind, source
         self._agreement = Agreement(job, kind, source)
         self._is_async, self._is_sharded = state.options.is_async(kind), state.options.is_sharded(kind)
-        #: The second says whether the ranks' data are known to be equal.
+        #: `_is_predictable` says whether the ranks' data are known to be equal.
         self._is_read, self._is_predictable = is_read, False
         self._next_batch = uploads.NextBatch()
         self._is_worth_reading_ahead: bool | None = None
@@ -93,7 +93,10 @@ class Pass:
                 function.flush()
 
     def step(self, call: Call, request: Request = Request.NONE, clock: float = 0.0) -> Stepped:
-        """Raises StopIteration at the end of the data. `request` and rank 0's `clock` go to all the ranks."""
+        """Run one call of the step, or raise StopIteration at the end of the data.
+
+        This rank's `request` and rank 0's `clock` are passed on to all ranks.
+        """
         model, mark, sent = self._model, tally().mark(), self._bytes_sent()
         began = mark.clock
         function, outer = step_function(model, self._state, self._kind)
@@ -162,7 +165,7 @@ class Pass:
         return [Prepared(each, self._results(function, call.has_more), call.spec) for each in shards]
 
     def _results(self, function: StepFunction, has_more: bool) -> Results:
-        """Results that nobody reads cost no round trip. They are made whole at the end of the pass."""
+        """Choose the form of the step's results. Those that nothing reads are combined only at the end."""
         if self._kind == "train":
             return Results.ESTIMATES if self._is_async else Results.WHOLE
         if self._is_read:
@@ -172,7 +175,7 @@ class Pass:
         return Results.ESTIMATES if has_more or function.logs_only_metrics else Results.WHOLE
 
     def _supplied(self, function: StepFunction, item: Any) -> Shard:
-        """Under `hvdtrain run`: rank 0's shard of what it has read, with how the workers get theirs."""
+        """Under `hvdtrain run`: return rank 0's shard of an item, which says how the workers get theirs."""
         supply = Supply(self._source.rows_come_again)
         if isinstance(item, Held):
             return item.shard
@@ -182,12 +185,12 @@ class Pass:
         return shard._replace(supply=supply._replace(batches=batches) if shard.whole is None else supply)
 
     def _cut_ahead(self, function: StepFunction, item: Any) -> Shard:
-        """Another thread calls this during the step before."""
+        """Prepare the next batch. Another thread calls this while the current step runs."""
         shard = function.send_ahead(self._supplied(function, item))
         return shard if self._job.devices.gpu is None else uploads.upload(shard)
 
     def _joined(self, function: StepFunction, batches: list[Any], *, are_equal: bool) -> Shard:
-        """Make one batch of one for each rank. `are_equal` says that all ranks have read the same ones."""
+        """Join the ranks' batches into one. `are_equal` says that every rank has read the same batches."""
         world, described = self._job.world, [(rows_in(each), row_shapes(each)) for each in batches]
         described += [(0, None)] * (world.size - len(batches))
         own = batches[min(world.rank, len(batches) - 1)]
@@ -221,9 +224,9 @@ class Pass:
     def _sync_beside(
         self, batches: list[Any], request: Request, clock: float, *, has_own_rows: bool = False
     ) -> bool:
-        """Compare batches without waiting, and return True, if they will be equal unless something is amiss.
+        """If the batches are expected to be equal, compare them without waiting, and return True.
 
-        Where a rank has decoded only its own rows, the others are placeholders, and only the shapes count.
+        If a rank has decoded only its own rows, the others are filler, so only the shapes are compared.
         """
         if self._calls == 1 or self._agreement.differs:
             return False
@@ -241,7 +244,7 @@ class Pass:
     def _shard_turns(
         self, function: StepFunction, turns: Turns, request: Request, clock: float
     ) -> tuple[list[Shard], bool]:
-        """Every rank has read the batches of all."""
+        """Under `scale_up`: like `_shard`, for a step in which every rank has read all ranks' batches."""
         batches, join = list(map(as_tensors, turns.batches)), partial(self._joined, function)
         if self._is_predictable or (self._is_async and not self._agreement.augments):
             shard = join(batches, are_equal=True)
@@ -253,7 +256,7 @@ class Pass:
         return [join(batches, are_equal=not self._agreement.augments)], True
 
     def _shard_own(self, function: StepFunction, item: Any, request: Request, clock: float) -> Shard:
-        """Each rank has read a batch of its own, and must learn the sizes of the others'."""
+        """Under `sharded`: each rank has read its own batch, and must learn the sizes of the others'."""
         batch, world = as_tensors(first_batch(item)), self._job.world
         own = (0, None) if isinstance(item, Borrowed) else (rows_in(batch), row_shapes(batch))
         is_same = self._agreement.sync(own, request, clock)

@@ -3,12 +3,12 @@
 import copy
 import random
 
-#: Python's generator renews its state after each block of 624 draws. It is followed for so many blocks.
+#: Python's generator renews its state after each block of 624 draws. The search covers this many blocks.
 _MOST_BLOCKS = 20_000
 
 
 def has_led_to_pythons_state(generator: random.Random) -> bool:
-    """Whether drawing from `generator` leads to the state that `random` has now. If so, it is moved there."""
+    """Whether drawing from `generator` reaches the current state of `random`. If so, advance it there."""
     words, follower = random.getstate()[1][:-1], copy.copy(generator)
     for _ in range(_MOST_BLOCKS):
         if follower.getstate()[1][:-1] == words:

@@ -1,4 +1,4 @@
-"""Gives every rank rank 0's copy of what a model holds beside its weights: seeds, tables and bare tensors."""
+"""Copies rank 0's seeds, lookup tables and plain tensors, which are not weights, to the other ranks."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ from hvdtrain.job import drift
 from hvdtrain.patches import compat, fit_internals
 from hvdtrain.patches.keras_classes import classes
 
-#: A value's name, the value as NumPy has it, and how to set it. None where that cannot be done.
+#: A value's name, the value as NumPy data, and a function that sets it, or None if it cannot be set.
 _Held = tuple[str, Any, Callable[[Any], object] | None]
 
 
 def bare_variables(model: keras.Model) -> list[tf.Variable]:
-    """TensorFlow's variables among the layers' attributes, which Keras does not track."""
+    """Return the `tf.Variable` attributes of the layers that Keras does not track."""
     found = (each.state if isinstance(each, tf.random.Generator) else each for *_, each in _attributes(model))
     bare = {id(each): each for each in found if isinstance(each, tf.Variable)}
     tracked = set(map(id, fit_internals.tracked_variables(model)))
@@ -28,7 +28,7 @@ def bare_variables(model: keras.Model) -> list[tf.Variable]:
 
 
 def copy_untracked_from_chief(model: keras.Model) -> bool:
-    """Collective. Return whether anything differed, which a step that is traced already has not seen."""
+    """Return whether any value differed, in which case existing traces are out of date. Collective."""
     world = jobs.current().world
     held = {name: (value, assign) for name, value, assign in _untracked(model)}
     digests = world.allgather({name: _digest(value) for name, (value, _) in held.items()})
@@ -74,7 +74,7 @@ def _untracked(model: keras.Model) -> Iterator[_Held]:
 
 
 def _attributes(model: keras.Model) -> Iterator[tuple[str, keras.Layer, str | None, Any]]:
-    """Also the members of lists and dicts, which have no attribute of their own."""
+    """Yield (description, layer, attribute, value). The attribute is None for a tensor in a list or dict."""
     for index, layer in enumerate(compat.layers_of(model)):
         for attribute, value in sorted(vars(layer).items()):
             name = f"layer {index} ({type(layer).__name__}.{attribute})"

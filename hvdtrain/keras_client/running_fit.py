@@ -1,4 +1,4 @@
-"""What surrounds a `model.fit` with one of our optimizers or callbacks, in Keras's loop or in ours."""
+"""The set-up and the replica checks around a `model.fit`, whether it runs in Keras's loop or in ours."""
 
 import logging
 import weakref
@@ -28,7 +28,7 @@ traced_with: Callable[[], WeakKeyDictionary[keras.Model, list[weakref.ref[Optimi
 
 @contextmanager
 def running(model: keras.Model, callbacks: list[Any]) -> Iterator[bool]:
-    """The block is one `fit`. It is told whether the ranks' weights must stay identical."""
+    """Wrap one `fit`, and yield whether the ranks' weights must stay identical."""
     job, wrapped = jobs.current(), exchanges_of(model)
     retrace_if_rewrapped(model)
     with ExitStack() as stack:
@@ -56,7 +56,10 @@ def check_weights(model: keras.Model, place: str) -> bool:
 
 
 class ReplicaCheck(CallbackForAnyKeras):
-    """For Keras's loop. It leaves `on_train_batch_end` alone, which Keras can then call in the background."""
+    """Checks the replicas in Keras's own loop.
+
+    It does not override `on_train_batch_end`, so that Keras can still call that in the background.
+    """
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._calls = 0

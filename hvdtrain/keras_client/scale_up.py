@@ -1,4 +1,4 @@
-"""`scale_up`: the ranks take whole batches in turn, and the rate follows the larger global batch."""
+"""`scale_up`: the ranks take whole batches in turn, and the learning rate grows with the global batch."""
 
 import math
 import random
@@ -18,13 +18,16 @@ from hvdtrain.trainer.settings import Settings
 from hvdtrain.updates.keras_hooks import is_updating
 from hvdtrain.updates.optimizer import innermost
 
-#: An epoch whose length is unknown counts as so many steps, for the warm-up.
+#: For the warm-up, an epoch of unknown length is assumed to have this many steps.
 _USUAL_STEPS = 100
 _RATE = "_hvdtrain_scaled_rate"
 
 
 class ScaledRate:
-    """Only the step sees it. Callbacks read and set the script's own rate, and a schedule counts batches."""
+    """The learning rate, scaled for the number of ranks. Only the optimizer's update sees it.
+
+    Callbacks still read and set the script's own rate, and a schedule still advances once for each batch.
+    """
 
     def __init__(self, optimizer: keras.Optimizer, ranks: int) -> None:
         self._optimizer, self.ranks = optimizer, ranks
@@ -50,14 +53,14 @@ class ScaledRate:
         return tf.convert_to_tensor(rate) * tf.cast(scale, rate.dtype)
 
     def resume(self, ranks: int, extra: float) -> None:
-        """After the optimizer's state is restored from a run on so many ranks."""
+        """Correct the batch count, after the optimizer was restored from a run on `ranks` ranks."""
         self.extra.assign(
             extra + int(optimizer_internals.updates_of(self._optimizer).numpy()) * (ranks - self.ranks)
         )
 
 
 def scaled_rate(optimizer: keras.Optimizer, steps: int | None = None, ranks: int = 0) -> ScaledRate:
-    """`steps` are those of an epoch."""
+    """Return the optimizer's `ScaledRate`, creating it if needed. `steps` is the length of an epoch."""
     optimizer = innermost(optimizer)
     if _RATE not in vars(optimizer):
         vars(optimizer)[_RATE] = rate = ScaledRate(optimizer, ranks or jobs.size())
@@ -67,7 +70,7 @@ def scaled_rate(optimizer: keras.Optimizer, steps: int | None = None, ranks: int
 
 
 def turns_of(optimizers: dict[str, keras.Optimizer]) -> dict[str, Any] | None:
-    """What a checkpoint needs to go on with another number of ranks."""
+    """Return what a checkpoint must store to resume with a different number of ranks."""
     found = {name: vars(innermost(each)).get(_RATE) for name, each in optimizers.items()}
     if not (rates := {name: rate for name, rate in found.items() if rate}):
         return None
@@ -103,7 +106,10 @@ class OwnBatches(keras.utils.PyDataset):
 
     @contextmanager
     def _drawing_alike(self) -> Iterator[None]:
-        """Here a PyDataset shuffles, and the ranks have drawn other numbers for their batches meanwhile."""
+        """Give all ranks one seed within the block, where a PyDataset shuffles.
+
+        The ranks have built different batches, so their own generators are in different states by now.
+        """
         python, numpy = random.getstate(), np.random.get_state()
         random.seed(seed := self._seeds.getrandbits(32))
         np.random.seed(seed)

@@ -35,7 +35,7 @@ class StepScores:
 
 
 def rate_of(model: keras.Model) -> float:
-    """An optimizer that is made of several has none."""
+    """Return the learning rate, or NaN if there is no single one, as with an optimizer made of several."""
     try:
         return float(np.asarray(model.optimizer.learning_rate))
     except (AttributeError, TypeError, ValueError):

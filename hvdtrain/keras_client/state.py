@@ -48,20 +48,20 @@ from hvdtrain.updates.optimizer import (
 
 log = logging.getLogger(__name__)
 
-#: With so many rows on each rank, `partial`, `local` and `scale_up` take each rank's own batch statistics.
+#: From this many rows a rank, batch norm uses local statistics under `partial`, `local` and `scale_up`.
 _ENOUGH_ROWS = 16
 
 
 @dataclass(frozen=True)
 class DistributeOptions:
-    #: None for `auto`.
+    #: The format in which gradients travel, or None for `auto`.
     wire: WireFormat | None
     sharded: bool
     scale_up: bool
     balance: bool
     #: None unless the user has chosen.
     sync_batch_norm: bool | None
-    #: The `name` and the options of a strategy whose sums arrive late, or None for an allreduce.
+    #: The `name` and the options of an asynchronous strategy, or None for an allreduce.
     async_strategy: dict[str, Any] | None
     run: RunOptions | None
 
@@ -75,17 +75,18 @@ class DistributeOptions:
 
 
 class ModelState:
-    """What lasts from one of the model's calls to the next."""
+    """The state of one distributed model, which lasts across its calls of `fit`, `evaluate` and `predict`."""
 
     def __init__(self, job: Job, options: DistributeOptions) -> None:
         self.job, self.options = job, options
-        #: The waits at the training steps' syncs.
+        #: Measures the time that training steps spend waiting at their syncs.
         self.meter = Meter()
         #: How well each training step that was traced is shared.
         self.summaries: list[Summary] = []
-        #: The run that this model's fit is resuming, whose choices stand.
+        #: The stored record of the run that this model's fit resumes. Its automatic choices are reused.
         self.earlier: dict[str, Any] | None = None
-        #: The wire format, which `auto` chooses at the first step, and the optimizers that wait for that.
+        #: The wire format. `auto` chooses it at the first step, and until then the optimizers' exchanges wait
+        #: in `undecided`.
         self.wire = options.wire
         self.undecided: weakref.WeakSet[OptimizerExchange] = weakref.WeakSet()
         #: Whether batch norm takes the whole batch's statistics.
@@ -114,7 +115,7 @@ class ModelState:
 
     @property
     def strategy(self) -> dict[str, Any] | None:
-        """Unless the user has chosen, stand-ins are as in the run that is being resumed, or else on."""
+        """The strategy's options. `stand_in` defaults to its value in the resumed run, or else to True."""
         strategy = self.options.async_strategy
         if not strategy or strategy.get("stand_in", False) is not None:
             return strategy
@@ -127,12 +128,15 @@ class ModelState:
         return self.options.sync_batch_norm is None
 
     def choose_statistics(self, own_rows: int) -> None:
-        """The options that trade one machine's numbers for speed do so in batch norm too."""
+        """Use local batch statistics under the options that already give up matching one machine."""
         if self.may_use_own_statistics and (self.options.async_strategy or self.options.scale_up):
             self.syncs_batch_norm = own_rows < _ENOUGH_ROWS
 
     def shares_steps_of(self, model: keras.Model) -> bool:
-        """A run folder needs a step that can be given any batch, so there even one rank may need ours."""
+        """Whether to use our step function in place of Keras's.
+
+        With a run folder, Keras 2 needs ours even on one rank, since its own cannot be given a chosen batch.
+        """
         return self.job.shares_steps or bool(self.options.run and fit_internals.reads_in_its_graph(model))
 
     def begin_fit(self, earlier: dict[str, Any] | None) -> None:
@@ -172,7 +176,7 @@ class ModelState:
         self.wire = wire
 
     def adopt(self, model: keras.Model, optimizer: keras.Optimizer) -> OptimizerExchange:
-        """Return the exchange of an optimizer that the step applies. It need be no attribute of the model."""
+        """Return the exchange of an optimizer that the step applies, even if the model does not hold it."""
         if innermost(optimizer) not in map(innermost, optimizers_of(model).values()):
             adopted_optimizers().setdefault(model, []).append(optimizer)
         self.wrap_optimizers(model)
@@ -182,7 +186,7 @@ class ModelState:
         return exchange
 
     def tape_reducer(self, model: keras.Model) -> GradientReducer:
-        """For gradients that the step reads before any optimizer has them."""
+        """Return the reducer for gradients that the step reads before it gives them to an optimizer."""
         reducers = (each.reducer for each in exchanges_of(model))
         return next(reducers, replace(GradientReducer.plain(), wire=self.wire or FP32)).for_a_tape()
 
@@ -194,7 +198,7 @@ class ModelState:
         job, self.unchecked = self.job, False
         fresh = [each for each in optimizers_of(model).values() if each not in self._equalized]
         self.mark_optimizers_synced(model)
-        if job.workers:  # They are sent whatever the script has changed.
+        if job.workers:  # The workers are sent whatever the script has changed, so they need no broadcast.
             return False
         if not job.has_resumed(model):
             _copy_from_chief(drift.shared(only_variables(model.weights)))
@@ -206,7 +210,7 @@ class ModelState:
         return copy_untracked_from_chief(model)
 
     def mark_optimizers_synced(self, model: keras.Model) -> None:
-        """Never broadcast these optimizers again: with codes, their state rightly differs between ranks."""
+        """Never broadcast these optimizers again: with low-bit codes, each rank has a state of its own."""
         self._equalized.update(optimizers_of(model).values())
 
 
@@ -226,7 +230,7 @@ def sync_epoch_end(model: keras.Model, state: ModelState | None, latest: Any) ->
         return dict(fit_internals.final_logs(model, latest))
     job = state.job
     job.everywhere(_average_the_strategies, job.replica, job.on_all_ranks(model.trainable_weights))
-    average(model.trainable_weights)  # those that no strategy carries
+    average(model.trainable_weights)  # This covers the weights that no strategy manages.
     average_variables(job, fit_internals.metric_variables(model))
     results = model.get_metrics_result()
     everyone = job.script_world.allgather(fit_internals.plain_logs(model, latest))
@@ -241,13 +245,13 @@ def _average_the_strategies(replica: Replica, weights: list[Any]) -> None:
 
 
 def is_any_stepping() -> bool:
-    """Whether the ranks may be in a step, or at different steps, so that none can wait for the others."""
+    """Whether a step is running, or the ranks may be at different steps. It is then unsafe to sync."""
     states = model_states().values()
     return any(each.is_stepping or (each.mid_epoch and each.options.async_strategy) for each in states)
 
 
 def average(weights: list[Any]) -> None:
-    """Set the weights that differ to their mean."""
+    """Average the weights that differ between the ranks. Those that are not floats take rank 0's value."""
     job = jobs.current()
     if (weights := job.on_all_ranks(drift.shared(weights))) or not job.workers:
         job.everywhere(_average, weights)
@@ -273,7 +277,10 @@ def _sync_over(variables: list[Any]) -> Replica:
 
 
 def state_of(model: keras.Model) -> ModelState | None:
-    """Under `hvdtrain run` every model has one, but for a call from a thread or a worker process."""
+    """Return the model's state, or None if the model is not distributed.
+
+    Under `hvdtrain run` every model is distributed, except in calls from other threads or child processes.
+    """
     if not jobs.is_initialized():
         return None
     job = jobs.current()
@@ -289,7 +296,7 @@ def state_of(model: keras.Model) -> ModelState | None:
 
 
 def is_left_to_keras(model: keras.Model) -> bool:
-    """A script that knows its ranks needs our hooks on all its models, distributed or not."""
+    """Whether our hooks should do nothing. A script in Horovod's style needs them on all its models."""
     if not jobs.is_initialized():
         return True
     return bool(jobs.current().script) and not state_of(model)

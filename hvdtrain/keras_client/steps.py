@@ -42,7 +42,7 @@ class Prepared(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The examples that all ranks have."""
+        """The number of examples on all ranks together."""
         shard = self.shard
         return shard.edges[-1] if shard.stands_alone or any(shard.multiples) else rows_in(shard.own)
 
@@ -58,13 +58,13 @@ def functions_of(state: ModelState) -> WeakValueDictionary[str, "StepFunction"]:
 
 
 def overrides(thing: Any, method: str, base: str = "Model") -> bool:
-    """Whether the method is not that of Keras's class of this name."""
+    """Whether `thing` overrides this method of the Keras class named `base`."""
     function = getattr(getattr(thing, method), "__func__", None)
     return all(function is not getattr(each, method) for each in classes(base))
 
 
 def step_function(model: keras.Model, state: ModelState, kind: str) -> tuple["StepFunction | None", Callable]:
-    """Return our function, and the one that Keras would call. A subclass may have put its own around ours."""
+    """Return our step function, and the function that Keras would call, which may be a wrapper of ours."""
     name, is_wrapped = f"{kind}_function", overrides(model, f"make_{kind}_function")
     # Keras's own function is there if another thread has made it, or if the model was used before `init`.
     if kind not in functions_of(state) and state.shares_steps_of(model) and not is_wrapped:
@@ -72,13 +72,13 @@ def step_function(model: keras.Model, state: ModelState, kind: str) -> tuple["St
     if getattr(model, name) is None:
         getattr(model, f"make_{name}")()
     function, outer = functions_of(state).get(kind), getattr(model, name)
-    # A tf.function takes nothing but Keras's own iterator.
+    # A wrapper that is a tf.function accepts only Keras's own iterator, and not our prepared batches.
     is_wrapped &= not isinstance(outer, tf.types.experimental.PolymorphicFunction)
     return function if is_wrapped or function in getattr(outer, "args", ()) else None, outer
 
 
 class StepFunction:
-    """Made anew whenever Keras makes its own function, as after `compile`."""
+    """Runs one kind of step for one model. It is rebuilt whenever Keras's own is, as after `compile`."""
 
     def __init__(self, model: keras.Model, state: ModelState, kind: str) -> None:
         self._job: Job = state.job
@@ -92,13 +92,13 @@ class StepFunction:
                 self._step, reduce_retracing=True, jit_compile=bool(model.jit_compile)
             )
         self.is_shared = not self.is_eager
-        #: Whether a test step returns just the metrics, so that its last batch need not give whole logs.
+        #: Whether a test step returns only the metrics. If so, even its last batch need not combine the logs.
         self.logs_only_metrics = False
-        #: Whether the step works on the ranks' own batches joined, and whether that has been tried.
+        #: Whether the step can run on the ranks' own batches joined into one, and whether that was tried.
         self._can_join, self._has_joined = True, False
         self._has_run = False
         self._name = f"{model.name}'s {kind} step"
-        #: The share of the work that the latest trace divides, and whether the latest call has had to trace.
+        #: The fraction of the work that the latest trace divides, and whether the latest call had to trace.
         self._work, self._has_traced = 0.0, False
         self._sharing: Sharing | None = None
         self._renew()
@@ -133,23 +133,26 @@ class StepFunction:
         self._shared.flush()
 
     def cut(self, batch: Any) -> Shard:
-        """Any thread may call this."""
+        """Return this rank's shard of a batch. Any thread may call this."""
         return self._cutter(batch) if self.is_shared else whole_shard(self._job.world, batch)
 
     def send_ahead(self, shard: Shard) -> Shard:
         return self._shared.send_ahead(shard) if self.is_shared and self._is_worth_sharing(shard) else shard
 
     def only_own_rows(self, shard: Shard, *, is_augmented: bool) -> Shard:
-        """For a batch in which the other ranks' rows are not those that they have themselves. Collective."""
+        """Stop a shard from using its copy of the other ranks' rows, which differs from theirs.
+
+        Collective.
+        """
         leaves = zip(tf.nest.flatten(shard.own), shard.multiples, strict=True)
         if is_augmented and any(rows_of(leaf) is not None and not multiple for leaf, multiple in leaves):
             return self.cut(self._job.world.broadcast(shard.whole))
         return shard._replace(whole=None) if any(shard.multiples) else shard
 
     def join(self, own: Any, described: Sequence[tuple[int, str | None]], everyone: Any = None) -> Shard:
-        """Make one batch of the ranks' own. `described` has each one's rows, and the shapes of a row.
+        """Join the ranks' own batches into one. `described` has each one's row count and row shapes.
 
-        Where this rank has `everyone`'s batches, nothing travels.
+        If this rank already has all the batches, in `everyone`, nothing needs to be sent.
         """
         world, counts = self._job.world, [rows for rows, _ in described]
         shapes, leaves = {shape for rows, shape in described if rows}, tf.nest.flatten(own)
@@ -194,9 +197,9 @@ class StepFunction:
         return self._shared.trace(batch.shard, batch.spec)
 
     def create_variables(self, batch: Prepared) -> None:
-        """Create all that the step keeps, the codes' residuals included. Collective.
+        """Create all the step's variables, including the compression's residuals. Collective.
 
-        An eager step must run for that, and so changes the weights.
+        An eager step must run to create them, and so changes the weights.
         """
         if self.is_eager:
             self.run([batch])
@@ -205,7 +208,7 @@ class StepFunction:
             self._shared.prepare(*batch)
 
     def _run_each(self, batches: Sequence[Prepared]) -> list[Any]:
-        """The batches of one call differ only in their shards."""
+        """Run the step on each batch. The batches of one call differ only in their shards."""
         shards = [each.shard for each in batches]
         if self.is_shared and any(map(self._is_worth_sharing, shards)):
             with self._unless_workers_cannot():
@@ -213,7 +216,7 @@ class StepFunction:
         return list(map(self._run_unshared, shards))
 
     def _is_worth_sharing(self, shard: Shard) -> bool:
-        """Rank 0 needs no workers to predict a row or two, as a script that generates text does."""
+        """Rank 0 predicts a row or two faster alone, as when a script generates text token by token."""
         return not (self._job.workers and self._kind == "predict") or any(shard.multiples)
 
     @contextmanager
@@ -230,7 +233,7 @@ class StepFunction:
             )
 
     def _renew(self) -> None:
-        """Forget the traces, as something that they hold has changed."""
+        """Discard the traces, because something that they captured has changed."""
         model, state, trains = self._model, self._state, self._kind == "train"
         options = SharingOptions(
             name=self._name,
@@ -249,7 +252,7 @@ class StepFunction:
             self._state.record(summary)
 
     def _begin(self, shard: Shard) -> Shard:
-        """What follows from the first batch."""
+        """Make the choices, and give the warnings, that depend on the first batch."""
         model, state, world = self._model, self._state, self._job.world
         if self.is_eager and world.is_chief and self._job.is_first_warning(f"eager {model.name}"):
             who = "rank 0" if self._job.workers else "every rank"
@@ -290,7 +293,7 @@ class StepFunction:
         if state.options.is_sharded(self._kind) and any(shard.multiples) and not self._has_joined:
             shard = self._try_joining(shard)
         trace = self._shared.trace(shard, spec)
-        # The trace has created weights, each rank its own, or has met further optimizers.
+        # The trace may have created weights, which differ between the ranks, or found more optimizers.
         if (len(model.variables), len(exchanges_of(model))) != known and state.equalize(model):
             self._renew()
         if self._kind == "test" and isinstance(trace.structured_outputs, dict):
@@ -298,7 +301,10 @@ class StepFunction:
         return shard
 
     def _try_joining(self, shard: Shard) -> Shard:
-        """A step may be written for one size of batch, as a stateful RNN's is. Then each rank has its own."""
+        """Try to trace the step on the joined batch. If that fails, each rank steps on its own batch.
+
+        It fails if the step is written for a fixed batch size, as a stateful RNN's is.
+        """
         self._has_joined = True
         alone = shard._replace(multiples=(0,) * len(shard.multiples), whole=None, stands_alone=True)
         # A trace that failed would leave the weights that it has created with no values.
@@ -336,11 +342,12 @@ class StepFunction:
             yield
 
     def _run_unshared(self, shard: Shard) -> Any:
-        """Where every rank runs it, the optimizers still exchange gradients, to keep the replicas equal."""
+        """Run the step on a whole batch. If all ranks do, they still exchange gradients to stay identical."""
         if self._job.workers:
             batches = shard.supply.batches if shard.stands_alone else [whole_batch(self._job, shard)]
             return list(map(self._unshared, batches))[-1]
         count, result = len(self._model.variables), self._step(shard.own)
-        if len(self._model.variables) != count:  # The step has created weights, each rank its own.
+        # The step has created weights, which differ between the ranks.
+        if len(self._model.variables) != count:
             self._state.equalize(self._model)
         return result

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 _CHUNK = 1 << 16
-#: Each value of a chunk has a factor of its own, so that a projection depends on the values' order.
+#: Each position in a chunk has its own factor, so that a projection depends on the values' order.
 _FACTORS = (2 + np.cos(np.arange(_CHUNK) ** 2.0)) * np.where(np.arange(_CHUNK) % 2, 0.5, -0.5)
 #: The relative error that another host's rounding may leave in each value.
 _ROUNDING = 2e-6
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
 
 def of_arrays(data: Any, most: int | None = None) -> list[Summary]:
-    """One for each array or tensor in a structure. With `most`, they are of a sample of so many values."""
+    """Summarize each array or tensor in a structure. With `most`, sample about that many values of each."""
     present = [each for each in keras.tree.flatten(data) if each is not None]
     return [_of_array(each, most) for each in tf.nest.flatten(present, expand_composites=True)]
 
@@ -45,7 +45,7 @@ def joined(first: Summary, second: Summary) -> Summary:
 
 
 def are_alike(earlier: Any, now: Any, *, exactly: bool, error: float = _ROUNDING) -> bool:
-    """Unless they must match `exactly`, whether they could be two random draws from one source."""
+    """Whether two lists of summaries match: `exactly`, up to rounding, or else as samples of one source."""
     pairs = zip(earlier, now, strict=False)
     return len(earlier) == len(now) and all(
         _is_alike(Summary(*a), Summary(*b), exactly, error) for a, b in pairs
@@ -58,7 +58,7 @@ def _is_alike(first: Summary, second: Summary, exactly: bool, error: float) -> b
     if exactly and first.projection is not None and second.projection is not None:
         moved = abs(first.projection - second.projection)
         return first.size == second.size and moved <= rounding * (1 + math.sqrt(first.size))
-    fewest = min(first.size, second.size)  # A few rows may well all have one label.
+    fewest = min(first.size, second.size)  # A small sample proves nothing: its rows may all have one label.
     return fewest < 8 or not deviation or gap <= 8 * deviation / math.sqrt(fewest) + rounding
 
 
@@ -73,7 +73,7 @@ def _of_array(array: Any, most: int | None) -> Summary:
 
 
 def _chunks(array: Any, most: int | None) -> Iterator[np.ndarray]:
-    """An array that is on the disk, as a memory map is, is read a few rows at a time."""
+    """Yield the values in chunks, so that a memory-mapped array is read only a few rows at a time."""
     rows = array if isinstance(array, np.ndarray) else np.asarray(array)
     rows = rows.reshape(1) if rows.ndim == 0 else rows
     if most:

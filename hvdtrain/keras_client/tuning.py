@@ -27,7 +27,7 @@ from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
-#: The link cannot bear batch norm's round trips if they take this share of a step, and so many seconds.
+#: Synchronized batch norm is too slow if its round trips exceed both this share of a step and this time.
 _BEARABLE_SHARE, _BEARABLE_SECONDS = 0.25, 0.02
 _LATENCY_PROBES = 10
 
@@ -50,7 +50,7 @@ def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, 
     step = SharedStep(job, balance.backprop_of(model), SharingOptions(waits=False))
 
     def seconds_for(slices: list[int]) -> list[float]:
-        """The workers have no model, so they time a program of its backprop."""
+        """Time backprop on each rank. The workers have no model, so they run a traced program of it."""
         own = [inputs(max(rows, 1)) for rows in slices]
         leaves, edges = len(tf.nest.flatten(own[0])), tuple(range(len(own) + 1))
         shard = Shard(edges, (0,) * leaves, own[0], stands_alone=True, supply=Supply(batches=own))
@@ -69,7 +69,10 @@ def choose_format(
     backprop: Callable[[], Rehearsal],
     retrace: Callable[[], None],
 ) -> None:
-    """`backprop` gives a function that runs the step as far as its gradients."""
+    """Choose the wire format under `auto`, and whether batch norm stays synchronized.
+
+    `backprop` returns a function that runs the step as far as its gradients.
+    """
     changed = [*only_variables(model.non_trainable_weights), *fit_internals.seed_variables(model)]
     changed += [*bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
@@ -82,7 +85,8 @@ def choose_format(
     for variable, value in zip(changed, before, strict=True):
         variable.assign(value)
     state.decide(wire)
-    if wire != FP32:  # The optimizer may now run before the codes.
+    # With a low-bit format the optimizer may run before the encoding, which changes the step.
+    if wire != FP32:
         retrace()
 
 

@@ -1,4 +1,4 @@
-"""Sends a batch's rows on their way, to the GPU or to the workers, while the step before is still running."""
+"""Sends a batch's rows to the GPU or to the workers while the previous step is still running."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +11,7 @@ _uploading = ThreadPoolExecutor(1, "hvdtrain-upload")
 
 
 def upload(shard: Shard) -> Shard:
-    """The whole batch stays on the host, unless the step turns out to need it."""
+    """Copy this rank's rows to the GPU. The whole batch stays on the host, unless the step needs it."""
     return shard._replace(own=to_device(shard.own))
 
 
@@ -25,6 +25,6 @@ class NextBatch:
         self._coming = batches, _uploading.submit(lambda: prepare(next(batches)))
 
     def take(self, batches: Iterator[Any]) -> Shard | None:
-        """Return None unless a batch of this iterator was requested. Its end raises StopIteration."""
+        """Return the batch requested from this iterator, or None. Raise StopIteration if the data ended."""
         coming, self._coming = self._coming, None
         return coming[1].result() if coming and coming[0] is batches else None

@@ -21,7 +21,7 @@ class Validation:
         frequency: Any,
         read: DataRead | None,
     ) -> None:
-        """`given` has the arguments for `evaluate`. `read` is given the batches, if the fit is stored."""
+        """`given` has the arguments for `evaluate`. `read` records the batches, if the fit is stored."""
         self._model, self._state, self._given, self._frequency, self._read = (
             model,
             state,
@@ -38,7 +38,7 @@ class Validation:
         return Epochs(self._model, self._state, self._iterator(), "test")
 
     def run(self, running: RunningFit, callbacks: Any, *, may_give_up: bool) -> dict[str, Any]:
-        """Return the logs. With `may_give_up`, a signal that has waited for too long raises `Interrupted`."""
+        """Validate, and return the logs. With `may_give_up`, a long-pending signal raises `Interrupted`."""
         self._iterator()
         variables, cached = (
             fit_internals.metric_variables(self._model),
@@ -48,7 +48,8 @@ class Validation:
         running.validating, running.may_give_up = True, may_give_up
         try:
             return self._model.evaluate(**self._given, callbacks=callbacks, return_dict=True, **cached)
-        except Interrupted:  # The checkpoint is then that of the epoch's last step.
+        # Restore the training metrics, since the checkpoint will be that of the epoch's last step.
+        except Interrupted:
             for variable, value in zip(variables, trained, strict=True):
                 variable.assign(value)
             raise
@@ -56,7 +57,7 @@ class Validation:
             running.may_give_up = False
 
     def _iterator(self) -> Any:
-        """Keras makes one for all of a fit's validations."""
+        """Return the iterator, which is created once for all of a fit's validations, as in Keras."""
         model = self._model
         if fit_internals.validation_epochs(model) is None:
             data = {name.replace("steps", "steps_per_epoch"): value for name, value in self._given.items()}

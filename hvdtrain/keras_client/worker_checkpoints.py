@@ -10,7 +10,7 @@ from hvdtrain.job import Job
 
 
 class CheckpointsWithWorkers:
-    """It has the methods of `Checkpoints`, and calls them on every rank."""
+    """A proxy for `Checkpoints` that calls each method on every rank."""
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class CheckpointsWithWorkers:
         upload: Callable[[], None] | None,
     ) -> None:
         def own(rank: int) -> dict[str, Any]:
-            """Only rank 0 calls these two. A worker need only know whether there is an upload."""
+            """Only rank 0 calls `scratch` and `upload`. A worker gets a dummy, to show that there is one."""
             return {"upload": upload and dict} if rank else {"scratch": scratch, "upload": upload}
 
         self._job = job

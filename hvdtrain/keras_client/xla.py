@@ -1,7 +1,7 @@
 """Keeps XLA for as much of a step in Horovod's style as it can compile, wherever plain Keras would use it.
 
-On the nccl engine that is usually the whole step. Otherwise the pass and the update are compiled apart, with
-the exchange between them. A step that communicates in a way that allows neither runs without XLA.
+On the nccl engine that is usually the whole step. Otherwise the forward and backward pass is compiled
+separately from the update, with the exchange between them. A step that allows neither runs without XLA.
 """
 
 import logging
@@ -76,7 +76,7 @@ def _compile_what_can_be(model: keras.Model, kind: str, step: Callable[[Any], An
 
 
 def make_function(kind: str, original: Callable, model: keras.Model) -> None:
-    """Keras would compile all of the step, or fail. Have it trace our choice, outside XLA."""
+    """Have Keras trace our partly compiled step outside XLA, since it would compile all of it or fail."""
     if not (jobs.is_distributed() and model.jit_compile):
         original(model, True)
         return
@@ -86,7 +86,7 @@ def make_function(kind: str, original: Callable, model: keras.Model) -> None:
     function = getattr(model, f"{kind}_function")
 
     def call(data: Any) -> Any:
-        """Keras looks up a predict step only when it traces the function, and Keras 2 any step."""
+        """Keep our step in place: Keras looks up a predict step, and Keras 2 any step, as it traces."""
         with compat.without_xla(model), patching.replaced(model, f"{kind}_step", step):
             return function(data)
 
@@ -94,7 +94,7 @@ def make_function(kind: str, original: Callable, model: keras.Model) -> None:
         setattr(model, f"{kind}_function", call)
 
 
-#: The models of which it has been said that they run without XLA.
+#: The models that the user has been told run without XLA.
 uncompiled: Callable[[], WeakSet[keras.Model]] = jobs.per_job(WeakSet)
 
 

@@ -1,4 +1,7 @@
-"""The private names of TensorFlow, and of Keras's layers and savers. `probes.py` tries the fragile ones."""
+"""Wrappers for the private names of TensorFlow, and of Keras's layers and savers.
+
+`probes.py` checks the fragile ones at start-up.
+"""
 
 import functools
 import random
@@ -31,7 +34,7 @@ from hvdtrain.patches.patching import replaced
 #: Targets for `table.py` and `patched`, each at a place where Keras offers no hook.
 BATCH_NORM_MOMENTS = (keras.layers.BatchNormalization, "_moments")
 GRAPH_CALL = (eager.Context, "call_function")
-#: Whatever convolves in two dimensions, or multiplies matrices, calls these.
+#: Every two-dimensional convolution and matrix product goes through one of these.
 CONVOLUTION = (gen_nn_ops, "conv2d")
 PRODUCTS = ((gen_math_ops, "mat_mul"), (gen_math_ops, "batch_mat_mul_v2"))
 EINSUM = (gen_linalg_ops, "einsum")
@@ -41,7 +44,7 @@ FILTER_GRADIENTS = tuple(
 )
 #: Every sum or mean over a tensor's values goes through one of these.
 SUMS = ((gen_math_ops, "_sum"), (gen_math_ops, "mean"))
-#: A tf.function keeps a trace for each value of this.
+#: A tf.function keeps a separate trace for each value that this function returns.
 TRACE_CONTEXT = (function_context, "make_function_context")
 #: Keras's saving functions end in these, whatever name a script has imported them by.
 SAVERS = (
@@ -238,12 +241,12 @@ def latest_seeding() -> object:
 
 
 def custom_call(target: str, operands: list[tf.Tensor], result: tf.TensorSpec, text: str) -> tf.Tensor:
-    """Within XLA: a call of a C function that is registered under this name, which also gets the text."""
+    """Within XLA, call the C function that is registered as `target`. `text` is its opaque argument."""
     return xla.custom_call_v2(target, operands, [result], text, has_side_effect=True)[0]
 
 
 def fusion_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """On a GPU, XLA computes these tensors once, and apart from whatever uses them."""
+    """Make XLA on a GPU compute these tensors once, and not fuse them into the ops that use them."""
     return list(xla.optimization_barrier(*tensors)) if in_xla() else tensors
 
 

@@ -18,7 +18,7 @@ from keras.src.utils import python_utils
 
 from hvdtrain.patches.patching import replaced
 
-#: Among the keywords with which `fit` calls `evaluate`, to have it use the `validation_epochs`.
+#: The keyword with which `fit` tells `evaluate` to use the cached iterator, `validation_epochs`.
 CACHED_VALIDATION = "_use_cached_eval_dataset"
 #: By the kind of step, the attribute with which a callback ends the pass. Keras 2 has only the first.
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -28,7 +28,7 @@ LOADING = ("max_queue_size", "workers", "use_multiprocessing")
 
 @singledispatch
 def epochs_of(model: keras.Model, planned: range = range(1), **data: Any) -> Any:
-    """Keras's iterator. Each pass is an epoch, of (first step, [last step,] iterator of batches)."""
+    """Return Keras's epoch iterator. Each pass yields (first step, [last step,] iterator of batches)."""
     return keras_trainer.TFEpochIterator(
         distribute_strategy=model.distribute_strategy, steps_per_execution=model.steps_per_execution, **data
     )
@@ -52,7 +52,7 @@ def epochs_fed_by(
 
 @singledispatch
 def batches_in(epochs: Any) -> int | None:
-    """How many the data have, if that is known. Unlike the adapter, this does not ask a PyDataset again."""
+    """The number of batches, if it is known. Unlike the adapter, this does not ask a PyDataset again."""
     return epochs._num_batches
 
 
@@ -64,7 +64,7 @@ def goes_on_between_epochs(epochs: Any) -> bool:
 
 @singledispatch
 def has_run_out(epochs: Any) -> bool:
-    """Whether the data have ended too early, and that ends the fit. Keras 3 begins them again."""
+    """Whether the data ended too early, which ends a fit in Keras 2. Keras 3 starts them again."""
     return False
 
 
@@ -91,13 +91,13 @@ def as_sliced(arrays: Any) -> Any:
 
 
 def dataset_with_arrays(adapter: Any, arrays: Any) -> tf.data.Dataset:
-    """The batches that the adapter would make of other arrays, which have as many rows."""
+    """The batches that the adapter would make of other arrays with the same number of rows."""
     with replaced(adapter, "_inputs", arrays):
         return adapter.get_tf_dataset()
 
 
 class Indices:
-    """Stands for a PyDataset, and gives each batch's index in place of the batch."""
+    """A proxy for a PyDataset that returns each batch's index in place of the batch."""
 
     def __init__(self, dataset: keras.utils.PyDataset) -> None:
         self._dataset = dataset
@@ -173,7 +173,7 @@ def taking_any_iterator(model: keras.Model, function: Callable) -> Callable:
 
 @singledispatch
 def keras_step(model: keras.Model, kind: str) -> Callable[[Any], Any]:
-    """The function that Keras traces. Going through the strategy decides what AutoGraph converts."""
+    """Return the function that Keras traces. Calling it through the strategy affects AutoGraph."""
     step = getattr(model, f"{kind}_step")
     return tf.autograph.experimental.do_not_convert(lambda data: model.distribute_strategy.run(step, (data,)))
 
@@ -197,13 +197,13 @@ def seed_variables(model: keras.Model) -> list[Any]:
 
 @singledispatch
 def tracked_variables(model: keras.Model) -> list[Any]:
-    """Those of TensorFlow's variables among the layers' attributes that are Keras's own."""
+    """The `tf.Variable` attributes of layers that Keras itself tracks. Only Keras 2 has any."""
     return []
 
 
 @singledispatch
 def calling(model: keras.Model, method: str) -> AbstractContextManager:
-    """Surrounds our version of one of the model's methods."""
+    """Return the context in which our version of one of the model's methods runs."""
     return nullcontext()
 
 
@@ -235,7 +235,7 @@ def is_validation_due(model: keras.Model, epoch: int, frequency: Any) -> bool:
 
 @singledispatch
 def restored_epoch(model: keras.Model, epochs: Any, from_chief: Callable[[Any], Any]) -> int | None:
-    """Where `BackupAndRestore` wants `fit` to begin. In Keras 2 it sets a step too, which all ranks need."""
+    """The epoch at which `BackupAndRestore` resumes. Keras 2's also sets a step, which is broadcast."""
     return model._initial_epoch
 
 
@@ -263,5 +263,5 @@ def join_predictions(model: keras.Model, outputs: list[Any]) -> Any:
 
 @singledispatch
 def plain_logs(model: keras.Model, logs: Any) -> dict[str, Any]:
-    """As callbacks get them: flat, and with Python's numbers."""
+    """Convert logs to the form that callbacks get: a flat dict of Python numbers."""
     return python_utils.pythonify_logs(logs)

@@ -18,7 +18,7 @@ from tensorflow.python.saved_model import save_context
 
 #: A tf.function calls this whenever it has no trace for its arguments. It returns the concrete function.
 NEW_TRACE = (tracing_compilation, "_create_concrete_function")
-#: TensorFlow's own functions, which give the variables that a first call has created their first values.
+#: The names of TensorFlow's own functions that initialize the variables which a first call has created.
 INITIALIZERS = ("fn_with_cond", "initialize_variables")
 _IS_DISTRIBUTED = "hvdtrain_is_distributed"
 
@@ -54,7 +54,7 @@ def is_compiled(function: Any) -> bool:
 
 @contextmanager
 def outside_xla() -> Iterator[None]:
-    """During a call of a compiled function, TensorFlow takes any new graph for a part of that function."""
+    """Leave the XLA context, in which TensorFlow treats any new graph as part of the compiled function."""
     graph = tf.compat.v1.get_default_graph()
     context = graph._get_control_flow_context()
     graph._set_control_flow_context(None)
@@ -65,7 +65,7 @@ def outside_xla() -> Iterator[None]:
 
 
 def output_count(function: Any) -> int:
-    """A gradient through a concrete function adds further outputs to its graph."""
+    """Count a function's own outputs, without those that taking a gradient adds to its graph."""
     return len(function._output_shapes)
 
 
@@ -103,7 +103,10 @@ def as_distributed(dataset: Any) -> Any:
 
 @contextmanager
 def looping_over_distributed_datasets() -> Iterator[None]:
-    """AutoGraph's loop over a plain data set repeats its random numbers in each pass. This one does not."""
+    """Make AutoGraph loop over a distributed data set with an iterator.
+
+    Its loop over a plain data set would repeat the same random numbers in each pass.
+    """
     loops = control_flow.for_loop_registry._registry
     plain = loops[tf.data.Dataset]
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "TF_USE_LEGACY_KERAS"
-#: The values that TensorFlow takes for a yes.
+#: The values that TensorFlow treats as true.
 YES = ("1", "true", "True")
-#: Each package that has a `keras` in it, and the folder of `tf_keras.api` in which that is found.
+#: Each package that has a `keras` submodule, and the folder of `tf_keras.api` that provides it.
 _FOLDERS = {"tensorflow": "_v2", "tensorflow.compat.v2": "_v2", "tensorflow.compat.v1": "_v1"}
 
 
@@ -43,7 +43,10 @@ def _has_imported_tensorflow() -> bool:
 
 
 def _package_of(value: Any) -> str:
-    """It asks a module for nothing, because `tf.keras` would then choose its version."""
+    """Return a module's or class's top-level package.
+
+    It reads no attribute of a module in the usual way, as that would make `tf.keras` choose its version.
+    """
     if issubclass(type(value), type(sys)):
         return str(vars(value).get("__name__") or type(value).__module__).partition(".")[0]
     return str(value.__module__).partition(".")[0] if issubclass(type(value), type) else ""

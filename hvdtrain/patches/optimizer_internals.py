@@ -129,7 +129,7 @@ def take_rate_from(optimizer: keras.Optimizer, rate: Callable[[], Any]) -> None:
 
 @singledispatch
 def velocities(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
-    """The slots that have the learning rate multiplied into them."""
+    """The momentum slots whose values include the learning rate as a factor."""
     if isinstance(optimizer, keras.optimizers.SGD):
         return optimizer.momentums
     return optimizer._momentums if isinstance(optimizer, keras.optimizers.RMSprop) else []

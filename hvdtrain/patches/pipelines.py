@@ -14,7 +14,7 @@ from hvdtrain.patches import compat, patching
 
 Dataset: TypeAlias = tf.data.Dataset
 MAPS, BATCHES = ("Map", "ParallelMap"), ("Batch", "ParallelBatch")
-#: These pass their elements on as they are.
+#: These kinds of node pass their elements on unchanged.
 RELAYS = ("Prefetch", "Options", "AssertCardinality")
 
 
@@ -50,7 +50,7 @@ def parallel_calls(node: Dataset) -> int | None:
 
 
 def function_of(node: Dataset) -> Callable[[Any], Any]:
-    """A map's function as it was traced. Another trace would see changed closures and draw new seeds."""
+    """Return a map's traced function. Tracing it again would see changed closures, and draw new seeds."""
 
     def call(element: Any) -> Any:
         flat = traced_function(node)(*flattened(input_of(node).element_spec, element))
@@ -92,7 +92,7 @@ def moved(node: Dataset, onto: Dataset) -> Dataset:
 
 
 def may_be_random(dataset: Dataset) -> bool:
-    """Whether a function in the pipeline has state, as one that augments at random has."""
+    """Whether any function in the pipeline has stateful ops, as a random augmentation does."""
     return any(compat.stateful_ops(graph) for node in nodes(dataset) for graph in graphs(node))
 
 

@@ -36,7 +36,7 @@ class _Reached(Exception):
 
 
 def _reaches(owner: Any, method: str, action: Callable[[], object]) -> bool:
-    """As `_calls`, but the action ends at the method, and so has none of its effects."""
+    """Like `_calls`, but the action is stopped at the method, so that it has none of its effects."""
 
     def stop(*args: Any, **kwargs: Any) -> None:
         raise _Reached
@@ -141,7 +141,7 @@ def probe_rate() -> bool:
     optimizer = keras.optimizers.RMSprop(
         keras.optimizers.schedules.PolynomialDecay(1.0, 9, 0.0), momentum=0.5
     )
-    late = optimizer_internals.updates_of(optimizer) + 9  # where the rate is 0
+    late = optimizer_internals.updates_of(optimizer) + 9  # The schedule's rate is 0 at this step.
     optimizer_internals.take_rate_from(optimizer, lambda: optimizer_internals.rate_at(optimizer, late))
     optimizer.apply([tf.ones([1])], [weight])
     return weight.numpy()[0] == 0 and len(optimizer_internals.velocities(optimizer)) == 1
@@ -212,7 +212,7 @@ def probe_adapters() -> bool:
 
 
 def probe_model_methods() -> bool:
-    """The hooks read these arguments by name."""
+    """Check the arguments that the hooks read by name."""
     methods = (keras.Model.fit, keras.Model.evaluate, keras.Model.predict)
     return all({"x", "callbacks"} <= set(_parameters(method)) for method in methods)
 
@@ -327,7 +327,8 @@ def probe_seeds() -> bool:
 
 def probe_devices() -> bool:
     context, cpu = compat.current_context(), tf.config.list_physical_devices("CPU")[0]
-    tf.config.list_logical_devices()  # This starts the runtime, and so ends any hook that waits for that.
+    # This starts the runtime, which removes any hook that waits for the start.
+    tf.config.list_logical_devices()
     return (
         _calls(context, compat.CHOOSE_DEVICES, lambda: tf.config.set_visible_devices([], "NO_SUCH_TYPE"))
         and _calls(context, compat.LOGICAL_DEVICES, lambda: tf.config.get_logical_device_configuration(cpu))
@@ -365,7 +366,7 @@ SCRIPT_PROBES = {
     "keeping a rank on its GPU (the context's `set_visible_devices`, `ensure_initialized`)": probe_devices,
     "errors from inside a graph (`call_function`)": probe_graph_call,
 }
-#: What only rank 0 needs, under `hvdtrain run`.
+#: The probes that only rank 0 needs, under `hvdtrain run`.
 WORKER_PROBES = {
     "noticing writes to variables (`TFE_Py_FastPathExecute`, `_call_flat`, `_handle_data`)": probe_writes,
     "reading the data for all ranks (the adapters' `_inputs` and `_finite_generator`)": probe_adapters,
@@ -383,7 +384,8 @@ def check(probes: dict[str, Callable[[], bool]]) -> None:
 
 @functools.cache
 def _passes(probe: Callable[[], bool]) -> bool:
-    # A new thread is outside the caller's graph, tape and scopes, and leaves Keras's counters of names alone.
+    # A new thread is outside the caller's graph, tape and scopes, and does not advance the counters from
+    # which Keras names its layers.
     with ThreadPoolExecutor(1) as thread:
         outcome = thread.submit(probe)
         return outcome.exception() is None and outcome.result()

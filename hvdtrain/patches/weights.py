@@ -5,5 +5,5 @@ from typing import Any
 
 
 def only_variables(weights: Iterable[Any]) -> list[Any]:
-    """Keras 2 also lists each vocabulary that a layer adapts, as an object that is no variable."""
+    """Keep only the variables. Keras 2 also lists the vocabularies that layers adapt, which are not."""
     return [each for each in weights if hasattr(each, "assign")]

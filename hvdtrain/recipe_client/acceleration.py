@@ -1,4 +1,4 @@
-"""What a command does by default to get a GPU's full speed, and what it can only advise."""
+"""A command's defaults for speed on a GPU, and its advice on the choices that it leaves to the user."""
 
 import logging
 import time
@@ -21,14 +21,17 @@ log = logging.getLogger(__name__)
 
 #: The compute capabilities from which cards multiply float16, and bfloat16, on tensor cores.
 _FAST_FLOAT16, _FAST_BFLOAT16 = (7, 0), (8, 0)
-#: A smaller gain than this is not worth a change of the numbers.
+#: A smaller speed-up is not worth the change in results that 16 bits would bring.
 _NOTABLE_GAIN = 1.25
 
 
 def choose_xla_and_batch_norm(
     plan: RunPlan, model: keras.Model, engine: Engine, devices: Devices
 ) -> Settings:
-    """Decide each where the user has not. Only an engine that compiles can have both. Collective."""
+    """Choose XLA and synchronized batch norm, unless the user has. Collective.
+
+    The two go together only on an engine whose collectives XLA can compile.
+    """
     settings, world = plan.settings, engine.world
     synchronized, compiled = settings.sync_batch_norm, settings.xla
     if synchronized is None:
@@ -67,7 +70,7 @@ def _obstacle_to_xla(plan: RunPlan, model: keras.Model) -> str | None:
         # This needs CUDA's assembler and its library of mathematical functions, which a site may lack.
         xla.compiled(tf.exp).get_concrete_function(tf.TensorSpec([2]))(tf.zeros([2])).numpy()
         if plan.is_users_recipe:
-            # Translating the pass finds any op that XLA lacks, and is much quicker than compiling it.
+            # Lowering the pass to HLO finds any op that XLA lacks, and is much quicker than compiling it.
             one_pass, batch = xla.compiled(Backprop(model, plan).one_pass), example_batch(plan, 2)
             one_pass.experimental_get_compiler_ir(batch, tf.constant(2.0), tf.constant(1.0))(stage="hlo")
     except (tf.errors.OpError, ValueError) as error:

@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 def assemble(
     world: World, devices: Devices, plan: RunPlan, earlier: dict[str, Any] | None = None
 ) -> TrainStep:
-    """Collective. `earlier` describes the run that is being resumed, whose weights the caller loads."""
+    """Build the training step. Collective.
+
+    `earlier` describes the run that is being resumed, if any. The caller loads its weights.
+    """
     settings = plan.settings
     engine = open_engine(world, settings.engine, devices)
     replica = Replica(world, lambda: engine)
@@ -75,7 +78,7 @@ def _choose_slices(
     shape, passes = input_shape(plan.recipe, plan.task), plan.settings.accumulate
 
     def inputs(rows: int) -> tf.Tensor:
-        # One pass's rows, as all of a step's may not fit in memory.
+        # Time only the rows of one pass, as those of a whole step may not fit in memory.
         return tf.random.stateless_normal((math.ceil(rows / passes), *shape), (0, 0))
 
     return tuning.choose_slices(world, earlier, model, inputs, plan.global_batch, passes)

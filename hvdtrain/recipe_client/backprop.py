@@ -16,14 +16,17 @@ from hvdtrain.recipe_client.recipe import Recipe, Task
 
 
 def training_transform(recipe: Recipe, task: Task) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """From an image and its seed to the model's input. It may leave its last stage to the step."""
+    """Return the function from an image and a seed to the model's input.
+
+    Its last stage may run in the step.
+    """
     if recipe.augment:
         return staged.bound(recipe.augment, task)
     return lambda image, seed: recipe.preprocess(image, task)
 
 
 def example_batch(plan: RunPlan, rows: int) -> Batch:
-    """Noise, in the form in which the input pipeline gives this recipe's images."""
+    """Return a batch of noise, in the form in which the input pipeline gives this recipe's images."""
     transform, side = training_transform(plan.recipe, plan.task), plan.task.image_size
     noise = tf.cast(tf.random.stateless_uniform((side, side, 3), (0, 0), 0, 256), tf.uint8)
     seed = tf.zeros(2, tf.int64)
@@ -36,7 +39,7 @@ def example_batch(plan: RunPlan, rows: int) -> Batch:
 
 
 class Counts(NamedTuple):
-    """Over the real examples: their number, their summed loss, and how many were classified right."""
+    """Sums over the examples, without padding: their number, their loss, and the correct predictions."""
 
     examples: tf.Tensor
     loss: tf.Tensor
@@ -51,7 +54,7 @@ class Passed(NamedTuple):
 class Backprop:
     def __init__(self, model: keras.Model, plan: RunPlan) -> None:
         self._model, self._plan = model, plan
-        #: In the order that backprop reaches them.
+        #: The trainable variables, in the order in which backprop reaches them.
         self.variables = model.trainable_weights[::-1]
         self.weights = [variable.value for variable in self.variables]
         self._accumulator, self._transform = Accumulator(), training_transform(plan.recipe, plan.task)
@@ -71,7 +74,7 @@ class Backprop:
 
         zero = Counts(*tf.unstack(tf.zeros(3)))
         _, counts = tf.while_loop(lambda i, _: i < passes - 1, add_pass, (0, zero), parallel_iterations=1)
-        # The last pass stands outside the loop, so that its buckets can leave as they are ready. It waits
+        # The last pass is outside the loop, so that each bucket can be sent as soon as it is ready. It waits
         # for the loop, or both would hold their activations at once.
         with tf.control_dependencies([counts.loss]):
             _, counts = add_pass(passes - 1, counts)

@@ -29,9 +29,9 @@ from hvdtrain.trainer.timing import StepTimer
 
 @dataclass(frozen=True)
 class Timed:
-    """The steps after the warm-up."""
+    """The measurements of the steps after the warm-up."""
 
-    #: By the wall clock of the slowest rank.
+    #: The total time, by the wall clock of the slowest rank.
     seconds: float
     steps: list[float]
     #: This rank's totals.
@@ -40,8 +40,9 @@ class Timed:
 
 
 def lone_step(model: keras.Model, plan: RunPlan, ranks: int) -> TrainStep:
-    """One of `ranks` ranks' training step with the exchange off."""
-    # With the whole global batch in its plan, it would take the other ranks' examples for corrupt ones.
+    """Return the training step of one of `ranks` ranks, with the exchange off."""
+    # The plan gets only this rank's share of the batch, or the step would count the other ranks' examples as
+    # corrupt.
     settings = replace(plan.settings, timeline=None, profile=None)
     own = replace(plan, settings=settings, global_batch=max(plan.global_batch // ranks, 1))
     return TrainStep(Replica(World(), lambda: Engine(World(), "mpi")), model, own, FP32)
@@ -115,7 +116,7 @@ class Benchmark:
         warm: Callable[[], None] = lambda: None,
         row: Callable[[list[float], float], None] = lambda times, loss: None,
     ) -> Timed:
-        """`steps` takes so many steps, and yields each one's seconds and loss as the device finishes it."""
+        """Time the steps. `steps(n)` takes n of them, and yields the seconds and the loss of each."""
         world, meter = self._world, self._train.strategy.meter
         with world.long_phase("warming up"):
             list(steps(self._warmup))

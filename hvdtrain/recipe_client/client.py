@@ -77,7 +77,8 @@ class RecipeClient(Stepper):
 
     def snapshot(self) -> Snapshot:
         train, state = self.train, self.train.state()
-        # A model that is not evaluated is worth no exchange of the weights. Rank 0's own will do.
+        # Averaging the ranks' weights costs an exchange, so a model that is not evaluated is saved with rank
+        # 0's.
         evaluated = train.strategy.synchronous or self.position.current_scores or self._is_evaluation_due()
         state.replicated |= self._consensus() if evaluated else train.weights()
         return Snapshot(state, {"weight_shapes": weight_shapes(train.model), "identity": self.identity})
@@ -109,7 +110,7 @@ class RecipeClient(Stepper):
         }
 
     def _identify(self) -> dict[str, Any]:
-        """A recipe of the user's own may be edited in ways that no setting shows."""
+        """Describe the model and probe its outputs, to notice edits to a user's recipe that no flag shows."""
         recipe, task, model = self._plan.recipe, self._plan.task, self._copy
         described = identity.of_model(model) | {
             "the recipe's reference_batch": recipe.reference_batch,
@@ -124,7 +125,7 @@ class RecipeClient(Stepper):
         augment = training_transform(recipe, task)
         seeds = (tf.constant([0, number], tf.int64) for number in range(4))
         images = tf.stack([recipe.preprocess(image, task), *(augment(image, seed) for seed in seeds)])
-        # A recipe that draws without its seed gives nothing to compare.
+        # Run the probe twice: if the recipe draws numbers without its seed, the outputs cannot be compared.
         first, second = (
             [float(tf.norm(each)) for each in heads(model, images, training=False)[0]] for _ in range(2)
         )
@@ -132,7 +133,10 @@ class RecipeClient(Stepper):
         return {"described": described, "probe": first if repeats else None}
 
     def _consensus(self) -> dict[str, np.ndarray]:
-        """The one model that this step saves, evaluates and exports. At the end it must hold every step."""
+        """Return the weights, averaged over the ranks, that this step saves, evaluates and exports.
+
+        At the end of the run the average must be fresh, so that it includes every step.
+        """
         step, reason = self.position.step, self.stop_reason()
         if not self._agreed or self._agreed[0] != step:
             self._agreed = step, self.train.consensus(fresh=reason not in (None, "target_accuracy"))

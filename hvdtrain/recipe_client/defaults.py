@@ -1,4 +1,4 @@
-"""A command's settings: the user's choices, laid over the recipe's defaults."""
+"""A command's settings: the user's choices, with the recipe's defaults for the rest."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,9 +18,9 @@ from hvdtrain.trainer.settings import (
 
 
 def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
-    """Lay the user's parsed choices over the recipe's defaults.
+    """Combine the user's parsed choices with the recipe's defaults.
 
-    The batch settings hold the user's choice only, so that a resumed run can tell whether there is one.
+    The batch settings get no default here, so that a resumed run can tell whether the user has set them.
     """
     defaults = recipe_defaults(recipe)
     for name in ("depth", "dropout"):

@@ -15,7 +15,8 @@ from hvdtrain.recipe_client.position import Scores
 from hvdtrain.recipe_client.recipe import Recipe, Task
 from hvdtrain.reporting.mistakes import Mistakes
 
-#: About 256 CIFAR images, or 5 of ImageNet's size: a batch whose activations fit wherever training's do.
+#: The pixels in a batch: about 256 CIFAR images, or 5 of ImageNet's size. Its activations fit in memory
+#: wherever training's do.
 _BATCH_PIXELS = 2**18
 
 
@@ -41,7 +42,7 @@ class Evaluator:
         self._sums = tf.function(self._batch_sums, input_signature=signature, autograph=False)
 
     def __call__(self) -> tuple[Scores, Mistakes]:
-        """Collective. Only rank 0 gets the mistakes."""
+        """Return the scores and the mistakes. Only rank 0 gets the mistakes. Collective."""
         world, sums, own, mistakes = self._world, np.zeros(4), Mistakes(), Mistakes()
         first, _ = even_slice(self._examples, world.rank, world.size)
         with world.long_phase("preparing to evaluate"):

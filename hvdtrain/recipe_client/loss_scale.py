@@ -7,7 +7,7 @@ _PATIENCE = 2000
 
 
 class LossScale:
-    """`lag` is by how many steps the news of an overflow trails."""
+    """A dynamic loss scale. `lag` is the number of steps by which an overflow is reported late."""
 
     def __init__(self, lag: int) -> None:
         self._lag = lag
@@ -20,7 +20,8 @@ class LossScale:
 
     def adjust(self, finite: tf.Tensor) -> None:
         age = self.age + 1
-        # An overflow in a step that had left before the scale last changed says nothing about this scale.
+        # Ignore an overflow in a step that began before the scale last changed: it says nothing of this
+        # scale.
         changes = tf.where(finite, age >= _PATIENCE, age > self._lag)
         changed = tf.maximum(self.scale * tf.where(finite, 2.0, 0.5), 1.0)
         self.scale.assign(tf.where(changes, changed, self.scale))

@@ -61,7 +61,7 @@ def freeze(model: keras.Model) -> None:
 
 
 def weight_names(model: keras.Model) -> list[str]:
-    # By position, because the names that Keras makes up depend on what else the process has built.
+    # Weights are named by position, since the names that Keras generates depend on what else was built.
     return [f"model/{index}" for index in range(len(model.weights))]
 
 
@@ -75,7 +75,7 @@ def weight_shapes(model: keras.Model) -> list[list[int]]:
 
 
 def initialize_from(model: keras.Model, source: str, task: Task) -> str:
-    """Copy a saved model's weights in, but for a head of another width. Return a line for the log."""
+    """Copy in a saved model's weights, except a head of a different width. Return a line for the log."""
     path = RunFolder(source).model if Path(source).is_dir() else Path(source)
     if not path.is_file():
         raise InputError(f"--init-from {source}: there is no file {path}")

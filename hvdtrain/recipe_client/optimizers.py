@@ -29,7 +29,7 @@ def _ftrl_linear(weight: tf.Tensor) -> tf.Tensor:
 
 _Slots = dict[str, Callable[[tf.Tensor], tf.Tensor]]
 _ADAM = partial(_ops.ResourceApplyAdam, beta1=BETA_1, beta2=BETA_2, epsilon=EPSILON)
-#: Each optimizer's kernel, and how its slots start. A slot has the name of the kernel's argument.
+#: Each optimizer's kernel, and the initializer of each slot. A slot is named after the kernel's argument.
 _KERNELS: dict[str, tuple[Callable[..., object], _Slots]] = {
     "sgd": (lambda var, grad, lr: _ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad), {}),
     "momentum": (_ops.ResourceApplyMomentum, {"accum": tf.zeros_like}),
@@ -82,7 +82,11 @@ class Optimizer:
             self._kernel(var=weight.handle, grad=gradient, **slots, **shared)
 
     def local(self, wire: WireFormat, ranks: int, always: bool = False) -> LocalMomentum | LocalAdam | None:
-        """The optimizer as each rank runs it, if it has such a form and should come before this format."""
+        """Return the form of the optimizer that runs on each rank before the exchange, or None.
+
+        It is None if the optimizer has no such form, or if `wire` does not call for one and `always` is
+        false.
+        """
         if not (always or directions.runs_before(wire, momentum=self._has_momentum)):
             return None
 
@@ -97,7 +101,7 @@ class Optimizer:
         return None
 
     def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
-        """Move along the mean of the ranks' directions."""
+        """Update the weights with the mean of the directions that the ranks' local optimizers gave."""
         self._shrink(rate)
         share = rate / ranks
         for weight, total in zip(self.weights, sums, strict=True):

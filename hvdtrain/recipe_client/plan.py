@@ -26,7 +26,7 @@ class RunPlan:
     dataset: Dataset
     task: Task
     global_batch: int
-    #: Each rank's rows of it, under `--balance`.
+    #: Each rank's number of rows in the global batch, under `--balance`.
     slices: list[int] | None = None
 
     @property
@@ -42,7 +42,7 @@ class RunPlan:
         return batch_scale(self.settings, self.global_batch, self.recipe.reference_batch)
 
     def describe(self) -> dict[str, Any]:
-        """For config.json and each checkpoint."""
+        """Return the plan's entries for config.json and each checkpoint."""
         data, settings = self.dataset, asdict(self.settings)
         for name in ("data_dir", "config_dir"):
             settings[name] = settings[name] and str(Path(settings[name]).absolute())
@@ -77,9 +77,9 @@ def open_data(world: World, settings: Settings) -> Dataset:
 def make_plan(
     world: World, reference: str, recipe: Recipe, settings: Settings, earlier: dict[str, Any] | None = None
 ) -> RunPlan:
-    """Open the data and check the settings against it. The `earlier` run may set the batch."""
+    """Open the data, and check the settings against it. A resume may keep the `earlier` run's batch."""
     with world.raise_together():
-        # The size of the data does not matter to most checks, and opening it can mean a download.
+        # Check the task first with a guessed number of classes, since opening the data can mean a download.
         _check_task(recipe, _task(settings, settings.num_classes or 2, mirror=True))
     dataset = open_data(world, settings)
     batch = global_batch(settings, recipe, world.size)
@@ -107,7 +107,7 @@ def make_plan(
 
 
 def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """What is allowed to differ on resume, and does."""
+    """Describe the settings that have changed on resume and are allowed to."""
     names = {
         "world_size": "the number of ranks",
         "global_batch_size": "the global batch",
@@ -124,7 +124,10 @@ def stored_conversion(info: dict[str, Any]) -> PixelConversion:
 
 
 def _resolve_choices(settings: Settings, earlier: dict[str, Any] | None) -> Settings:
-    """What the user has left open is as in the stored run. A new run's batch norm depends on its engine."""
+    """Fill the choices that the user left open from the stored run.
+
+    A new run's batch norm is chosen later, as it depends on the engine.
+    """
     chosen: dict[str, Any] = {"stand_in": settings.strategy == "partial" and settings.suits_low_bits}
     if earlier:
         chosen = {name: bool(earlier["settings"].get(name)) for name in ("sync_batch_norm", "stand_in")}
@@ -147,7 +150,10 @@ def _check_task(recipe: Recipe, task: Task) -> None:
 
 
 def _keeps_batch(settings: Settings, earlier: dict[str, Any]) -> bool:
-    """The same command on another number of ranks keeps the global batch. A new value sets another."""
+    """Whether a resume keeps the stored global batch.
+
+    The same command keeps it even on a different number of ranks. A new value for a batch flag changes it.
+    """
     chosen = [getattr(settings, name) for name in BATCH_SETTINGS]
     unchanged = chosen == [earlier[name] for name in BATCH_SETTINGS]
     return not any(chosen) or (unchanged and settings.accumulate == earlier["accumulate"])
@@ -156,7 +162,7 @@ def _keeps_batch(settings: Settings, earlier: dict[str, Any]) -> bool:
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     if earlier["recipe"] != now["recipe"]:
         return [f"the recipe was {earlier['recipe']}, and is now {now['recipe']}"]
-    # A setting newer than the checkpoint had its default then.
+    # A setting that is newer than the checkpoint counts as having had its default.
     old = {**asdict(Settings(sync_batch_norm=False, stand_in=False)), **earlier["settings"]}
     new = now["settings"]
     names = [name for name, details in DECLARED.items() if details["fixed"] and old[name] != new[name]]

@@ -31,7 +31,7 @@ class Tally(NamedTuple):
 class RecipePosition(Position):
     skipped: int = 0
     skipped_in_a_row: int = 0
-    #: For mixed_float16, with the steps since it last changed.
+    #: The loss scale of mixed_float16, and the number of steps since it last changed.
     loss_scale: float = FIRST_LOSS_SCALE
     loss_scale_age: int = 0
     corrupt: int = 0

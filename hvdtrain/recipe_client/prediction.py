@@ -20,7 +20,10 @@ from hvdtrain.reporting.answers import Answer
 def predict(
     world: World, model: keras.Model, recipe: Recipe, task: Task, images: Examples, top: int
 ) -> Iterator[Answer]:
-    """Collective: every rank must run through it. The ranks take batches in turn, so nothing piles up."""
+    """Yield the answers on rank 0. Collective: every rank must exhaust the iterator.
+
+    The ranks take batches in turn, so that no answers pile up in memory.
+    """
 
     @tf.function(input_signature=[tf.TensorSpec((None, *input_shape(recipe, task)))], autograph=False)
     def classify(inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

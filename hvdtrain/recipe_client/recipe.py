@@ -35,7 +35,7 @@ class Recipe:
     name: str
     #: Returns a model from images to logits. Outputs after the first are auxiliary heads.
     build: Callable[[Task], keras.Model]
-    #: `(image, task)`: one uint8 RGB image of any size to the model's float32 input.
+    #: `(image, task)`: converts one uint8 RGB image of any size to the model's float32 input.
     preprocess: Callable[[tf.Tensor, Task], tf.Tensor]
     #: `(image, seed, task)`: the training form of `preprocess`. `seed` is for `tf.random.stateless_*`.
     augment: Callable[[tf.Tensor, tf.Tensor, Task], tf.Tensor] | None = None

@@ -1,4 +1,4 @@
-"""A training command from its settings to its exit status."""
+"""Runs a training command, from its settings to its exit status."""
 
 import logging
 import sys

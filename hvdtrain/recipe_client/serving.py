@@ -67,7 +67,7 @@ class Classifier(tf.Module):
 
 
 def _decode(file: tf.Tensor, conversion: PixelConversion) -> tf.Tensor:
-    """As `data.images.decode` does, for the formats that TensorFlow reads."""
+    """Decode an image as `data.images.decode` does, for the formats that TensorFlow reads."""
 
     def deep() -> tf.Tensor:
         values = tf.cast(tf.io.decode_png(file, 3, tf.uint16), tf.float32)

@@ -24,7 +24,7 @@ from hvdtrain.trainer.settings import strategy_options
 
 
 class Totals(NamedTuple):
-    """The controls: sums over all ranks, which travel with the gradients."""
+    """The step's controls: scalars that travel with the gradients, and are summed over all ranks."""
 
     examples: float
     loss: float
@@ -38,7 +38,7 @@ class Totals(NamedTuple):
 
 
 class StepInput(NamedTuple):
-    #: This rank's batch, the step's numbers, and the seeds of its layers.
+    #: This rank's batch, the step's scalars in one array, and the seeds of the model's layers.
     tensors: tuple[Batch, tf.Tensor, tf.Tensor]
     #: The size of the global batch.
     examples: int
@@ -48,7 +48,7 @@ class StepInput(NamedTuple):
 
 class TrainStepResult(NamedTuple):
     applied: bool
-    #: For the next step, with the steps since it last changed.
+    #: The loss scale for the next step, and the number of steps since it last changed.
     loss_scale: float
     loss_scale_age: int
     totals: Totals
@@ -57,7 +57,7 @@ class TrainStepResult(NamedTuple):
 
     @classmethod
     def of(cls, result: np.ndarray) -> "TrainStepResult":
-        """Take apart what a `TrainStep` has returned."""
+        """Unpack the array that a `TrainStep` returns."""
         applied, scale, age, *rest = result.tolist()
         count = len(Totals._fields)
         return cls(bool(applied), scale, int(age), Totals(*rest[:count]), rest[count:])
@@ -108,7 +108,7 @@ class TrainStep:
         rate = learning_rate(settings, plan.rate_scale, position.epochs(plan.epoch_size))
         seeds = np.random.SeedSequence([settings.seed, position.step, world.rank])
         with tf.device("CPU:0"):
-            # In one array, because each argument and result of a tf.function costs time at every call.
+            # The scalars share one array, because each argument of a tf.function costs time at every call.
             numbers = tf.constant(np.array([examples, rate, world.interrupted, position.seconds], np.float32))
             states = tf.constant((seeds.generate_state(2 * len(self._seeds)) >> 2).astype(np.int64))
             # TensorFlow would leave int32 labels on the host, and the step would have to wait for their copy.
@@ -118,7 +118,7 @@ class TrainStep:
         )
 
     def __call__(self, given: StepInput) -> tf.Tensor:
-        """Queue the step. `TrainStepResult.of` takes apart the value of the result."""
+        """Queue the step. Pass the result's value to `TrainStepResult.of` to unpack it."""
         is_new = given.uncompressed not in self._traced
         self._traced.add(given.uncompressed)
         with self._world.long_phase("compiling the step") if is_new else nullcontext():
@@ -136,7 +136,7 @@ class TrainStep:
     def _exchange_and_update(
         self, passed: Passed, before: list[tf.Tensor], numbers: tf.Tensor, uncompressed: bool
     ) -> tf.Tensor:
-        """`before` has the statistics as they were before the pass, for a step that is skipped."""
+        """`before` has batch norm's statistics from before the pass, to restore if the step is skipped."""
         examples, rate, interrupted, seconds = tf.unstack(numbers)
         slots = list(self._optimizer.variables().values())
 
@@ -162,7 +162,7 @@ class TrainStep:
         if self._local:
             return self._optimizer.descend(values, rate, self._world.size)
         if self.strategy.synchronous:
-            # How many images were corrupt is known only now. Most steps have none, and skip this pass.
+            # Rescale for corrupt images, whose number is known only now. Most steps have none, and skip this.
             factor = sums.controls["planned"] / tf.maximum(sums.controls["examples"], 1.0)
             values = xla.choose(factor == 1.0, values, lambda: [each * factor for each in sums.values])
         return self._optimizer.apply(values, rate)
@@ -195,7 +195,7 @@ class TrainStep:
         return arrays | means | dict(self.replica.mean(others))
 
     def check(self, step: int) -> None:
-        """Collective."""
+        """Raise if the weights that should be identical differ between the ranks. Collective."""
         self.replica.check(
             [weight for name, weight in self._weights.items() if name not in self._per_rank],
             f"the replicas have drifted apart: at step {step} the weights of {{ranks}} differ from rank 0's. "
@@ -205,13 +205,13 @@ class TrainStep:
 
 
 def _statistics(model: keras.Model) -> list[tf.Variable]:
-    """The weights that a forward pass updates, as batch norm does. Those of frozen layers stay put."""
+    """The weights that a forward pass updates, as batch norm's does, except those of frozen layers."""
     frozen = frozen_weights(model)
     moving = [each for each in model.non_trainable_weights if id(each) not in frozen]
     return [each.value for each in moving if each.dtype.startswith("float")]
 
 
 def _time_after(tensors: list[tf.Tensor], scalar: tf.Tensor) -> tf.Tensor:
-    # A GPU runs behind the host. Fetching a value that it computes after the tensors waits for them.
+    # A GPU runs behind the host. To wait for the tensors, fetch a value that the GPU computes after them.
     with tf.control_dependencies(tensors):
         return ops.clock(tf.negative(scalar))

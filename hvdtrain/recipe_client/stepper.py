@@ -22,7 +22,8 @@ from hvdtrain.trainer.client import Report, StepResult
 
 log = logging.getLogger(__name__)
 
-#: Enough for the loss scale of mixed_float16 to fall from its first value to 1.
+#: The run fails after this many skipped steps in a row. That is enough for the loss scale of mixed_float16 to
+#: fall from its first value to 1.
 MOST_SKIPS = 20
 
 
@@ -92,7 +93,8 @@ class Stepper:
 
     def _report(self, step: int, outcome: TrainStepResult) -> Report:
         totals = outcome.totals
-        count = max(totals.examples, 1) if totals.planned else math.nan  # the first totals may be under way
+        # Under an asynchronous strategy, the first steps' totals may not have arrived yet.
+        count = max(totals.examples, 1) if totals.planned else math.nan
         scores = {
             "loss": totals.loss / count,
             "accuracy": totals.right / count,
@@ -123,7 +125,7 @@ class Stepper:
         if self._is_scaled():
             position.loss_scale, position.loss_scale_age = outcome.loss_scale, outcome.loss_scale_age
             if skipped and outcome.loss_scale_age:
-                return  # The scale has not heeded that step, which had left before it last changed.
+                return  # This step began before the scale last changed, so its overflow does not count.
         position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
         if position.skipped_in_a_row == 1 and not self._is_scaled() and self._world.is_chief:
             log.warning(
@@ -136,7 +138,7 @@ class Stepper:
         return self._plan.settings.precision == "mixed_float16"
 
     def fail_on_skips(self, step: int) -> None:
-        """Collective."""
+        """Raise `Diverged` for the steps that were skipped in a row. Collective."""
         with self._world.raise_together():
             raise Diverged(
                 f"the last {self.position.skipped_in_a_row} steps, up to step {step}, all "

@@ -1,4 +1,7 @@
-"""Which recipes this user has trained with. A run folder names its recipe, and may be someone else's."""
+"""Remembers which recipes this user has trained with, and so trusts.
+
+A run folder names its recipe, which is code to run, and the folder may be someone else's.
+"""
 
 import contextlib
 import hashlib
@@ -11,7 +14,7 @@ from hvdtrain.data.cache import cache_dir
 
 
 def digest_of(reference: str) -> str | None:
-    """Of the files that loading a recipe imports first, none of which runs. None for a built-in one."""
+    """Hash a recipe's file and its packages' files, without running them. None for a built-in recipe."""
     if not (source := reference.rpartition(":")[0]):
         return None
     digest = hashlib.sha256()
@@ -25,7 +28,8 @@ def digest_of(reference: str) -> str | None:
 
 def remember(digest: str | None) -> None:
     if digest:
-        with contextlib.suppress(OSError):  # The user must then name the recipe, which is safe.
+        # If this fails, the user must name the recipe later, which is safe.
+        with contextlib.suppress(OSError):
             _mark(digest).parent.mkdir(parents=True, exist_ok=True)
             _mark(digest).touch()
 

@@ -22,7 +22,7 @@ _MOST_ERRORS_SHOWN = 10
 
 class Answer(NamedTuple):
     file: str
-    #: The likeliest classes with their probabilities. Empty where `error` says why the image is unusable.
+    #: The likeliest classes with their probabilities. Empty if the image is unusable, and `error` says why.
     classes: list[tuple[int, float]]
     error: str = ""
 

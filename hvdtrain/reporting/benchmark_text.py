@@ -33,7 +33,7 @@ def header(about: Mapping[str, Any]) -> str:
 
 
 def row(times: Sequence[float], batch: float, loss: float) -> str:
-    """One worker's speed over all steps since the warm-up."""
+    """Format one line of progress: one worker's speed over all steps since the warm-up."""
     speeds = [batch / each for each in times]
     error = statistics.pstdev(speeds) / math.sqrt(len(speeds))
     middle = statistics.median(speeds)

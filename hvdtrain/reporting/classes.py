@@ -9,7 +9,7 @@ MOST_CLASSES, MOST_CONFUSIONS = 30, 10
 
 
 def scores(mistakes: Mistakes, classes: Sequence[str], most: int = MOST_CLASSES) -> Rows:
-    """All classes in their order, or where there are too many, those with the lowest recall."""
+    """Return the table of all classes in order, or if there are too many, of those with the lowest recall."""
     rows, title = mistakes.by_class(len(classes)), "class"
     if len(rows) > most:
         rows = sorted(rows, key=lambda row: (2 if row.recall is None else row.recall, -row.examples))[:most]

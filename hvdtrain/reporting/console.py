@@ -1,4 +1,4 @@
-"""What a person watches: the banner, a bar or periodic lines, and each evaluation."""
+"""A command's console output: the banner, a progress bar or periodic lines, and each evaluation."""
 
 import logging
 import math

@@ -27,7 +27,7 @@ class _Console(logging.Handler):
         stream, text = sys.stdout, masked(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"hvdtrain: {record.levelname.lower()}{self._who}: {text}"
-        # Use stderr, to keep this line out of the script's own output.
+        # A record marked `is_aside` goes to stderr, to keep it out of the script's own output.
         elif getattr(record, "is_aside", False):
             stream, text = sys.stderr, f"hvdtrain: {text}"
         try:
@@ -43,7 +43,7 @@ class _Masking(logging.Formatter):
 
 
 class _MaskingArguments(_Masking):
-    """A script may give a secret's flag any name."""
+    """Also masks the script's arguments, since a secret may be passed under a flag of any name."""
 
     def format(self, record: logging.LogRecord) -> str:
         return without_arguments(super().format(record))
@@ -60,7 +60,7 @@ def discard(stream: TextIO) -> None:
 
 def to_console(rank: int) -> None:
     for handler in _log.handlers:
-        if isinstance(handler, logging.FileHandler):  # that of a script's earlier fit
+        if isinstance(handler, logging.FileHandler):  # This is the log of a script's earlier fit.
             handler.close()
     _log.handlers = [_Console(rank), _early]
     _log.setLevel(logging.DEBUG)

@@ -35,7 +35,7 @@ class ClassScore(NamedTuple):
 
 @dataclass
 class Mistakes:
-    #: By (true class, predicted class). Sparse, as there may be a million classes.
+    #: The count for each (true class, predicted class). It is sparse, as there may be a million classes.
     counts: Counter[tuple[int, int]] = field(default_factory=Counter)
     worst: list[Mistake] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Mistakes:
         return sorted(wrong, key=lambda row: (-row[2], row))
 
     def record(self, step: int, classes: Sequence[str], examples: Examples) -> dict[str, Any]:
-        """For mistakes.json, from which the report draws without the data."""
+        """Return the contents of mistakes.json, from which the report is drawn without the data set."""
         return {
             "step": step,
             "classes": list(classes),
@@ -86,7 +86,7 @@ class Mistakes:
 
 
 def _thumbnail(examples: Examples, example: int) -> str:
-    """A JPEG in base 64, or nothing if the file has gone since."""
+    """Return a JPEG in base 64, or "" if the image can no longer be read."""
     try:
         image, buffer = Image.fromarray(examples.pixels(example)), io.BytesIO()
     except CorruptImage:

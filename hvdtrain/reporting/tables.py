@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TIMING = ["step_seconds", "images_per_second", "bytes_sent", "seconds"]
 _VALIDATION = ["val_examples", "val_loss", "val_accuracy", "val_top5_accuracy"]
-#: The columns of metrics.csv and of epochs.csv. A script's own metrics follow its columns.
+#: The columns of metrics.csv and of epochs.csv. A script's own metrics are added after these.
 COMMAND_COLUMNS = (
     ["step", "epoch", "learning_rate", "loss", "accuracy", *_TIMING, "skipped"],
     ["step", "epoch", "seconds", "train_loss", "train_accuracy", *_VALIDATION],
@@ -44,7 +44,7 @@ def as_cell(value: object) -> object:
 
 
 def _find_header(lines: Iterable[str], required: set[str]) -> tuple[list[str], str]:
-    """Read up to the line that names these columns. Return all that it names, and its separator."""
+    """Read up to the header that has the `required` columns. Return all its columns, and its separator."""
     for line in lines:
         for delimiter in ",;\t":
             columns = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
@@ -73,7 +73,7 @@ def read_rows(path: Path, known: Iterable[str] = ()) -> Iterator[dict[str, str]]
 
 
 class Table:
-    """A CSV file, cut back to `last_step`. Each row is flushed as it comes, and may bring new columns."""
+    """A CSV file that drops its rows after `last_step`. Each new row is flushed, and may add columns."""
 
     def __init__(self, path: Path, columns: list[str], last_step: int, fit: int | None = None) -> None:
         """`fit` is the number of a script's fit. If it is given, the rows of other fits are all kept."""
@@ -151,7 +151,7 @@ class MetricFiles(Listener):
         self._evaluations.add(self._row(evaluation))
 
     def on_confusions(self, record: dict[str, Any]) -> None:
-        # Without config.json, the folder is being deleted, and a new file would make that fail.
+        # If config.json is gone, the folder is being deleted, and a new file in it would make that fail.
         if self._folder.config.exists():
             write_json(self._folder.mistakes, record, indent=None)
 
@@ -204,7 +204,7 @@ class SummaryCsv(Listener):
                     file.write((gap + _lines(rows if columns else [list(row), *rows], delimiter)).encode())
 
     def _read(self) -> tuple[list[str], str, list[dict[str, str]]]:
-        """The file's columns, separator and rows. It has no columns while it is new or empty."""
+        """Return the file's columns, separator and rows. A new or empty file has no columns."""
         try:
             text = self._path.read_text(encoding="utf-8-sig") if self._path.is_file() else ""
         except (OSError, UnicodeDecodeError) as error:

@@ -35,12 +35,12 @@ def terminal_width() -> int | None:
 
 
 def printable(text: str) -> str:
-    """Escape what a file's name may hold but a terminal should not get."""
+    """Escape the control characters that a file's name may hold, so that the terminal does not get them."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def as_text(rows: list[list[str]]) -> str:
-    """Aligned columns."""
+    """Format the rows as aligned columns."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

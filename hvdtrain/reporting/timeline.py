@@ -24,7 +24,10 @@ class Timeline(Listener):
 
 
 def trace_events(spans: list[Span], hosts: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Give each rank a process, and each lane as many rows as its spans overlap."""
+    """Return Chrome trace events: a process for each rank, and a thread for each row of each lane.
+
+    A lane gets as many rows as it needs for its overlapping spans.
+    """
     zero = min(span.start for span in spans)
     lanes = list(dict.fromkeys(span.lane for span in spans))
     events = [_name("process_name", rank, 0, f"rank {rank} on {host}") for rank, host in enumerate(hosts)]

@@ -1,8 +1,8 @@
-"""Under the supervisor, a parent process tells how the script on rank 0 has ended.
+"""Under the supervisor, rank 0 runs as the child of a small process that reports how the script ended.
 
-To a launcher, any exit but one with status 0 after MPI's end is a failure. It prints notices after the
-script's traceback, and the supervisor would run the script again. Nor can a process report
-its own `os._exit`.
+A launcher treats every exit as a failure, unless it has status 0 and follows MPI's finalization. It would
+print its notices after the script's traceback, and the supervisor would run the script again. A parent is
+also the only way to report a script that calls `os._exit`.
 """
 
 import atexit
@@ -14,25 +14,25 @@ import time
 
 from hvdtrain.cluster import launched_rank, library, supervised
 
-#: If another rank's failure has ended the script, the launcher signals this process within so many seconds.
+#: If another rank's failure is what ended the script, the launcher signals this process within this time.
 _SUSPICION_SECONDS = 2.0
-#: The supervisor ends the launch within so many seconds of hearing that the script has gone.
+#: The supervisor ends the launch within this time of being told that the script has vanished.
 _PATIENCE_SECONDS = 60.0
 
 
 class _State(enum.IntEnum):
-    #: However the process ends now, that is the launcher's and the supervisor's to judge.
+    #: The exit is not attributed to the script, and is left to the launcher and the supervisor.
     NOT_THE_SCRIPTS = 0
     RUNNING = 1
     ENDED_WITH_MPI = 2
 
 
-#: Shared with the parent.
+#: One byte of memory, shared with the parent, that holds a `_State`.
 _state = mmap.mmap(-1, 1)
 
 
 def watch_from_a_parent() -> None:
-    """Call this before any thread has started. It returns in the process that goes on as the rank."""
+    """Fork, and return in the child, which goes on as the rank. Call it before any thread has started."""
     if not supervised.supervision() or launched_rank():
         return
     if child := os.fork():
@@ -41,7 +41,7 @@ def watch_from_a_parent() -> None:
 
 
 def note_that_the_script_runs() -> None:
-    """From here on the process's ending is the script's, and the supervisor passes Ctrl-C on to it."""
+    """From now on an exit is attributed to the script, and the supervisor passes Ctrl-C on to it."""
     _state[0] = _State.RUNNING
     supervised.tell("script", pid=os.getpid())
 
@@ -57,7 +57,7 @@ def _note_the_end(pid: int) -> None:
 
 
 def _wait_for(child: int) -> int:
-    """Return the status for the launcher. It sends its signals to the child as well."""
+    """Wait for the child, and return the status for the launcher. The launcher signals the child itself."""
     launcher, terminated = os.getppid(), list[int]()
     signal.signal(signal.SIGTERM, lambda number, frame: terminated.append(number))
     for number in (signal.SIGINT, signal.SIGUSR1):

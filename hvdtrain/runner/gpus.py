@@ -39,7 +39,7 @@ def keep_own_gpu(undo: ExitStack, job: Job) -> None:
     replace(undo, compat.SET_MEMORY_GROWTH, own.set_growth)
     for method in compat.DEVICE_SETTINGS:
         replace(undo, method, own.redirect)
-    # These open devices by a configuration of their own, in which GPU:0 would be the host's first card.
+    # These open devices with their own configuration, in which GPU:0 would be the host's first card.
     sessions = [(tf.compat.v1.Session, "__init__"), (tf.compat.v1.InteractiveSession, "__init__")]
     undo.enter_context(patching.patched(sessions, own.open_session))
     undo.enter_context(patching.patched([compat.LIST_LOCAL_DEVICES], own.list_local_devices))
@@ -106,7 +106,7 @@ class _OwnGpu:
         return config
 
     def follow_variable(self) -> None:
-        """CUDA read the variable before the script began, so a script's change to it does nothing itself."""
+        """Act on a change to CUDA_VISIBLE_DEVICES, which CUDA itself read before the script began."""
         value = os.environ.get(_VARIABLE)
         if value is None or value == self._variable_at_start:
             return

@@ -16,7 +16,7 @@ class _CallableList(list):
 
 @functools.cache
 def accept_horovods_idioms() -> None:
-    """They are `compile(experimental_run_tf_function=False)` and `broadcast_variables(opt.variables())`."""
+    """Accept `compile(experimental_run_tf_function=False)` and `broadcast_variables(opt.variables())`."""
 
     def compile(
         original: Callable, *args: Any, experimental_run_tf_function: Any = None, **kwargs: Any

@@ -1,4 +1,4 @@
-"""A Jupyter kernel as what `hvdtrain run` is to run. Rank 0 is the kernel, and its cells are the script."""
+"""Runs a Jupyter kernel under `hvdtrain run`. Rank 0 is the kernel, and its cells are the script."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Kernel(Target):
-    """Its name is the file in which Jupyter has written the kernel's ports and key."""
+    """`name` is the connection file, in which Jupyter has written the kernel's ports and key."""
 
     FLAG = "--kernel"
     why_not_on_every_rank = (
@@ -36,7 +36,8 @@ class Kernel(Target):
 
     def run(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # ipykernel handles it while a cell runs.
-        if supervised.has_gone():  # Jupyter has killed it so early that its agents found no ranks to end.
+        # Jupyter killed the supervisor so early that its agents found no ranks to end.
+        if supervised.has_gone():
             return
         from ipykernel.kernelapp import IPKernelApp
 
@@ -55,6 +56,6 @@ def _after_a_cell(result: Any) -> None:
     if not jobs.is_initialized():
         return
     job = jobs.current()
-    job.world.pause_watchdog()  # However the cell has ended, the wait for the next one is no stall.
+    job.world.pause_watchdog()  # The wait for the next cell is not a stall, however this one ended.
     if job.workers and job.workers.are_lost and job.is_first_warning("a kernel's lost workers"):
         log.warning("after an error within a step, the other ranks come back only when the kernel restarts")

@@ -1,4 +1,4 @@
-"""What a script meets under `hvdtrain run`: stand-ins for TensorFlow's own strategies."""
+"""Replaces TensorFlow's own distribution strategies for a script under `hvdtrain run`."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,10 +9,10 @@ from hvdtrain.patches import function_internals, patching
 
 
 class _StandIn(tf.distribute.Strategy):
-    """Acts as the default strategy, of one replica. So the script's batch size stays the global one."""
+    """Acts as the default strategy, which has one replica, so the script's batch size stays global."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """The devices and the ways to communicate are the job's."""
+        """Ignore the arguments, since the job decides the devices and how they communicate."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__class__", *_OWN_ATTRIBUTES):
@@ -21,7 +21,7 @@ class _StandIn(tf.distribute.Strategy):
 
     @property
     def cluster_resolver(self) -> Any:
-        """Scripts for several workers ask it whether they are the chief."""
+        """A script written for several workers asks the resolver whether it is the chief."""
         is_for_workers = type(self).__name__.startswith("MultiWorker")
         return tf.distribute.cluster_resolver.TFConfigClusterResolver() if is_for_workers else None
 
@@ -40,6 +40,7 @@ _OWN_ATTRIBUTES = {name for name in vars(_StandIn) if not name.startswith("_")}
 def stand_in_for_strategies(undo: ExitStack) -> None:
     names = ("MirroredStrategy", "MultiWorkerMirroredStrategy")
     places = [(tf.distribute, name) for name in names] + [(tf.distribute.experimental, names[1])]
-    for module, name in places:  # Keras asks whether a strategy is an instance of them.
+    # Each replacement is a class, since Keras passes these names to `isinstance`.
+    for module, name in places:
         undo.enter_context(patching.replaced(module, name, type(name, (_StandIn,), {})))
     undo.enter_context(function_internals.looping_over_distributed_datasets())

@@ -1,4 +1,4 @@
-"""A notebook file as what `hvdtrain run` is to run: reading it, and saying what is wrong with it."""
+"""Reads and checks a notebook file that `hvdtrain run` is to run."""
 
 import importlib.util
 import json
@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
 
 class Notebook(Target):
-    """The file is only read. Its cells run in this process, which is the rank."""
+    """A notebook whose cells run in this rank's process. The file itself is never changed."""
 
     can_run_again = False
 

@@ -1,4 +1,4 @@
-"""Runs the script on rank 0 as `python` would, with the other ranks as the workers of all its models."""
+"""Runs the script on rank 0 as `python` would, while the other ranks serve as workers for its models."""
 
 import inspect
 import os
@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from hvdtrain.job import Job
 
 _SEARCHES = ("optuna", "hyperopt")
-#: What stays in place until the process ends. Collecting it would undo it.
+#: These stacks are kept until the process ends, because garbage collection would undo their patches.
 _KEPT: list[ExitStack] = []
 
 
 def run_script(target: Target, chosen: dict[str, Any]) -> int:
-    """`chosen` has the flags. An exit leaves this function as it left the script."""
+    """Run the target with the flags in `chosen`. The script's `SystemExit` passes through this function."""
     ending.watch_from_a_parent()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -55,7 +55,8 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
         chosen["compression"] = f"q{bits}"
     options = api.make_options(chosen, flag)
 
-    # A script that calls hvd.init() knows of its ranks, and gets back all that was done for it here.
+    # `unaware` holds the patches for a script that knows nothing of ranks, and is undone if the script calls
+    # hvd.init(). `lasting` holds those that stay even then.
     _KEPT.extend([unaware := ExitStack(), lasting := ExitStack()])
     job.script = jobs.Script(
         options, seed, lambda: _run_on_every_rank(job, target, unaware), is_seed_given, target.can_run_again
@@ -77,14 +78,14 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     except BaseException as error:
         if status := _status_of(error):
             job.on_success.clear()
-        # A refusal may be one host's fault, and a lost peer shows as an error of ours.
+        # An error of ours is left to the supervisor, since it may be due to one host or to a lost peer.
         is_ours = isinstance(error, HvdtrainError)
         if is_ours or status == EXIT_INTERRUPTED or _is_from_mpi(error):
             ending.leave_to_the_supervisor()
         elif status and not job.script:
             supervised.tell("exiting", status=status)
         if not job.script and isinstance(target, Notebook):
-            sys.excepthook = end_the_job  # After each cell, IPython puts back the hook from before it.
+            sys.excepthook = end_the_job  # After each cell, IPython restores the hook from before that cell.
         if not job.script or isinstance(error, SystemExit):
             raise
         _report(error, target)
@@ -93,7 +94,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
 
 
 def _run_to_the_end(job: "Job", target: Target, unaware: ExitStack) -> None:
-    """A rerun may find that it has taken the script down a wrong path. `ledger.py` says when."""
+    """Run the target, and start it again if a rerun finds that it took a wrong path (see `ledger.py`)."""
     import keras
 
     from hvdtrain.keras_client.resume.ledger import StartAgain
@@ -130,12 +131,12 @@ def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
         watch_writes(unaware, job.workers)
         unaware.enter_context(patching.patched([compat.LOAD_OP_LIBRARY], settings.note_op_library))
     share_own_loops(unaware, job)
-    tally()  # A script that shares nothing is told so too.
+    tally()  # Start the tally now, so that even a script that shares no step gets its report.
     ending.note_that_the_script_runs()
 
 
 def _serve(job: "Job") -> None:
-    """A signal to the whole job is the script's to handle, and it may yet need its workers to do so."""
+    """Serve rank 0's calls. Signals are left to the script, whose handler may still need the workers."""
     earlier = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
     earlier |= cluster.catch_signals([signal.SIGUSR1, signal.SIGTERM])  # type: ignore[arg-type]
     job.begin_serving()
@@ -169,14 +170,14 @@ def _report(error: BaseException, target: Target) -> None:
     if isinstance(error, HvdtrainError):
         failure.report(failure.explain(error, "")[0])
     elif isinstance(target, Notebook):
-        # Before Python 3.13, its own hook shows only lines that are in a file.
+        # Before Python 3.13, the default hook shows source lines only from files, which cells are not.
         traceback.print_exception(failure.in_the_script(error))
     else:
         sys.excepthook(type(error), failure.in_the_script(error), error.__traceback__)
 
 
 def _choose_seed(chosen: dict[str, Any]) -> int | None:
-    """A run that is stored needs a seed, for a relaunch or a rerun to get the same data."""
+    """Return the seed, or None. A stored run needs one, so that a relaunch or a rerun gets the same data."""
     folder, given = chosen.get("output_dir"), supervised.supervision()
     stored = RunFolder(cloud.readable(folder)).read_config().get("seed") if folder else None
     if "seed" not in chosen:
@@ -193,14 +194,14 @@ def _choose_seed(chosen: dict[str, Any]) -> int | None:
 
 
 def _is_a_search_drawing() -> bool:
-    """A search that keeps its own trials would propose the same ones again in each rerun."""
+    """Whether the caller is a hyperparameter search, which if seeded would repeat its trials in a rerun."""
     packages = (each.frame.f_globals.get("__name__", "").partition(".")[0] for each in inspect.stack(0))
     return next((each for each in packages if each not in ("hvdtrain", "numpy")), "") in _SEARCHES
 
 
 @contextmanager
 def _one_seed(seed: int) -> Iterator[None]:
-    """NumPy's `default_rng()` with no seed takes its entropy from it too."""
+    """Seed Python, NumPy and TensorFlow, and also any `default_rng()` that is given no seed."""
     import keras
     import tensorflow as tf
 
@@ -215,7 +216,7 @@ def _one_seed(seed: int) -> Iterator[None]:
 
     with patching.patched([(np.random.bit_generator, "randbits")], draw):
         yield
-    # The workers start the script with no seed, and `distribute` treats a shuffle that has one differently.
-    # The other generators stay as they are, because the script may have seeded them itself.
+    # The script has called hvd.init(), so the workers start it with no seed, and `distribute` treats a seeded
+    # shuffle differently. The other generators stay as they are, since the script may have seeded them.
     if compat.global_seed() == seed:
         tf.random.set_seed(None)

@@ -44,13 +44,13 @@ class _Shell(InteractiveShell):
         self.showtraceback()
 
     def enable_gui(self, gui: Any = None) -> None:
-        """`%matplotlib` calls this. There are no windows to serve."""
+        """Do nothing: `%matplotlib` calls this, but there are no windows."""
 
     def init_virtualenv(self) -> None:
         """All ranks must use the packages of their own interpreter, whichever environment is activated."""
 
     def system(self, cmd: str) -> None:
-        """Run a `!` line. IPython's own way would swallow Ctrl-C, and end each line as a terminal does."""
+        """Run a `!` line. IPython's own version would swallow Ctrl-C, and end each line with CR LF."""
         command, decoder = self.var_expand(cmd, depth=1), codecs.getincrementaldecoder("utf-8")("replace")
         pipes: dict[str, Any] = dict(
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -91,10 +91,10 @@ def _open_shell(path: str) -> Any:
 
 
 def _main_module(path: str) -> ModuleType:
-    """Its two attributes are kept apart from the cells' variables, which `%run` overwrites."""
+    """Create `__main__`. Its `__file__` and `__spec__` are properties, so that `%run` cannot replace them."""
 
     class Main(ModuleType):
-        # By this file, a rerun tells whether the code was edited.
+        # A rerun reads this file to tell whether the code was edited.
         __file__: Any = property(lambda self: path)
         # Without this, a process that multiprocessing spawns would run that file as Python.
         __spec__: Any = property(lambda self: ModuleSpec("__main__", None))
@@ -103,7 +103,7 @@ def _main_module(path: str) -> ModuleType:
 
 
 def _from_the_users_code(error: BaseException) -> TracebackType | None:
-    """Leave out the frames by which IPython has come there. A syntax error has no others."""
+    """Return the traceback without IPython's own outer frames. For a syntax error, none remain."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(("IPython.", "codeop")):
         trace = trace.tb_next

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from hvdtrain.errors import InputError
 
-#: The lines in which a command names its interpreter. pip needs two for a long path.
+#: Enough bytes for the lines that name a command's interpreter. pip uses two lines for a long path.
 _HEAD_BYTES = 1024
 
 
@@ -23,7 +23,7 @@ class Target:
     name: str
     arguments: list[str]
     is_module: bool = False
-    #: Why `hvd.init()` cannot have the workers start it too, if it cannot.
+    #: The error to show if `hvd.init()` cannot have the workers run this target too. Empty if it can.
     why_not_on_every_rank: ClassVar[str] = ""
     #: Whether `run` may be called a second time in one process.
     can_run_again: ClassVar[bool] = True
@@ -34,12 +34,12 @@ class Target:
         return ["-m" if self.is_module else "--", self.name, *self.arguments]
 
     def check(self) -> None:
-        """Raise unless it is there. Finding a module would import its packages, so that waits for its run."""
+        """Raise if the script is missing. A module is not checked, as that would import its packages."""
         if not self.is_module:
             self._path()
 
     def run(self) -> None:
-        """Run it as `python` would. Unlike runpy's, its module stays `__main__` for exit handlers."""
+        """Run it as `python` would. Unlike with runpy, its module stays `__main__` for exit handlers."""
         path = "-m" if self.is_module else self._path()
         folder = os.getcwd() if self.is_module else str(Path(path).resolve().parent)
         sys.argv[:] = [path, *self.arguments]
@@ -72,7 +72,7 @@ class Target:
 
 
 class Code(Target):
-    """What follows `-c`. Its name is its text."""
+    """The code that follows `-c`. `name` holds its text."""
 
     @property
     def words(self) -> list[str]:
@@ -88,7 +88,7 @@ class Code(Target):
 
 
 def put_first_on_path(folder: str) -> None:
-    """The folder takes the place of the one that Python has put there for the `hvdtrain` command, if any."""
+    """Put the folder first on `sys.path`, in place of the one that Python added for `hvdtrain`, if any."""
     sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
 
 

@@ -19,7 +19,8 @@ class Position:
 
     step: int = 0
     examples: int = 0
-    #: Whole epochs done, and how much of the next: a command counts examples, and a script batches.
+    #: The number of finished epochs, and the progress in the next: examples for a command, batches for a
+    #: script.
     epoch: int = 0
     consumed: int = 0
     #: The time spent in steps, not counting evaluations and saves.
@@ -47,7 +48,7 @@ class Report(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """One call of the step, which may take several `steps`."""
+    """The result of one call of the step function, which may take several `steps`."""
 
     steps: int
     examples: int
@@ -88,7 +89,7 @@ class Stepping(Protocol):
 
 
 class Client(Stepping, Protocol):
-    """Every method is called on all ranks together."""
+    """What `Loop` needs from a command or a script. Every method is called on all ranks together."""
 
     #: False where the evaluation changes the state, as a script's callbacks do.
     saves_before_evaluating: bool

@@ -1,4 +1,4 @@
-"""What decides a run's result, as labelled values that a rerun can compare with its own."""
+"""Describes what determines a run's result, as labelled values that a rerun can compare with its own."""
 
 import hashlib
 import json
@@ -13,7 +13,8 @@ import numpy as np
 from hvdtrain.masking import masked, without_arguments
 from hvdtrain.patches import compat
 
-#: Keys of Keras's configs that depend on the process or on a line's place, or that are described apart.
+#: Keys of Keras's configs to leave out: they depend on the process or on line numbers, or are described
+#: separately.
 _IGNORED = {
     *("name", "seed", "module", "registered_name", "shared_object_id", "build_config", "compile_config"),
     *("code", "closure", "layers", "input_layers", "output_layers"),
@@ -40,7 +41,10 @@ def of_model(model: keras.Model) -> dict[str, Any]:
 
 
 def of_object(label: str, thing: Any) -> dict[str, Any]:
-    """Its config, flat. What Keras cannot serialize is left to the probe of the code."""
+    """Return an object's config as flat labelled values, or nothing if Keras cannot serialize it.
+
+    In that case only the probe, which compares the model's outputs, can notice a change.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -50,13 +54,17 @@ def of_object(label: str, thing: Any) -> dict[str, Any]:
 
 
 def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A label that only one side has comes from another version of Keras, or goes with one that differs."""
+    """Describe each value that has changed.
+
+    A label that only one side has is ignored: it comes from another version of Keras, or belongs to an object
+    whose change is reported under another label.
+    """
     changed = [label for label, value in earlier.items() if label in now and not _same(value, now[label])]
     return [f"{label} was {_shown(earlier[label])}, and is now {_shown(now[label])}" for label in changed]
 
 
 def stand_in_weights(weights: list[Any]) -> Iterator[np.ndarray]:
-    """Values that are the same in every process, with which a probe shows the code and nothing else."""
+    """Yield fixed weights, the same in every process, so that a probe's outputs depend on the code alone."""
     for index, weight in enumerate(weights):
         shape = tuple(weight.shape)
         values = np.random.default_rng(index).random(shape, np.float32)
@@ -64,7 +72,7 @@ def stand_in_weights(weights: list[Any]) -> Iterator[np.ndarray]:
 
 
 def probes_differ(earlier: Any, now: Any, tolerance: float = 5e-3) -> bool:
-    """The tolerance allows another machine. A run from before probes has none."""
+    """Whether two probes differ by more than another machine's rounding. An older run may have no probe."""
     if earlier is None or now is None:
         return False
     return len(earlier) != len(now) or not np.allclose(earlier, now, tolerance, 1e-6, equal_nan=True)

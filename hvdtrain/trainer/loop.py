@@ -14,14 +14,15 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Without a `run`, nothing is stored."""
+    """Drives a client's training. Without a `run`, nothing is stored."""
 
     def __init__(self, client: Client, run: Run | None) -> None:
         self._client, self._run, self._timer = client, run, StepTimer(client)
         self._listener = run.listener if run else Listener()
-        #: A signal ends the loop only where the run can be resumed.
+        #: A signal sets `interrupted` only if there is a run, since otherwise nothing could be resumed.
         self.interrupted = self.evaluation_pending = False
-        #: A script goes on with weights that are not finite, as under `python`. They are never saved.
+        #: A script goes on training with weights that are not finite, as under `python`, but they are never
+        #: saved.
         self.has_diverged = False
 
     def train(self) -> None:
@@ -68,7 +69,7 @@ class Loop:
             self._run.checkpoints.check()
             if self._timer.calls == 1:  # The first step fixes a script's batch size, weights and wire format.
                 self._run.write_config(self._client)
-        # A broadcast may follow the first step, so the second is the first to show a missing exchange.
+        # A broadcast may follow the first step and hide a missing exchange, so the check follows the second.
         if self._timer.calls == 2:
             self._client.check_replicas()
 

@@ -1,4 +1,4 @@
-"""The plain records that training emits, and the listener that takes them."""
+"""The records that training emits, and the listener that receives them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ class Started:
     folder: RunFolder
     #: The contents of config.json.
     config: dict[str, Any]
-    #: Steps already taken: anything recorded after this one was lost, and will be done again.
+    #: The steps already taken. Anything that was recorded after them was not saved, and will be done again.
     step: int
     #: The step of the last evaluation that the checkpoint knows of.
     evaluated_step: int

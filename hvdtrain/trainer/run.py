@@ -30,7 +30,8 @@ from hvdtrain.trainer.values import duration
 
 log = logging.getLogger(__name__)
 
-#: By default a run saves after so many seconds of training, unless saving would take more than this share.
+#: By default a run saves every `DEFAULT_SECONDS` of training, or less often if saving would take more than
+#: `_MOST_SHARE` of the time.
 DEFAULT_SECONDS, _MOST_SHARE = 600.0, 0.05
 
 
@@ -41,14 +42,14 @@ class RunOptions:
     every: int | str | None
     keep: int
     restart: bool = False
-    #: Words a setting for a message, as the user would type it.
+    #: Formats a setting for a message, as the user would type it.
     format_option: Callable[..., str] = flag
     #: False for a folder that gets checkpoints and nothing else.
     writes_files: bool = True
     #: Which of a script's fits this is, and how many steps the earlier ones took.
     fit: int = 1
     first_step: int = 0
-    #: By an earlier fit's number, the later one that has gone on from its weights.
+    #: Pairs of fit numbers: an earlier fit, and the later one that continued from its weights.
     superseded: tuple[tuple[int, int], ...] = ()
     #: False for one of hvdtrain's own commands.
     is_script: bool = True
@@ -60,7 +61,10 @@ class RunOptions:
 
 
 class Run:
-    """Every method is collective. Until `start`, the folder stays as it is, so a refusal loses nothing."""
+    """A stored run. Every method is collective.
+
+    The folder's contents are not changed until `start`, so a refused run loses nothing.
+    """
 
     def __init__(
         self,
@@ -148,7 +152,9 @@ class Run:
         """`config` has the entries of config.json that a checkpoint does not need."""
         world, position, given = self.world, client.position, supervised.supervision()
         world.on_chief(self._refuse_foreign_files)  # A script's callbacks have opened their files by now.
-        world.on_chief(self._claim_the_bucket)  # Only now, as a job that is refused must end no other.
+        # The claim comes last, because a job that is then refused must not take the bucket from a running
+        # one.
+        world.on_chief(self._claim_the_bucket)
         mask = masked_script_command if self.options.is_script else masked_command
         config |= {"command": mask(config["command"])}
         config |= {"slurm_job": os.environ["SLURM_JOB_ID"]} if "SLURM_JOB_ID" in os.environ else {}
@@ -187,7 +193,7 @@ class Run:
         return (position.step, position.epoch) == (self._saved.step, self._saved.epoch)
 
     def has_lost_its_checkpoint(self) -> bool:
-        """As when the folder was deleted. The next save then takes the lost one's number."""
+        """Whether the last checkpoint is gone, as when the folder was deleted. The next reuses its number."""
         lost = bool(self._number) and not self.checkpoints.holds(self._number)
         self._number -= lost
         return lost
@@ -195,7 +201,8 @@ class Run:
     def save(self, client: Client) -> None:
         position, options, is_first = client.position, self.options, not self._number
         began, (state, own) = time.monotonic(), client.snapshot()
-        # A script's epoch may end after a save of its last step, and then takes the next number.
+        # The number is usually the step. A script may save both after an epoch's last step and at the epoch's
+        # end, and the second save then takes the next number.
         self._number = max(position.step - options.first_step, self._number + 1)
         self._saved = replace(position)
         info = {**client.describe(), **own, "position": asdict(position)}
@@ -218,7 +225,7 @@ class Run:
             )
 
     def amend(self, position: Position) -> None:
-        """Give the last checkpoint the evaluation that followed it."""
+        """Add the result of the evaluation that followed the last checkpoint to that checkpoint."""
         self._saved = replace(position)
         self.checkpoints.amend(self._number, {"position": asdict(position)}, score=position.score)
 
@@ -254,7 +261,7 @@ class Run:
                 summary.update(self._export(model))
             summary["weights_sha256"] = _checksum(only_variables(model.weights))
             self.listener.ended(summary)
-            self._write_summary(summary)  # Last, as a rerun then does nothing.
+            self._write_summary(summary)  # The summary comes last, since a rerun that finds one does nothing.
 
         self.world.on_chief(write)
 
@@ -274,10 +281,10 @@ class Run:
         return {"model_file": path.name}
 
     def _export_weights(self, model: Any, unwritten: Path, reason: str) -> dict[str, str]:
-        """Keras cannot save a model that it cannot describe, such as a layer's with no `get_config`."""
+        """Save only the weights, for a model that Keras cannot serialize, as when `get_config` is missing."""
         with replacing(self.folder.weights) as scratch:
             model.save_weights(scratch)
-        if unwritten.exists():  # An earlier fit's model must not pass for the final one.
+        if unwritten.exists():  # An earlier fit's model must not be mistaken for the final one.
             unwritten.rename(f"{unused_name(unwritten.with_suffix(''), _has_model)}.keras")
         log.warning(
             "no %s, as Keras cannot save this model: %s. Its weights are in %s, for `model.load_weights`",
@@ -319,7 +326,7 @@ class Run:
         self._upload()
 
     def _restarted_already(self) -> bool:
-        """A restart acts once for a job, so that a relaunch or a requeue resumes."""
+        """Whether this job has restarted the run before. If so, a relaunch or a requeue resumes instead."""
         config, given = self.folder.read_config(), supervised.supervision()
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
         return (given is not None and config.get("supervisor") == given.supervisor) or (

@@ -1,4 +1,4 @@
-"""How the learning rate follows the global batch."""
+"""Scales the learning rate with the global batch."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,6 +1,6 @@
 """What a run measures before its first step: the wire format under `auto`, and the slices under `balance`.
 
-`earlier` describes the run that is being resumed. Its choices stand, which keeps the resume exact.
+`earlier` describes the run that is being resumed. Its choices are reused, which keeps the resume exact.
 """
 
 import logging

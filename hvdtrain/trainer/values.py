@@ -86,7 +86,7 @@ def duration(text: str) -> float:
 
 
 def interval(text: str) -> int | str:
-    """A number of steps, or a time, which stays text."""
+    """Parse a number of steps as an int, or a time as a string of seconds, such as `600.000000s`."""
     try:
         if text.strip().lower().endswith(tuple("smhd")) or ":" in text:
             return f"{duration(text):f}s"
@@ -103,7 +103,7 @@ def step_range(text: str) -> tuple[int, int]:
 
 
 def decay(schedule: str) -> Callable[[float, int], float]:
-    """Turn a `--lr-schedule` into a factor, given the epochs done and the run's length."""
+    """Turn a `--lr-schedule` into a function of (epochs done, total epochs) that gives the rate's factor."""
     if schedule == "constant":
         return lambda done, total: 1.0
     if schedule == "cosine":

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtrain.patches import fit_internals
 
-#: A copy of fewer bytes than this is not worth a call into Python for each batch.
+#: Below this size, Keras's copy costs less than our call into Python for each batch would.
 _LEAST_BYTES = 1 << 26
 
 

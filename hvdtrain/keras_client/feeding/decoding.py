@@ -31,15 +31,15 @@ from hvdtrain.sharing.graph import STATEFUL_DRAWS
 from hvdtrain.workers import CannotSend
 from hvdtrain.workers.errands import Answer, ErrandFailed
 
-#: The ranks are given the elements of so many batches beyond the one that is due.
+#: How many batches ahead of the current one the ranks are sent their elements.
 _BATCHES_AHEAD = 2
-#: Ops with state that give the same results on every rank that runs them as often.
+#: Stateful ops that give the same results on all ranks, provided that each rank runs them equally often.
 _REPEATABLE = {*own_rows.VARIABLE_OPS, *STATEFUL_DRAWS, "RandomShuffle", "Multinomial", "RngReadAndSkip"}
 _REPEATABLE |= {"SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2", "RandomGamma"}
 
 
 class _Stage(NamedTuple):
-    """A map, or without a function the node that makes batches."""
+    """One stage of the pipeline: a map, or the batching stage if `function` is None."""
 
     function: GraphFunction | None
     parallel_calls: int | None
@@ -51,7 +51,7 @@ class Decoder:
     """One rank's copy of the pipeline, from the decoding on. It is given elements, and returns batches."""
 
     def __init__(self, decoding: _Stage, later: Sequence[_Stage], window: int) -> None:
-        """It keeps the batches of the last `window` submissions that have not been taken."""
+        """`window` is how many of the latest batches are kept, since rank 0 may still ask for them."""
         assert decoding.function
         self._decode, self._window, spec = decoding.function, window, decoding.function.input_spec
         self._pass = current = _Pass()
@@ -71,7 +71,7 @@ class Decoder:
         weakref.finalize(self, current.end)
 
     def try_on(self, world: World, folder: str, element: Any) -> list[Any]:
-        """Return what each rank makes of one element. Collective."""
+        """Decode one element, and return each rank's fingerprint of it, or None for a failure. Collective."""
         files.enter(folder)
         try:
             own = fingerprint(tf.function(self._decode, autograph=False)(element))
@@ -86,7 +86,7 @@ class Decoder:
         self._pass.begin(self._dataset)
 
     def submit(self, is_last: bool, rows: tuple[np.ndarray, Any] | None) -> None:
-        """`rows` has how often each element is repeated, and the elements. None stands for no more."""
+        """Queue one batch's elements. `rows` is (repeat counts, elements), or None if there are none."""
         current = self._pass
         if rows:
             current.waiting.put(rows)
@@ -148,7 +148,7 @@ def _as_map(function: GraphFunction) -> Any:
 
 
 class _Elements(NamedTuple):
-    """Those of one batch, as arrays."""
+    """The undecoded elements of one batch, as arrays."""
 
     rows: Any
     total: int
@@ -157,15 +157,15 @@ class _Elements(NamedTuple):
 
 
 class SharedDecoding:
-    """Rank 0's end. Keras iterates over it in place of the data set."""
+    """Rank 0's side of the shared decoding. Keras iterates over it in place of the data set."""
 
     def __init__(self, job: Job, given: Dataset, plan: own_rows.Plan, per_call: int) -> None:
         """Raises `CannotSend` if the workers cannot run the pipeline."""
         self._job, self._size, self.element_spec = job, plan.size, given.element_spec
-        #: Why rank 0 decodes whole batches after all, if it does.
+        #: Why rank 0 has fallen back to decoding whole batches. It is empty while the ranks share the work.
         self.fallback_reason = ""
         self._has_tried, self._cut = False, Cutter(job.world, None)
-        #: By the hash of a path, a bit for each host that has been asked about the file.
+        #: Maps the hash of a path to a bit mask of the hosts that have been asked about that file.
         self._asked: dict[int, int] = {}
         maps = [node for node in plan.decoding if kind(node) in MAPS]
         spec, calls = plan.source.element_spec, next(filter(None, map(pipelines.parallel_calls, maps)), None)
@@ -194,14 +194,16 @@ class SharedDecoding:
         )
 
     def __iter__(self) -> "_Batches":
-        # Each iterator moves a shuffle on to its next order, even one that Keras never reads.
+        # Create the iterator here, and not lazily: each one advances a shuffle to its next order, even if
+        # Keras never reads it.
         return _Batches(self._batches(iter(self._source)), self.element_spec)
 
     def _batches(self, source: Iterator[Any]) -> Iterator[Any]:
         job, decoder = self._job, self._decoder
         assert job.workers
         job.everywhere(decoder.end)
-        job.workers.originals.note_writes(self._captured)  # Another pipeline may have moved their seeds on.
+        # Another pipeline may have advanced the seeds in these variables, so they are sent again.
+        job.workers.originals.note_writes(self._captured)
         job.everywhere(decoder.begin)
         submitted: deque[tuple[int, _Elements]] = deque()
         for number, elements in enumerate(self._checked(self._elements(source))):
@@ -233,7 +235,7 @@ class SharedDecoding:
             self.fallback_reason = f"{name_ranks(others, world.hosts)} cannot decode the same files"
 
     def _checked(self, batches: Iterator[tuple[Any, np.ndarray]]) -> Iterator[_Elements]:
-        """The workers on other hosts look at their files one batch ahead, so that rank 0 need not wait."""
+        """Check that other hosts have the same files, one batch ahead so that rank 0 need not wait."""
         asked = ((rows, self._ask(paths)) for rows, paths in batches)
         for current, _ in itertools.pairwise(itertools.chain(asked, [None])):
             assert current
@@ -268,7 +270,8 @@ class SharedDecoding:
         def own(rank: int) -> tuple[np.ndarray, Any] | None:
             if rank and self.fallback_reason:
                 return None
-            # A worker goes through a batch that is too short to share as well, to keep its draws in step.
+            # A worker also decodes a batch that is too short to share, so that its random number generators
+            # stay in step with rank 0's.
             start, end = (
                 _own_range(total, workers.world.size, rank) if rank or elements.are_shared else (0, total)
             )
@@ -288,7 +291,7 @@ class SharedDecoding:
 
 
 class _Batches:
-    """Like tf.data's iterator, it has an `element_spec`."""
+    """An iterator with an `element_spec`, like tf.data's own."""
 
     def __init__(self, batches: Iterator[Any], element_spec: Any) -> None:
         self._batches, self.element_spec = batches, element_spec
@@ -301,7 +304,7 @@ class _Batches:
 
 
 def _own_range(rows: int, ranks: int, rank: int) -> tuple[int, int]:
-    """It is never empty."""
+    """Return the start and end of a rank's rows. The range has at least one row."""
     start, end = edges_of(rows, [1] * ranks)[rank : rank + 2]
     return start, max(end, start + 1)
 

@@ -16,12 +16,12 @@ from hvdtrain.workers import CannotSend
 
 
 class Feed:
-    """Keras's adapter is given to `dataset_of`, and Keras then iterates over the result."""
+    """Gives Keras the data to iterate over: `dataset_of` takes Keras's adapter, and returns them."""
 
     def __init__(self, job: Job, model: keras.Model, given: Any, *, cuts_evenly: bool) -> None:
         """`cuts_evenly` says that the ranks take equal parts of each batch."""
         self._job, self._model, self._given, self._cuts_evenly = job, model, given, cuts_evenly
-        #: Whether each pass has the same rows, so that a host should keep those that it gets.
+        #: Whether each pass has the same rows, so that a host should cache those that it gets.
         self.rows_come_again = False
         self._shared: SharedDecoding | BuiltInTurn | None = None
         self._reason = ""
@@ -41,7 +41,7 @@ class Feed:
         return bool(self._shared and not self._shared.fallback_reason)
 
     def explain_the_wait(self) -> str:
-        """Why rank 0 makes all of the input, if sharing that could help."""
+        """Return why rank 0 builds all of the input, or "" if sharing that work could not help."""
         reason = self._reason or (self._shared.fallback_reason if self._shared else "")
         return reason and f"which rank 0 makes for all ranks, because {reason}"
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-#: So many bytes at each end of a file go into its checksum.
+#: This many bytes at each end of a file go into its checksum.
 _SAMPLED = 1 << 16
 
 
@@ -17,7 +17,7 @@ class FileMark(NamedTuple):
 
 
 def marks_of(folder: str, paths: Iterable[str | bytes]) -> list[FileMark]:
-    """On a worker, with rank 0's working folder. A file that is missing raises an error."""
+    """On a worker: describe these files, relative to rank 0's working `folder`. A missing one raises."""
     enter(folder)
     found = [(path, os.stat(path)) for path in map(os.fsdecode, paths) if "://" not in path]
     return [FileMark(path, each.st_size, each.st_mtime_ns, _checksum(path)) for path, each in found]
@@ -33,7 +33,7 @@ def first_difference(marks: Iterable[FileMark]) -> str | None:
     for mark in marks:
         try:
             own = os.stat(mark.path)
-            # A copy on another disk has a time of its own.
+            # A copy on another disk has a different modification time, so then the checksum decides.
             if own.st_size != mark.size or (
                 own.st_mtime_ns != mark.modified and _checksum(mark.path) != mark.checksum
             ):

@@ -13,10 +13,10 @@ from hvdtrain.patches import compat, pipelines
 
 @dataclass(frozen=True, eq=False)
 class GraphFunction:
-    """It takes and returns one element of a data set."""
+    """A serialized function that takes and returns one element of a data set."""
 
     definition: bytes
-    #: The names of the element's tensors in the graph, then those of the `captured` ones, and the results'.
+    #: `inputs` names the graph's tensors for the element, followed by those for the `captured` tensors.
     inputs: list[str]
     captured: list[tf.Tensor]
     outputs: list[str]
@@ -56,7 +56,7 @@ class GraphFunction:
         return tf.compat.v1.GraphDef.FromString(self.definition)
 
     def paths_read(self) -> "GraphFunction | None":
-        """A function that returns the paths of the files that this one reads. None if a branch reads one."""
+        """Return a function that gives the paths that this one reads, or None if it reads in a branch."""
         definition = self.graph_def()
         if any(node.op == "ReadFile" for each in definition.library.function for node in each.node_def):
             return None
@@ -84,7 +84,7 @@ def _needed_for(definition: Any, tensors: Sequence[str]) -> list[Any]:
 
 
 def _rename_functions(definition: Any) -> None:
-    """TensorFlow numbers a process's functions, so a worker may have others of the same names."""
+    """Make the functions' names unique. TensorFlow numbers them by process, so a worker's could clash."""
     functions = definition.library.function
     suffix = "_" + hashlib.sha256(definition.library.SerializeToString(deterministic=True)).hexdigest()[:12]
     names = {each.signature.name for each in functions}

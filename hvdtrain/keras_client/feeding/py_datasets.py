@@ -1,7 +1,7 @@
 """Has the ranks build a PyDataset's batches in turn, each from a copy of the object.
 
-A copy must give what the original would. So the workers first build one batch that rank 0 builds too, and
-every later batch counts only if building it has changed nothing and has read the files that rank 0 has.
+A copy must give the batches that the original would. So the workers first build one batch that rank 0 builds
+too. A later batch is accepted only if building it changed nothing, and the files that it read match rank 0's.
 """
 
 import hashlib
@@ -31,15 +31,16 @@ from hvdtrain.patches import compat
 from hvdtrain.workers.errands import Answer, ErrandFailed
 from hvdtrain.workers.script_code import LIBRARIES, pickled_by_value
 
-#: A batch that is built sooner is not worth its journey.
+#: A batch that takes less time to build is not worth sending between ranks.
 _LEAST_SECONDS = 0.004
-#: Every worker holds a copy of the object.
+#: The limit on the size of the object's arrays, since every worker holds a copy of them.
 _MOST_BYTES = 1 << 28
-#: Each worker is asked for so many batches before they are due.
+#: How many batches each worker is asked for in advance.
 _BATCHES_AHEAD = 2
-#: The copies are made anew when the script changes the object. So many that serve only briefly end that.
+#: The object is sent again whenever the script changes it. Rank 0 stops sharing the work once this many
+#: copies have gone out of date within a few batches.
 _MOST_FALSE_STARTS = 3
-#: Python's generator as it was before the script began, or when it was last found to have no seed.
+#: A copy of Python's generator from before the script began, or from when it was last found to be unseeded.
 _unseeded = random.Random()
 _unseeded.setstate(random.getstate())
 
@@ -65,7 +66,7 @@ class _Copy(NamedTuple):
         return _Copy(file.getvalue(), arrays)
 
     def digest(self) -> tuple:
-        """It is taken after every batch, so of a large array it sees only a sample."""
+        """Return a checksum. It is taken after every batch, so it only samples the large arrays."""
         samples = fingerprint([np.frombuffer(each.raw(), np.uint8) for each in self.arrays])
         return zlib.crc32(self.pickled), samples
 
@@ -81,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class BuiltInTurn:
-    """Rank 0's end. Create it in the main thread. tf.data calls `batches` in a thread of its own."""
+    """Rank 0's side of the work. Create it in the main thread; tf.data calls `batches` in another."""
 
     _keys = itertools.count()
 
@@ -129,7 +130,7 @@ class BuiltInTurn:
         return batch
 
     def _in_turn(self, due: deque[int], order: Iterator[int]) -> Iterator[Any]:
-        """Go on until the indices end, or the script changes the object. `due` keeps those that are left."""
+        """Yield batches until the indices end or the script changes the object. `due` keeps the rest."""
         size, (digest, first, problem) = self._world.size, self._try(due[0])
         due.popleft()
         yield first
@@ -154,7 +155,10 @@ class BuiltInTurn:
                 return
 
     def _try(self, index: int) -> tuple[tuple, Any, str]:
-        """Send the copies. Return the object's digest, a batch, and why the workers' batches will not do."""
+        """Send the copies, and have every rank build the same batch as a trial.
+
+        Return the object's digest, rank 0's batch, and why the workers' batches cannot be used, if so.
+        """
         began, sent = time.perf_counter(), _Copy.of(self._dataset)
         digest, states = sent.digest(), _random_states()
         if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:
@@ -207,12 +211,12 @@ def _random_states() -> tuple:
 
 
 def _is_seeded(before: tuple) -> bool:
-    """Whether a generator that has been drawn from since it had these states was given a seed."""
+    """Whether the batch's random numbers came from a seeded generator. `before` has the earlier states."""
     if compat.global_seed() is not None or (
         random.getstate() != before[0] and not has_led_to_pythons_state(_unseeded)
     ):
         return True
-    # NumPy forgets where its first state came from once `np.random.seed` has replaced it.
+    # `np.random.seed` discards the generator's seed sequence, so a missing one shows that it was called.
     return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
 
 
@@ -249,7 +253,7 @@ def _adopt(
         sys.addaudithook(_audit)
     files.enter(folder)
     arrays = {name: _adopted[key].arrays[name] if each is None else each for name, each in arrays.items()}
-    # Two arrays may be equal now, and yet be changed apart.
+    # Two arrays that are equal now may be changed separately later, so each needs its own buffer.
     buffers = [bytearray(arrays[x]) if x in hashes[:i] else arrays[x] for i, x in enumerate(hashes)]
     dataset = pickle.loads(pickled, buffers=buffers)
     _adopted[key] = _Adopted(dataset, _Copy.of(dataset).digest(), arrays)
@@ -275,7 +279,7 @@ def _build(key: int, index: int) -> tuple[Any, list[files.FileMark]]:
 
 
 def _audit(event: str, arguments: tuple) -> None:
-    """What a batch does to the world outside must happen where the script runs."""
+    """Record the files that a batch reads, and refuse side effects, which must happen on rank 0."""
     if (paths := getattr(_building, "paths", None)) is None:
         return
     if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):

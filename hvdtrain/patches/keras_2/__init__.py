@@ -29,7 +29,7 @@ _SAVERS = (
 
 
 def probe_signatures() -> bool:
-    """It runs no op, because the script may still be about to choose its devices."""
+    """Check the signatures that the hooks rely on. No op runs, as the script may yet choose its devices."""
     methods = (tf_keras.Model.fit, tf_keras.Model.evaluate, tf_keras.Model.predict)
     takes_loading = all({"x", "workers"} <= inspect.signature(each).parameters.keys() for each in methods)
     updates = (inspect.signature(each.apply_gradients) for each in optimizers.WITH_OWN_APPLY)

@@ -14,7 +14,7 @@ _Build = Callable[[Iterator[int]], Iterator[Any]]
 
 
 class Adapter:
-    """Makes the handler, and stands for Keras 3's data adapter."""
+    """Creates Keras 2's data handler, and plays the part of Keras 3's data adapter."""
 
     def __init__(self, model: tf_keras.Model, planned: range, given: dict[str, Any]) -> None:
         self.has_own_workers = given.get("workers", 1) > 1 or bool(given.get("use_multiprocessing"))
@@ -43,7 +43,7 @@ class Adapter:
 
 
 class Epochs:
-    """Each pass is an epoch, of (first step, last step, iterator of batches)."""
+    """Like Keras 3's epoch iterator: each pass yields (first step, last step, iterator of batches)."""
 
     def __init__(self, adapter: Adapter) -> None:
         self.data_adapter, self.handler = adapter, adapter.handler

@@ -15,7 +15,7 @@ from tf_keras.src.utils import tf_utils
 from hvdtrain.patches import fit_internals, patching
 from hvdtrain.patches.keras_2.data import Epochs
 
-#: These raise if anything asks for the weights of a model that its first step has yet to build.
+#: These methods raise if a model's weights are read before its first step has built them.
 _CHECKS_OF_WEIGHTS = [(each, "_assert_weights_created") for each in (Model, tf_keras.Sequential)]
 
 
@@ -33,7 +33,7 @@ def _calling(model: Model, method: str) -> Iterator[None]:
 
 
 def config_of_batch_norm(original: Callable, layer: Any) -> dict[str, Any]:
-    """A subclass may not take the argument."""
+    """Add `synchronized` to the config, except for a subclass, which may not take that argument."""
     is_synchronized = type(layer) is tf_keras.layers.BatchNormalization and layer.synchronized
     return original(layer) | ({"synchronized": True} if is_synchronized else {})
 
@@ -55,7 +55,7 @@ def _begin_call(model: Model, kind: str) -> None:
 
 @fit_internals.keras_step.register
 def _keras_step(model: Model, kind: str) -> Callable[[Any], Any]:
-    """AutoGraph stays on for the layers and losses that the step calls. Callbacks read the count of steps."""
+    """Return the step, with the counter that callbacks read. AutoGraph stays on for what the step calls."""
     step, counter = getattr(model, f"{kind}_step"), getattr(model, f"_{kind}_counter")
 
     @patching.as_library_code
@@ -94,7 +94,7 @@ def _taking_any_iterator(model: Model, function: Callable) -> Callable:
 
 @fit_internals.steps_per_call.register
 def _steps_per_call(model: Model) -> int:
-    """The handler lowers this variable for an epoch's last call. A model that is not compiled has none."""
+    """Read the variable each time, as Keras lowers it for an epoch's last call. `compile` creates it."""
     steps = model.steps_per_execution
     return 1 if steps is None else int(steps.numpy())
 

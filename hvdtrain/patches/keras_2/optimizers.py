@@ -1,4 +1,4 @@
-"""The private names of Keras 2's optimizers. It has two families of them, of which it calls one `legacy`."""
+"""The private names of Keras 2's two families of optimizers: the current one, and `legacy`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,7 +17,7 @@ Schedule = tf_keras.optimizers.schedules.LearningRateSchedule
 
 #: The classes that define `apply_gradients`, and do not inherit it.
 WITH_OWN_APPLY = (Optimizer, Legacy, LossScaleOptimizerV3, LossScaleOptimizer)
-#: The attribute for a function that gives the rate in the optimizer's place.
+#: The attribute that holds a function whose result replaces the optimizer's learning rate.
 _RATE = "_hvdtrain_rate"
 
 
@@ -39,7 +39,7 @@ def _build_legacy(optimizer: Any, weights: list[Any]) -> None:
 
 @optimizer_internals.variables_of.register(Optimizer)
 def _variables_of(optimizer: Any) -> list[tf.Variable]:
-    """Keras 2 leaves the rate out. Here it comes first, so that its place does not depend on the slots."""
+    """Add the learning rate, which Keras 2 leaves out. It comes first, so that new slots do not move it."""
     rates = [vars(optimizer).get(name) for name in ("_learning_rate", "_current_learning_rate")]
     return [*_variables_among(rates), *optimizer.variables]
 
@@ -50,7 +50,8 @@ def _variables_of_legacy(optimizer: Any) -> list[tf.Variable]:
         optimizer._create_hypers()
         count = optimizer.iterations
     settings = _variables_among([value for _, value in sorted(optimizer._hyper.items())])
-    # A checkpoint creates the slots in another order than a step does. A weight's id ends in a serial number.
+    # A checkpoint creates the slots in a different order than a step does, so they are sorted by the serial
+    # number at the end of each weight's id.
     weights = sorted(optimizer._slots, key=lambda key: int(key.rpartition("_")[2]))
     slots = [slot for key in weights for _, slot in sorted(optimizer._slots[key].items())]
     return list({id(each): each for each in [*settings, count, *slots, *optimizer.weights]}.values())
@@ -79,7 +80,7 @@ def _inner(optimizer: Any) -> Any:
 
 @_for_both(optimizer_internals.has_state)
 def _has_state(optimizer: Any) -> bool:
-    """A checkpoint restores the count at once, and the slots only when they are built."""
+    """A checkpoint restores the step count at once, but the slots only when they are built."""
     return bool(_updated_ids(optimizer) or _updates_of(optimizer).numpy())
 
 
@@ -116,7 +117,7 @@ def _updates_of(optimizer: Any) -> tf.Variable:
 
 @optimizer_internals.result_of_apply.register(Legacy)
 def _result_of_apply(optimizer: Any) -> Any:
-    """A loss scale puts the call in a branch, whose other side returns an op too."""
+    """Return an op, because a loss scale makes this call in a branch whose other side returns one."""
     return tf.no_op()
 
 
@@ -159,7 +160,10 @@ def _take_rate_from(optimizer: Any, rate: Callable[[], Any]) -> None:
 
 @contextmanager
 def with_the_taken_rate(optimizer: Any) -> Iterator[None]:
-    """Surrounds an update. Keras 2 has no one method for the rate, so the rate itself is replaced."""
+    """Within an update, use the rate from `take_rate_from`.
+
+    Keras 2 has no single method that gives the rate, so the attribute that holds it is replaced.
+    """
     with ExitStack() as stack:
         if take := vars(optimizer).get(_RATE):
             if isinstance(optimizer, Legacy):
@@ -172,7 +176,10 @@ def with_the_taken_rate(optimizer: Any) -> Iterator[None]:
 
 
 def merging_rows(optimizer: Any, merged: Callable[[Any], Any]) -> AbstractContextManager:
-    """Surrounds an update. Of Keras 2's optimizers, only the legacy SGD leaves repeated rows unmerged."""
+    """Within an update, merge a sparse gradient's repeated rows.
+
+    Only the legacy SGD does not do so itself.
+    """
     if not isinstance(optimizer, tf_keras.optimizers.legacy.SGD):
         return nullcontext()
     plain = optimizer._resource_apply_sparse_duplicate_indices

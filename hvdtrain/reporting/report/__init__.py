@@ -1,1 +1,1 @@
-"""`hvdtrain report`: runs read back from their folders, compared in a table and on a page."""
+"""`hvdtrain report`: reads runs back from their folders, and compares them in a table and on a page."""

@@ -18,7 +18,7 @@ _AXES = {"step": "step", "seconds": "wall time in training steps (s)"}
 
 
 def charts(folders: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
-    """Each chart with its title. A script's fits have a curve each."""
+    """Yield (title, chart) pairs. Each of a script's fits has its own curve."""
     runs = [fit for each in folders for fit in each.fits()]
     for column in metrics_of(runs):
         for axis, against in (("step", "steps"), ("seconds", "time")):
@@ -36,7 +36,7 @@ def charts(folders: Sequence[History]) -> Iterator[tuple[str, go.Figure]]:
 
 
 def thinned(values: np.ndarray) -> list[float | None]:
-    """At most `MOST_POINTS` means of the finite values. A stretch with none is a gap."""
+    """Average the finite values down to at most `MOST_POINTS`. A stretch with none gives None, a gap."""
     stretches = np.array_split(values, min(len(values), MOST_POINTS)) if len(values) else []
     finite = (each[np.isfinite(each)] for each in stretches)
     return [float(f"{each.mean():.6g}") if len(each) else None for each in finite]

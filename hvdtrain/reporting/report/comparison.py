@@ -48,7 +48,7 @@ def _scores(run: History, accuracy: str) -> dict[str, str]:
 
 
 def differences(runs: Sequence[History]) -> Rows:
-    """The settings that are not the same in all runs. Empty if there are none."""
+    """Return the table of the settings that differ between the runs, or an empty list if none do."""
     described = [_describe(run) for run in runs]
     names = dict.fromkeys(name for each in described for name in each)
     differing = (name for name in names if len({each[name] for each in described if name in each}) > 1)

@@ -1,4 +1,4 @@
-"""A run's part of the report on classes: the confusion matrix, two tables and the worst mistakes."""
+"""The report's section on one run's classes: the confusion matrix, two tables and the worst mistakes."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What a run folder says of its run, which may still be going or may have been killed."""
+"""Reads a run's history from its folder. The run may still be going, or may have been killed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class History:
         return self.steps["examples_per_second" if self.is_script else "images_per_second"]
 
     def fits(self) -> list["History"]:
-        """A script's fits, each with steps and seconds that count from its own start. A command has one."""
+        """Split a script's history by fit, with steps and seconds counted from each fit's start."""
         numbers = np.unique(np.nan_to_num(self.steps["fit"], nan=1)).tolist() if self.is_script else []
         if not 1 < len(numbers) <= _MOST_FITS:
             return [self]
@@ -58,7 +58,7 @@ class History:
 
     @property
     def metrics(self) -> list[str]:
-        """What the run has measured, in training or in validation."""
+        """The names of the metrics that the run has recorded, in training or in validation."""
         if not self.is_script:
             return ["accuracy", "loss"]
         trained = [name for name in self.steps if name not in SCRIPT_COLUMNS[0]]
@@ -94,7 +94,7 @@ def _of_fit(table: Columns, number: float, before: dict[str, float]) -> Columns:
 
 
 def _columns(path: Path, names: list[str], *, more: bool = False) -> Columns:
-    """With `more`, the file's other columns too. A script's later fit may have left some of them blank."""
+    """Read the named columns as numbers. With `more`, read all others too, and treat blanks as NaN."""
     if more:
         names = list(dict.fromkeys([*names, *filter(None, next(read_rows(path, names), ()))]))
 

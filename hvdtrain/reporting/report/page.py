@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no other, and no network."""
+"""Renders the report as one self-contained HTML file, which needs no network."""
 
 from collections.abc import Sequence
 

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-#: The release whose names these are.
+#: The release of Horovod whose names this package provides.
 __version__ = "0.28.1"
 __path__: list[str] = []
 
@@ -23,7 +23,7 @@ class _Importer:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")
-        # While the engine loads the real Horovod, that has this package's place.
+        # While the engine loads the real Horovod, that package replaces this one in `sys.modules`.
         if package != "horovod" or not rest or getattr(sys.modules.get(package), "__file__", "") != __file__:
             return None
         if rest not in _MODULES:
@@ -32,7 +32,7 @@ class _Importer:
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python's usual module will do."""
+        """Return None, so that Python creates an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
         from hvdtrain.runner.horovod_idioms import accept_horovods_idioms
