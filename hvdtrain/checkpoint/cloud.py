@@ -60,7 +60,7 @@ class Mirror:
     def __init__(self, url: str) -> None:
         scheme, self.url = url.partition("://")[0].lower(), url.rstrip("/")
         if scheme not in _EXTRAS:
-            raise InputError(f"{url} is no local folder, and hvdtrain knows only gs:// and s3://")
+            raise InputError(f"{url} is not a local folder, and hvdtrain knows only gs:// and s3://")
         try:
             import fsspec
 

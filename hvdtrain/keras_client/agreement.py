@@ -20,8 +20,8 @@ _MISMATCH = (
     "the ranks have different batches, so they cannot share them: {}. Under distribute every rank passes "
     "all of the data, in the same order. If each is meant to have its own, pass sharded=True to distribute"
 )
-READ_MORE_OFTEN = "they were equal at first, so one rank has read the data more often"
-_FURTHER_ON = "their first was the same, so the ranks' data differ further on"
+READ_MORE_OFTEN = "they were equal at first, so one rank has read the data more often than another"
+_FURTHER_ON = "their first batch was the same, so the ranks' data differ further on"
 
 
 def mismatch(cause: str) -> Exception:
@@ -111,7 +111,7 @@ class Agreement:
         if world.is_chief and self._job.is_first_warning("unequal batches"):
             cause = source.randomness.partition("\n")[0] or "they are made at random"
             log.warning(
-                "the ranks' batches differ, as %s. Rank 0's count, and it sends them to the others", cause
+                "the ranks' batches differ, as %s. All ranks use rank 0's, which it sends to them", cause
             )
         self.differs = True
         with world.long_phase("sending rank 0's batch"):
@@ -140,5 +140,7 @@ def _cause(seeds: set[int | None]) -> str:
     if seeds == {None}:
         return "if they are made at random, call keras.utils.set_random_seed(0) first"
     if len(seeds) > 1:
-        return "keras.utils.set_random_seed was given another seed on each rank"
-    return "set_random_seed has one seed, so the ranks' data differ, or a seed of their own does"
+        return "keras.utils.set_random_seed was given a different seed on each rank"
+    return (
+        "set_random_seed was given the same seed on all ranks, so their data or some other seed must differ"
+    )

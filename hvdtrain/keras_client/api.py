@@ -76,7 +76,7 @@ def make_options(given: dict[str, Any], format_option: Callable[..., str]) -> Di
         raise ValueError(f"{'restart' if settings.restart else 'checkpoint_every'} needs an output_dir")
     for name in [name for name in ("balance", "scale_up", "sharded") if given.get(name)][:-1]:
         other = "sharded" if sharded else "scale_up"
-        raise ValueError(f"{name} cuts data that all ranks hold, so it cannot go with {other}")
+        raise ValueError(f"{name} divides data that all ranks hold, so it cannot go with {other}")
     job, world = jobs.current(), jobs.current().world
     strategy = {"name": settings.strategy, **strategy_options(settings)}
     saves = dict(every=settings.checkpoint_every, keep=settings.keep_checkpoints, restart=settings.restart)

@@ -111,7 +111,8 @@ class FitClient:
         progress.epoch = self._job.script_world.broadcast(self._data.restored_epoch()) or progress.epoch
         self.position.epoch = progress.epoch
         if run:
-            self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask.
+            # Open the engine now: that is collective, and later rank 0 alone may ask for it.
+            self.replica.engine  # noqa: B018
             self._start_afresh()
             progress.begin()
         if run and found:

@@ -281,7 +281,7 @@ def _randomness(data: Any) -> str:
     unseeded = "it is shuffled with no seed"
     if isinstance(data, classes("utils.Sequence")):
         if getattr(data, "workers", 1) > 1:
-            return "its workers draw in any order"
+            return "the PyDataset's workers draw in any order"
         return unseeded if compat.global_seed() is None else ""
     if not isinstance(data, tf.data.Dataset) or pipelines.is_sharded(data):
         return ""

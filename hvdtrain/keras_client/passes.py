@@ -114,7 +114,8 @@ class Pass:
             return Stepped(outer(iter(items)), sum(map(rows_in, items)), waited)
         if call.reads_on and self._reads_ahead(function, call, items[0]):
             if workers := self._job.workers:
-                workers.errands  # noqa: B018  Only the main thread can start them.
+                # The thread that reads ahead needs the errands, which only the main thread can start.
+                workers.errands  # noqa: B018
                 workers.announced.clear()
             self._next_batch.request(call.batches, partial(self._cut_ahead, function))
         prepared = self.prepare(function, items, call, request, clock, uploaded)

@@ -159,7 +159,10 @@ class StepFunction:
         edges = tuple(sum(counts[:rank]) for rank in range(world.size + 1))
         if len(shapes) > 1 or None in shapes or not self._can_join:
             if world.is_chief and self._job.is_first_warning("batches that stand alone"):
-                log.warning("the ranks' batches cannot be joined, so each steps on its own, and they average")
+                log.warning(
+                    "the ranks' batches cannot be joined, so each rank runs the step on its own batch, and "
+                    "the gradients are averaged"
+                )
             return Shard(edges, (0,) * len(leaves), own, stands_alone=True)
         if all(counts) and self.is_shared and all(x is None or isinstance(x, tf.Tensor) for x in leaves):
             return Shard(edges, tuple(int(x is not None and x.shape.rank > 0) for x in leaves), own)

@@ -115,7 +115,7 @@ def _bears_statistics(job: Job, backprop: Callable[[], int]) -> bool:
         return True
     log.info(
         "%s: sharing batch norm's statistics would wait %.0f ms of a step's %.0f ms for the link, so each "
-        "rank takes its own rows'. %s keeps the whole batch's",
+        "rank uses the statistics of its own rows. %s keeps those of the whole batch",
         *(keyword("compression", "auto"), 1000 * waiting, 1000 * step, keyword("sync_batch_norm", True)),
     )
     return False

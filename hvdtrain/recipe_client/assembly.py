@@ -63,7 +63,7 @@ def assemble(
             wire = tuning.earlier_wire(earlier, flag) or _choose_wire(model, plan, engine)
         if wire.low_bit and not settings.suits_low_bits and world.is_chief and world.size > 1:
             log.warning(
-                "%s may train worse with %s than with momentum or adam, as it takes their error "
+                "%s may train worse with %s than with momentum or adam, as it mistakes their error "
                 "for variance. If they do, use -q 4",
                 *(wire.label, settings.optimizer),
             )

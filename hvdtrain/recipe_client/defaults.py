@@ -58,7 +58,7 @@ def recipe_defaults(recipe: Recipe) -> dict[str, Any]:
     defaults = {}
     for name, value in recipe.defaults.items():
         if name not in DECLARED:
-            raise InputError(f"the recipe {recipe.name} has a default for {name!r}, which is no setting")
+            raise InputError(f"the recipe {recipe.name} has a default for {name!r}, which is not a setting")
         try:
             defaults[name] = None if value is None else DECLARED[name]["parse"](str(value))
         except ValueError as error:

@@ -86,7 +86,7 @@ def initialize_from(model: keras.Model, source: str, task: Task) -> str:
         raise InputError(f"--init-from {source}: Keras cannot load this as a model: {reason}") from error
 
     ours, theirs = main_output_only(model).weights, main_output_only(saved).weights
-    other = f"--init-from {source} is another model than this recipe builds with these flags"
+    other = f"--init-from {source} is not the model that this recipe builds with these flags"
     if len(ours) != len(theirs):
         raise InputError(f"{other}: it has {len(theirs)} weight tensors, not {len(ours)}")
     new_head = False

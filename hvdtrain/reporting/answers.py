@@ -32,7 +32,7 @@ def check_csv(path: str | None) -> None:
     if path and Path(path).exists():
         start = ",".join(_COLUMNS).encode()
         if not Path(path).is_file():
-            raise InputError(f"--csv {path} is no plain file: give a file, or --json for standard output")
+            raise InputError(f"--csv {path} is not a plain file: give a file, or --json for standard output")
         with open(path, "rb") as file:
             if file.read(len(start)) not in (b"", start):
                 raise InputError(f"--csv {path} holds something other than predictions: give a new file")

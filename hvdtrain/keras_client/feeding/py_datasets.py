@@ -162,7 +162,7 @@ class BuiltInTurn:
         began, sent = time.perf_counter(), _Copy.of(self._dataset)
         digest, states = sent.digest(), _random_states()
         if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:
-            raise _RuledOut("pickling it takes longer than its batches are worth")
+            raise _RuledOut("pickling it takes too long, compared with building a batch")
         hashes = [hashlib.sha1(each, usedforsecurity=False).digest() for each in sent.arrays]
         arrays = {
             key: None if key in self._sent else each for key, each in zip(hashes, sent.arrays, strict=True)
@@ -182,7 +182,9 @@ class BuiltInTurn:
         except _RuledOut as error:
             return digest, batch, str(error)
         problem = (
-            f"{name_ranks(differing, self._world.hosts)} builds another batch from it" if differing else ""
+            f"{name_ranks(differing, self._world.hosts)} builds a different batch from it"
+            if differing
+            else ""
         )
         return digest, batch, problem
 

@@ -73,7 +73,7 @@ def read_history(name: str) -> History:
     if not folder.is_ours():
         inside = sorted(str(path.parent) for path in folder.path.glob("*/config.json"))
         hint = f". Did you mean {' '.join(inside[:3])}?" if inside else ""
-        raise InputError(f"{name} is no run folder: it has no config.json that hvdtrain wrote{hint}")
+        raise InputError(f"{name} is not a run folder: it has no config.json that hvdtrain wrote{hint}")
     status = folder.read_summary().get("status") or ("running" if folder.in_use() else "killed")
     times: dict[tuple[int, str], np.ndarray] = defaultdict(lambda: np.zeros(len(ACTIVITIES)))
     spent = _columns(folder.times, ["rank", *ACTIVITIES])
