@@ -83,20 +83,20 @@ class Mirror:
     def download_records(self) -> None:
         """Download the files that describe the run, which are small."""
         if not (self._has_records or self._opened):
-            with self._reaching():
+            with self._bucket_errors():
                 self._download([name for name in self._list() if name.endswith((".json", ".csv"))])
             self._has_records = True
 
     def fetch(self, paths: Collection[Path]) -> None:
         """Download those of these files that the local copy lacks."""
-        with self._reaching():
+        with self._bucket_errors():
             self._download([str(path.relative_to(self.path)) for path in paths if not path.exists()])
 
     def open(self) -> None:
         """Download the run in order to continue it. Raise `BlockingIOError` if another job is running it."""
         if self._opened:
             return
-        with self._reaching():
+        with self._bucket_errors():
             writer = self._read(_WRITER)
             order = self._launch.compare(writer.partition(" ")[0])
             is_in_use = order > 0 or (order == 0 and heartbeat.is_alive(self._read_heartbeat, BEAT_SECONDS))
@@ -105,7 +105,7 @@ class Mirror:
                 self._write(_WRITER, writer := self._writer)
         if is_in_use:
             raise BlockingIOError
-        with self._reaching():
+        with self._bucket_errors():
             shutil.rmtree(self.path, ignore_errors=True)
             self._download(listed := self._list())
         self._opened, self._uploaded = (writer, listed), _local_files(self.path)
@@ -117,7 +117,7 @@ class Mirror:
         """Become the run's writer. Raise `BlockingIOError` if another job has written since `open`."""
         if not self._has_claimed:
             assert self._opened
-            with self._reaching():
+            with self._bucket_errors():
                 writer, listed = self._opened
                 is_ours = writer == self._writer
                 is_unchanged = self._read(_WRITER) == writer and (is_ours or self._list() == listed)
@@ -159,7 +159,7 @@ class Mirror:
         if self._stop_beating:
             self._stop_beating()
             self._stop_beating = None
-            with suppress(BucketError), self._reaching():
+            with suppress(BucketError), self._bucket_errors():
                 if self._read(_WRITER) == self._writer:
                     self._delete(_HEARTBEAT)
 
@@ -169,7 +169,7 @@ class Mirror:
         It goes beside the run folder, or inside it if the run folder is a whole bucket or the job may write
         nowhere else.
         """
-        with self._reaching():
+        with self._bucket_errors():
             if "/" in self._root:
                 with suppress(PermissionError):
                     return self._upload_as(aside, unused_name(self._root, self._files.exists))
@@ -182,7 +182,7 @@ class Mirror:
 
     def _synchronize(self) -> None:
         """Upload each manifest after its tensors, and the summary last. Only then delete anything."""
-        with self._reaching():
+        with self._bucket_errors():
             if not (writer := self._read(_WRITER)):  # The folder was deleted, so all of it is sent again.
                 self._uploaded = dict.fromkeys(self._uploaded, (-1, -1))
                 self._write(_WRITER, self._writer)
@@ -206,7 +206,7 @@ class Mirror:
 
         def keep_beating() -> None:
             while not stopped.wait(BEAT_SECONDS):
-                with suppress(BucketError), self._reaching():
+                with suppress(BucketError), self._bucket_errors():
                     self._write(_HEARTBEAT, heartbeat.beat())
 
         threading.Thread(target=keep_beating, daemon=True).start()
@@ -254,7 +254,7 @@ class Mirror:
             self._files.pipe_file(remote, path.read_bytes())
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _bucket_errors(self) -> Iterator[None]:
         try:
             yield
         except HvdtrainError:

@@ -94,22 +94,22 @@ class Checkpoints:
     ) -> None:
         """Queue a save. `layout` describes what `state.private` depends on. Do not change `info` later."""
         self.wait()  # Otherwise a slow disk would let copies of the state pile up in memory.
-        self._later(self._write, step, state, info, layout, score)
+        self._in_background(self._write, step, state, info, layout, score)
 
     def amend(self, step: int, info: dict[str, Any], *, score: float | None) -> None:
         """Give a saved step its score, and replace entries of its `info`."""
         if self._world.is_chief:
-            self._later(self._store.amend, step, info, score)
-        self._later(self._prune, self._store, self._keep)  # Another checkpoint may now be the best.
+            self._in_background(self._store.amend, step, info, score)
+        self._in_background(self._prune, self._store, self._keep)  # Another checkpoint may now be the best.
 
     def keep_last_only(self, folder: Path) -> None:
         """Once the saves so far are written, keep only the last checkpoint in another folder."""
-        self._later(self._prune, Store(folder.absolute(), self._scratch), 1, False)
+        self._in_background(self._prune, Store(folder.absolute(), self._scratch), 1, False)
 
     def drop_weights(self, folder: Path, by: int) -> None:
         """Drop the weights of the earlier fit in `folder`, which fit number `by` has continued from."""
         if self._world.is_chief:
-            self._later(Store(folder.absolute(), self._scratch).drop_weights, by)
+            self._in_background(Store(folder.absolute(), self._scratch).drop_weights, by)
         self.keep_last_only(folder)
 
     def check(self) -> None:
@@ -163,7 +163,7 @@ class Checkpoints:
             world.send(here.read(_part(rank)), rank)
         return here.read(_part(world.rank)) if found[world.rank] else world.receive(0), []
 
-    def _later(self, work: Callable[..., object], *arguments: Any) -> None:
+    def _in_background(self, work: Callable[..., object], *arguments: Any) -> None:
         self._pending.append(_writer.submit(work, *arguments))
 
     def _write(

@@ -190,10 +190,10 @@ class Store:
 
     def last(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None if none was ever finished."""
-        return self._first_whole(self._newest_first())
+        return self._first_intact(self._newest_first())
 
     def best(self) -> Checkpoint | None:
-        return self._first_whole(list(dict.fromkeys(self._best_first() + self._newest_first())))
+        return self._first_intact(list(dict.fromkeys(self._best_first() + self._newest_first())))
 
     def remove_failed_saves(self, resumed_step: int) -> None:
         """Delete what unfinished saves have left, and rename the damaged checkpoints after this step."""
@@ -225,7 +225,7 @@ class Store:
                     scores[path] = score
         return sorted(scores, key=scores.__getitem__, reverse=True)
 
-    def _first_whole(self, paths: list[Path]) -> Checkpoint | None:
+    def _first_intact(self, paths: list[Path]) -> Checkpoint | None:
         problems: list[str] = []
         for path in paths:
             try:

@@ -21,7 +21,7 @@ _MISMATCH = (
     "all of the data, in the same order. If each is meant to have its own, pass sharded=True to distribute"
 )
 READ_MORE_OFTEN = "they were equal at first, so one rank has read the data more often than another"
-_FURTHER_ON = "their first batch was the same, so the ranks' data differ further on"
+_DIFFER_LATER = "their first batch was the same, so the ranks' data differ further on"
 
 
 def mismatch(cause: str) -> Exception:
@@ -67,7 +67,7 @@ class Agreement:
         if self._job.replica.engine.name == "mpi" and self._job.world.size > 1:
             self._pending = synchronizer.begin(**arguments)
         elif not self._note(synchronizer.sync(**arguments)):
-            raise mismatch(_FURTHER_ON)
+            raise mismatch(_DIFFER_LATER)
 
     def postpone(self, value: Any) -> None:
         """Leave the comparison to the end of the pass."""
@@ -88,12 +88,12 @@ class Agreement:
         self._job.world.pause_watchdog()
         self._finish()
         if not self._job.synchronizer.sync(f"the last {self._kind} batch", value=self._unsynced).same:
-            raise mismatch(_FURTHER_ON)
+            raise mismatch(_DIFFER_LATER)
 
     def agree_on(self, batches: list[Any], request: Request, clock: float) -> list[Any]:
         """Compare the batches before their step, and return those to use: this rank's, or else rank 0's."""
         is_first, self._has_compared = not self._has_compared, True
-        if self.sync(self._marks(batches), request, clock):
+        if self.sync(self._fingerprint(batches), request, clock):
             return batches
         world, source = self._job.world, self._source
         labels = [without_pixels(each) for each in batches]
@@ -117,7 +117,7 @@ class Agreement:
         with world.long_phase("sending rank 0's batch"):
             return world.broadcast(batches)
 
-    def _marks(self, batches: list[Any]) -> Any:
+    def _fingerprint(self, batches: list[Any]) -> Any:
         return fingerprint(list(map(without_pixels, batches)) if self.augments else batches)
 
     def _arguments(self, value: Any, request: Request, clock: float) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Agreement:
         if pending:
             self._job.synchronizer.finish()
             if not self._note(pending.result()):
-                raise mismatch(_FURTHER_ON)
+                raise mismatch(_DIFFER_LATER)
 
 
 def _cause(seeds: set[int | None]) -> str:

@@ -24,7 +24,7 @@ class Turns:
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class Filler:
     """Under `sharded`, a filler batch with a weight of zero, for a rank whose own data have ended."""
 
     batch: Any
@@ -44,7 +44,7 @@ def gathered(item: Any) -> Any:
 
 def first_batch(item: Any) -> Any:
     """Return the plain batch inside an item, or the first one if the item has several."""
-    return item.batches[0] if isinstance(item, Turns) else item.batch if isinstance(item, Borrowed) else item
+    return item.batches[0] if isinstance(item, Turns) else item.batch if isinstance(item, Filler) else item
 
 
 def as_tensors(batch: Any) -> Any:

@@ -26,7 +26,7 @@ from hvdtrain.keras_client.resume.ledger import Choice
 from hvdtrain.keras_client.resume.progress import FitProgress
 from hvdtrain.keras_client.resume.replay import read_again
 from hvdtrain.keras_client.resume.second_look import refuse_another_fit
-from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
+from hvdtrain.keras_client.scale_up import scale_up_state, scaled_rate
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
 from hvdtrain.keras_client.validation import Validation
@@ -113,7 +113,7 @@ class FitClient:
         if run:
             # Open the engine now: that is collective, and later rank 0 alone may ask for it.
             self.replica.engine  # noqa: B018
-            self._start_afresh()
+            self._reset_replica()
             progress.begin()
         if run and found:
             self._resume(run, found.info, finished=finished)
@@ -183,7 +183,7 @@ class FitClient:
                     if model.stop_training or self._out_of_data:
                         break
                 elif skipped := self._data.skip(call):
-                    self._look_at(call, skipped[0])
+                    self._use_first_batch(call, skipped[0])
                     self._scores.of(progress.logs, 0)
                 else:
                     break
@@ -195,7 +195,7 @@ class FitClient:
             self._job.synchronizer.sync("the end of an epoch's steps")
         self._awaits_validation = True
 
-    def _look_at(self, call: Call, batch: Any) -> None:
+    def _use_first_batch(self, call: Call, batch: Any) -> None:
         """Use the first batch to complete the fit's identity, and to create the variables left to restore."""
         first = FirstStep(self.model, self.state, self._data.source, call, batch)
         self._record_first_batch(first)
@@ -213,7 +213,7 @@ class FitClient:
         with self._data.reading():
             if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
                 taken = take(call.batches, call.steps)
-                self._look_at(call, taken[0])
+                self._use_first_batch(call, taken[0])
                 call = call._replace(batches=iter(taken))
             self._running.in_first_step = not self.steps_taken
             if self._pass:
@@ -236,10 +236,10 @@ class FitClient:
         state, model, examples = self.state, self.model, stepped.examples
         self.position.consumed = first + steps
         if state and stepped.requests is not None:  # The step's own sync has carried the requests.
-            heard = SyncResult(True, stepped.requests, clock=stepped.chief_seconds)
+            synced = SyncResult(True, stepped.requests, clock=stepped.chief_seconds)
             self._agree_on_stop(state, stepped.requests)
         else:
-            heard = self._sync("a step's end, in fit")
+            synced = self._sync("a step's end, in fit")
         rate, scores = math.nan, {}
         if state and self._records:
             self.progress.batch_size = self.progress.batch_size or round(examples / steps)
@@ -250,9 +250,9 @@ class FitClient:
                 self._run.write_config(self)
         if self._run and not all(np.isfinite(each).all() for each in losses_in(self.progress.logs)):
             self._bad_step = self._bad_step or self.steps_taken + steps
-        interrupted = Request.INTERRUPT in heard.requests
+        interrupted = Request.INTERRUPT in synced.requests
         return StepResult(
-            steps, examples, rate, stepped.input_seconds, Report(scores, interrupted, heard.clock)
+            steps, examples, rate, stepped.input_seconds, Report(scores, interrupted, synced.clock)
         )
 
     def evaluate(self) -> Evaluated | None:
@@ -310,7 +310,7 @@ class FitClient:
         fit_internals.set_validation_epochs(self.model, None)
         # Discard the compression's residuals. A rerun skips this fit and would not have them, so a later fit
         # must not depend on them.
-        self._start_afresh()
+        self._reset_replica()
         if self.state:
             self.state.end_fit(self.model)
 
@@ -348,7 +348,7 @@ class FitClient:
 
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
-        snapshot.info["scale_up"] = turns_of(optimizers_of(self.model))
+        snapshot.info["scale_up"] = scale_up_state(optimizers_of(self.model))
         snapshot.info["fit"] |= {"start": asdict(self._choice.start), "outcome": self.outcome("killed")}
         snapshot.info["fit"]["read"] = {name: each.stored for name, each in self.data_read.items()}
         snapshot.info["identity"] = self.identity and self.identity.stored
@@ -386,7 +386,7 @@ class FitClient:
     def _last_scores(self) -> dict[str, float | None]:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
 
-    def _start_afresh(self) -> None:
+    def _reset_replica(self) -> None:
         self._job.clean_up(
             self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
         )

@@ -72,7 +72,7 @@ class DataRead:
         self._has_ended = True
 
 
-def can_be_followed(given: Any) -> bool:
+def can_be_summarized(given: Any) -> bool:
     """Whether the data's batches can be summarized for a rerun.
 
     Arrays need no such summary, as they are compared whole. Threads that draw random numbers give different

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from hvdtrain import job as jobs
 from hvdtrain.job.sync import Request
-from hvdtrain.keras_client.batches import Borrowed, Turns, fingerprint
-from hvdtrain.keras_client.data_read import DataRead, are_arrays, can_be_followed
+from hvdtrain.keras_client.batches import Filler, Turns, fingerprint
+from hvdtrain.keras_client.data_read import DataRead, are_arrays, can_be_summarized
 from hvdtrain.keras_client.feeding.feed import Feed
 from hvdtrain.keras_client.input_watch import InputWatch
 from hvdtrain.keras_client.own_rows import ShardedDecoder
@@ -186,7 +186,7 @@ class Epochs:
             if step == 0 and not synced.same:
                 latest = next(each for each in job.world.allgather(batch) if each is not None)
             latest = latest if batch is None else batch
-            yield Borrowed(latest) if batch is None else batch
+            yield Filler(latest) if batch is None else batch
 
 
 def _as_traced(spec: Any) -> Any:
@@ -211,7 +211,7 @@ def iterator_for(
         or (decoder and decoder.can_narrow)
         or overrides(model, f"make_{kind}_function")
     )
-    if read and is_whole and data.get("workers", 1) <= 1 and can_be_followed(given):
+    if read and is_whole and data.get("workers", 1) <= 1 and can_be_summarized(given):
         read.follow(given, goes_on=kind == "train" and fit_internals.goes_on_between_epochs(iterator))
         iterator.data_read = read
     return iterator

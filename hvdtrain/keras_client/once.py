@@ -59,7 +59,7 @@ def once(path: str, save: Callable[[], T], otherwise: T) -> T:
                 result, outcome = save(), None
             return result
         except Exception as error:
-            outcome = error if _travels(error) else RuntimeError(f"{type(error).__name__}: {error}")
+            outcome = error if _survives_pickling(error) else RuntimeError(f"{type(error).__name__}: {error}")
             raise
         finally:
             for rank in group[1:]:
@@ -106,7 +106,7 @@ def _folder_of(path: str) -> Path:
     return next(each for each in Path(os.path.abspath(path), "x").parents[1:] or [Path("/")] if each.is_dir())
 
 
-def _travels(error: Exception) -> bool:
+def _survives_pickling(error: Exception) -> bool:
     try:
         return type(pickle.loads(pickle.dumps(error))) is type(error)
     except Exception:

@@ -19,7 +19,7 @@ from hvdtrain.job.tally import tally
 from hvdtrain.keras_client import uploads
 from hvdtrain.keras_client.agreement import READ_MORE_OFTEN, Agreement, mismatch
 from hvdtrain.keras_client.batches import (
-    Borrowed,
+    Filler,
     Held,
     Turns,
     as_tensors,
@@ -65,8 +65,8 @@ class Pass:
         self._model, self._state, self._kind, self._source = model, state, kind, source
         self._agreement = Agreement(job, kind, source)
         self._is_async, self._is_sharded = state.options.is_async(kind), state.options.is_sharded(kind)
-        #: `_is_predictable` says whether the ranks' data are known to be equal.
-        self._is_read, self._is_predictable = is_read, False
+        #: `_has_equal_data` says whether the ranks' data are known to be equal.
+        self._is_read, self._has_equal_data = is_read, False
         self._next_batch = uploads.NextBatch()
         self._is_worth_reading_ahead: bool | None = None
         self._calls, self._takes_single_batches = 0, fit_internals.steps_per_call(model) == 1
@@ -76,7 +76,7 @@ class Pass:
         synced = self._job.synchronizer.sync(
             f"the first {self._kind} batch", request=request, value=source.contents
         )
-        self._is_read, self._is_predictable = (
+        self._is_read, self._has_equal_data = (
             bool(synced.requests),
             synced.same and source.contents is not None,
         )
@@ -211,7 +211,7 @@ class Pass:
         shards = [uploaded] if uploaded else list(map(function.cut, batches))
         is_ready = all(function.is_ready(each, results) for each in shards)
         is_synced = not (
-            is_ready and self._sync_beside(batches, request, clock, has_own_rows=call.has_own_rows)
+            is_ready and self._sync_overlapped(batches, request, clock, has_own_rows=call.has_own_rows)
         )
         if is_synced and call.has_own_rows:
             if not self._agreement.sync(_shapes(batches), request, clock):
@@ -222,7 +222,7 @@ class Pass:
             shards = [function.only_own_rows(each, is_augmented=self._agreement.augments) for each in shards]
         return shards, is_synced
 
-    def _sync_beside(
+    def _sync_overlapped(
         self, batches: list[Any], request: Request, clock: float, *, has_own_rows: bool = False
     ) -> bool:
         """If the batches are expected to be equal, compare them without waiting, and return True.
@@ -233,7 +233,7 @@ class Pass:
             return False
         if self._is_async and not self._source.randomness and self._calls % _STEPS_PER_SYNC != 1:
             return True
-        if not (self._is_predictable or has_own_rows):
+        if not (self._has_equal_data or has_own_rows):
             return False
         marks = () if has_own_rows else fingerprint(batches)
         if self._kind == "train" or self._is_read:
@@ -247,9 +247,9 @@ class Pass:
     ) -> tuple[list[Shard], bool]:
         """Under `scale_up`: like `_shard`, for a step in which every rank has read all ranks' batches."""
         batches, join = list(map(as_tensors, turns.batches)), partial(self._joined, function)
-        if self._is_predictable or (self._is_async and not self._agreement.augments):
+        if self._has_equal_data or (self._is_async and not self._agreement.augments):
             shard = join(batches, are_equal=True)
-            if function.is_ready(shard, self._results(function, True)) and self._sync_beside(
+            if function.is_ready(shard, self._results(function, True)) and self._sync_overlapped(
                 batches, request, clock
             ):
                 return [shard], False
@@ -259,7 +259,7 @@ class Pass:
     def _shard_own(self, function: StepFunction, item: Any, request: Request, clock: float) -> Shard:
         """Under `sharded`: each rank has read its own batch, and must learn the sizes of the others'."""
         batch, world = as_tensors(first_batch(item)), self._job.world
-        own = (0, None) if isinstance(item, Borrowed) else (rows_in(batch), row_shapes(batch))
+        own = (0, None) if isinstance(item, Filler) else (rows_in(batch), row_shapes(batch))
         is_same = self._agreement.sync(own, request, clock)
         return function.join(batch, [own] * world.size if is_same else world.allgather(own))
 

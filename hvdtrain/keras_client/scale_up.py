@@ -69,7 +69,7 @@ def scaled_rate(optimizer: keras.Optimizer, steps: int | None = None, ranks: int
     return vars(optimizer)[_RATE]
 
 
-def turns_of(optimizers: dict[str, keras.Optimizer]) -> dict[str, Any] | None:
+def scale_up_state(optimizers: dict[str, keras.Optimizer]) -> dict[str, Any] | None:
     """Return what a checkpoint must store to resume with a different number of ranks."""
     found = {name: vars(innermost(each)).get(_RATE) for name, each in optimizers.items()}
     if not (rates := {name: rate for name, rate in found.items() if rate}):
@@ -97,15 +97,15 @@ class OwnBatches(keras.utils.PyDataset):
         return self._given[index * self._ranks + self._rank]
 
     def on_epoch_begin(self) -> None:
-        with self._drawing_alike():
+        with self._with_common_seed():
             self._given.on_epoch_begin()
 
     def on_epoch_end(self) -> None:
-        with self._drawing_alike():
+        with self._with_common_seed():
             self._given.on_epoch_end()
 
     @contextmanager
-    def _drawing_alike(self) -> Iterator[None]:
+    def _with_common_seed(self) -> Iterator[None]:
         """Give all ranks one seed within the block, where a PyDataset shuffles.
 
         The ranks have built different batches, so their own generators are in different states by now.

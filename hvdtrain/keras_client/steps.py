@@ -95,7 +95,7 @@ class StepFunction:
         #: Whether a test step returns only the metrics. If so, even its last batch need not combine the logs.
         self.logs_only_metrics = False
         #: Whether the step can run on the ranks' own batches joined into one, and whether that was tried.
-        self._can_join, self._has_joined = True, False
+        self._can_join, self._has_tried_joining = True, False
         self._has_run = False
         self._name = f"{model.name}'s {kind} step"
         #: The fraction of the work that the latest trace divides, and whether the latest call had to trace.
@@ -190,7 +190,7 @@ class StepFunction:
                 shard = self._begin(shard)
             shard = self._trace(shard, spec)
             if self._kind == "train" and state.undecided and self.is_shared:
-                with self._unless_workers_cannot():
+                with self._falling_back_to_rank_0():
                     shard = self._choose_format(shard, spec)
         self._has_run = self._has_traced = True
         return shard
@@ -207,14 +207,14 @@ class StepFunction:
         if self.is_eager:
             self.run([batch])
             return
-        with self._unless_workers_cannot():
+        with self._falling_back_to_rank_0():
             self._shared.prepare(*batch)
 
     def _run_each(self, batches: Sequence[Prepared]) -> list[Any]:
         """Run the step on each batch. The batches of one call differ only in their shards."""
         shards = [each.shard for each in batches]
         if self.is_shared and any(map(self._is_worth_sharing, shards)):
-            with self._unless_workers_cannot():
+            with self._falling_back_to_rank_0():
                 return self._shared.call_on_each(shards, batches[0].results, batches[0].spec)
         return list(map(self._run_unshared, shards))
 
@@ -223,7 +223,7 @@ class StepFunction:
         return not (self._job.workers and self._kind == "predict") or any(shard.multiples)
 
     @contextmanager
-    def _unless_workers_cannot(self) -> Iterator[None]:
+    def _falling_back_to_rank_0(self) -> Iterator[None]:
         """End the block if the workers cannot run the step. Rank 0 then runs it alone from here on."""
         try:
             yield
@@ -293,7 +293,7 @@ class StepFunction:
         if not self.is_shared:
             return shard
         known = len(model.variables), len(exchanges_of(model))
-        if state.options.is_sharded(self._kind) and any(shard.multiples) and not self._has_joined:
+        if state.options.is_sharded(self._kind) and any(shard.multiples) and not self._has_tried_joining:
             shard = self._try_joining(shard)
         trace = self._shared.trace(shard, spec)
         # The trace may have created weights, which differ between the ranks, or found more optimizers.
@@ -308,7 +308,7 @@ class StepFunction:
 
         It fails if the step is written for a fixed batch size, as a stateful RNN's is.
         """
-        self._has_joined = True
+        self._has_tried_joining = True
         alone = shard._replace(multiples=(0,) * len(shard.multiples), whole=None, stands_alone=True)
         # A trace that failed would leave the weights that it has created with no values.
         if not all(layer.built for layer in compat.layers_of(self._model)):

@@ -77,7 +77,7 @@ def choose_format(
     changed += [*bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
     has_a_choice = state.may_use_own_statistics and _has_batch_norm(model)
-    if has_a_choice and not job.everywhere(_bears_statistics, job, backprop()):
+    if has_a_choice and not job.everywhere(_can_afford_sync_batch_norm, job, backprop()):
         state.syncs_batch_norm = False
         retrace()
     size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
@@ -99,18 +99,18 @@ def _has_batch_norm(model: keras.Model) -> bool:
     return any(isinstance(each, classes("layers.BatchNormalization")) and each.trainable for each in layers)
 
 
-def _quickest(job: Job, work: Callable[[], object], times: int) -> float:
+def _best_seconds(job: Job, work: Callable[[], object], times: int) -> float:
     """The slowest rank's best time, in seconds."""
     return max(job.world.allgather(min(timeit.repeat(work, repeat=times, number=1))))
 
 
 def _latency(job: Job) -> float:
     probe = tf.zeros(1)
-    return _quickest(job, lambda: job.replica.engine.allreduce(probe).numpy(), _LATENCY_PROBES)
+    return _best_seconds(job, lambda: job.replica.engine.allreduce(probe).numpy(), _LATENCY_PROBES)
 
 
-def _bears_statistics(job: Job, backprop: Callable[[], int]) -> bool:
-    waiting, step = backprop() * _latency(job), _quickest(job, backprop, 2)
+def _can_afford_sync_batch_norm(job: Job, backprop: Callable[[], int]) -> bool:
+    waiting, step = backprop() * _latency(job), _best_seconds(job, backprop, 2)
     if waiting <= max(_BEARABLE_SHARE * step, _BEARABLE_SECONDS):
         return True
     log.info(

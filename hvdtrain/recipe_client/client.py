@@ -118,7 +118,7 @@ class RecipeClient(Stepper):
             "the number of weights that decay": sum(map(recipe.decays, model.trainable_weights)),
         }
         floats = [each for each in model.weights if "float" in each.dtype]
-        for weight, value in zip(floats, identity.stand_in_weights(floats), strict=True):
+        for weight, value in zip(floats, identity.probe_weights(floats), strict=True):
             weight.assign(value)
         shape = (task.image_size + 8, task.image_size + 4, 3)
         image = tf.constant(np.random.default_rng(0).integers(0, 256, shape, np.uint8))

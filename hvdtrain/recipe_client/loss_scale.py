@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 #: The scale doubles after this many steps with no overflow.
-_PATIENCE = 2000
+_GROWTH_STEPS = 2000
 
 
 class LossScale:
@@ -22,7 +22,7 @@ class LossScale:
         age = self.age + 1
         # Ignore an overflow in a step that began before the scale last changed: it says nothing of this
         # scale.
-        changes = tf.where(finite, age >= _PATIENCE, age > self._lag)
+        changes = tf.where(finite, age >= _GROWTH_STEPS, age > self._lag)
         changed = tf.maximum(self.scale * tf.where(finite, 2.0, 0.5), 1.0)
         self.scale.assign(tf.where(changes, changed, self.scale))
         self.age.assign(tf.where(changes, 0.0, age))

@@ -75,7 +75,7 @@ class Optimizer:
         if self._kernel is _ADAM:
             count = tf.cast(self._updates.assign_add(1), tf.float32)
             shared.update(beta1_power=BETA_1**count, beta2_power=BETA_2**count)
-        self._shrink(rate)
+        self._apply_decoupled_decay(rate)
         gradients = self._decayed(gradients)
         for index, (weight, gradient) in enumerate(zip(self.weights, gradients, strict=True)):
             slots = {name: each[index].handle for name, each in self._slots.items()}
@@ -102,12 +102,12 @@ class Optimizer:
 
     def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
         """Update the weights with the mean of the directions that the ranks' local optimizers gave."""
-        self._shrink(rate)
+        self._apply_decoupled_decay(rate)
         share = rate / ranks
         for weight, total in zip(self.weights, sums, strict=True):
             _ops.ResourceApplyGradientDescent(var=weight.handle, alpha=share, delta=total)
 
-    def _shrink(self, rate: tf.Tensor) -> None:
+    def _apply_decoupled_decay(self, rate: tf.Tensor) -> None:
         """AdamW's weight decay, which bypasses the gradient."""
         for weight, decay in zip(self.weights, self._decays, strict=True):
             if decay and self._name == "adamw":

@@ -15,14 +15,14 @@ import time
 from hvdtrain.cluster import launched_rank, library, supervised
 
 #: If another rank's failure is what ended the script, the launcher signals this process within this time.
-_SUSPICION_SECONDS = 2.0
+_LAUNCHER_SIGNAL_SECONDS = 2.0
 #: The supervisor ends the launch within this time of being told that the script has vanished.
-_PATIENCE_SECONDS = 60.0
+_SUPERVISOR_SECONDS = 60.0
 
 
 class _State(enum.IntEnum):
     #: The exit is not attributed to the script, and is left to the launcher and the supervisor.
-    NOT_THE_SCRIPTS = 0
+    NOT_IN_SCRIPT = 0
     RUNNING = 1
     ENDED_WITH_MPI = 2
 
@@ -47,7 +47,7 @@ def note_that_the_script_runs() -> None:
 
 
 def leave_to_the_supervisor() -> None:
-    _state[0] = _State.NOT_THE_SCRIPTS
+    _state[0] = _State.NOT_IN_SCRIPT
     supervised.tell("script", pid=None)
 
 
@@ -72,10 +72,10 @@ def _wait_for(child: int) -> int:
         supervised.tell("exiting", status=status)
         return 0
     if _state[0] == _State.RUNNING and (code >= 0 or -code in (signal.SIGINT, signal.SIGTERM)):
-        time.sleep(_SUSPICION_SECONDS)
+        time.sleep(_LAUNCHER_SIGNAL_SECONDS)
         if not terminated:
             supervised.tell("vanished", status=status)
-        give_up = time.monotonic() + _PATIENCE_SECONDS
+        give_up = time.monotonic() + _SUPERVISOR_SECONDS
         while not terminated and time.monotonic() < give_up:
             time.sleep(0.05)
     return status

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _SEARCHES = ("optuna", "hyperopt")
 #: These stacks are kept until the process ends, because garbage collection would undo their patches.
-_KEPT: list[ExitStack] = []
+_KEPT_ALIVE: list[ExitStack] = []
 
 
 def run_script(target: Target, chosen: dict[str, Any]) -> int:
@@ -57,21 +57,21 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
 
     # `unaware` holds the patches for a script that knows nothing of ranks, and is undone if the script calls
     # hvd.init(). `lasting` holds those that stay even then.
-    _KEPT.extend([unaware := ExitStack(), lasting := ExitStack()])
+    _KEPT_ALIVE.extend([unaware := ExitStack(), lasting := ExitStack()])
     job.script = jobs.Script(
         options, seed, lambda: _run_on_every_rank(job, target, unaware), is_seed_given, target.can_run_again
     )
     stand_ins.put_on_path()
     if job.world.is_chief:
         if seed is not None:
-            (lasting if is_seed_given else unaware).enter_context(_one_seed(seed))
+            (lasting if is_seed_given else unaware).enter_context(_seeded(seed))
         _prepare_rank_0(job, unaware)
     else:
         _serve(job)
         if job.script:
             return 0
         if seed is not None and is_seed_given:
-            lasting.enter_context(_one_seed(seed))
+            lasting.enter_context(_seeded(seed))
     late_choice.watch_the_variable()
     try:
         _run_to_the_end(job, target, unaware)
@@ -112,7 +112,7 @@ def _run_to_the_end(job: "Job", target: Target, unaware: ExitStack) -> None:
         for name in script_modules():
             sys.modules.pop(name, None)
         keras.utils.clear_session()
-        unaware.enter_context(_one_seed(job.script.seed))  # type: ignore[arg-type]
+        unaware.enter_context(_seeded(job.script.seed))  # type: ignore[arg-type]
 
 
 def _prepare_rank_0(job: "Job", unaware: ExitStack) -> None:
@@ -200,7 +200,7 @@ def _is_a_search_drawing() -> bool:
 
 
 @contextmanager
-def _one_seed(seed: int) -> Iterator[None]:
+def _seeded(seed: int) -> Iterator[None]:
     """Seed Python, NumPy and TensorFlow, and also any `default_rng()` that is given no seed."""
     import keras
     import tensorflow as tf

@@ -63,7 +63,7 @@ def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     return [f"{label} was {_shown(earlier[label])}, and is now {_shown(now[label])}" for label in changed]
 
 
-def stand_in_weights(weights: list[Any]) -> Iterator[np.ndarray]:
+def probe_weights(weights: list[Any]) -> Iterator[np.ndarray]:
     """Yield fixed weights, the same in every process, so that a probe's outputs depend on the code alone."""
     for index, weight in enumerate(weights):
         shape = tuple(weight.shape)

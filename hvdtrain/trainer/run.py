@@ -82,7 +82,7 @@ class Run:
         self._open_checkpoints, self._choose_fit = open_checkpoints, choose_fit
         self._mirror: cloud.Mirror | None = None
         self.folder = RunFolder(world.on_chief(self._locate), options.format_option("output_dir"))
-        self._patience = DEFAULT_SECONDS
+        self._seconds_between_saves = DEFAULT_SECONDS
         self.found: Checkpoint | None = None
         self._held = ExitStack()
         #: The position and the number of the last checkpoint.
@@ -185,7 +185,7 @@ class Run:
     def is_due(self, position: Position) -> bool:
         every, first = self.options.every, self.options.first_step
         if not isinstance(every, int):
-            seconds = duration(every) if every else self._patience
+            seconds = duration(every) if every else self._seconds_between_saves
             return position.clock - self._saved.clock >= seconds and position.step > self._saved.step
         return (position.step - first) // every > (self._saved.step - first) // every
 
@@ -213,7 +213,7 @@ class Run:
                 self.checkpoints.drop_weights(self.folder.checkpoints_of(earlier), later)
         if options.every is None:
             cost = self.world.broadcast(time.monotonic() - began + self.checkpoints.seconds)
-            self._patience = max(DEFAULT_SECONDS, cost / _MOST_SHARE)
+            self._seconds_between_saves = max(DEFAULT_SECONDS, cost / _MOST_SHARE)
 
     def note_divergence(self, step: int) -> None:
         if self._number:

@@ -260,7 +260,7 @@ class SharedDecoding:
             bit = 1 << world.hosts.index(world.hosts[rank])
             if new := [x for x in paths[start:end].ravel() if not self._asked.get(hash(x), 0) & bit]:
                 self._asked.update({hash(x): self._asked.get(hash(x), 0) | bit for x in new})
-                answers.append((rank, self._errands.ask(rank, files.marks_of, os.getcwd(), new)))
+                answers.append((rank, self._errands.ask(rank, files.stamps_of, os.getcwd(), new)))
         return answers
 
     def _submit(self, elements: _Elements) -> None:

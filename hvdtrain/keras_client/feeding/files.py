@@ -9,18 +9,18 @@ from typing import NamedTuple
 _SAMPLED = 1 << 16
 
 
-class FileMark(NamedTuple):
+class FileStamp(NamedTuple):
     path: str
     size: int
     modified: int
     checksum: int
 
 
-def marks_of(folder: str, paths: Iterable[str | bytes]) -> list[FileMark]:
+def stamps_of(folder: str, paths: Iterable[str | bytes]) -> list[FileStamp]:
     """On a worker: describe these files, relative to rank 0's working `folder`. A missing one raises."""
     enter(folder)
     found = [(path, os.stat(path)) for path in map(os.fsdecode, paths) if "://" not in path]
-    return [FileMark(path, each.st_size, each.st_mtime_ns, _checksum(path)) for path, each in found]
+    return [FileStamp(path, each.st_size, each.st_mtime_ns, _checksum(path)) for path, each in found]
 
 
 def enter(folder: str) -> None:
@@ -28,18 +28,18 @@ def enter(folder: str) -> None:
         os.chdir(folder)
 
 
-def first_difference(marks: Iterable[FileMark]) -> str | None:
+def first_difference(stamps: Iterable[FileStamp]) -> str | None:
     """On rank 0: name a file of which a worker has another version."""
-    for mark in marks:
+    for stamp in stamps:
         try:
-            own = os.stat(mark.path)
+            own = os.stat(stamp.path)
             # A copy on another disk has a different modification time, so then the checksum decides.
-            if own.st_size != mark.size or (
-                own.st_mtime_ns != mark.modified and _checksum(mark.path) != mark.checksum
+            if own.st_size != stamp.size or (
+                own.st_mtime_ns != stamp.modified and _checksum(stamp.path) != stamp.checksum
             ):
-                return mark.path
+                return stamp.path
         except OSError:
-            return mark.path
+            return stamp.path
     return None
 
 

@@ -39,13 +39,13 @@ _MOST_BYTES = 1 << 28
 _BATCHES_AHEAD = 2
 #: The object is sent again whenever the script changes it. Rank 0 stops sharing the work once this many
 #: copies have gone out of date within a few batches.
-_MOST_FALSE_STARTS = 3
+_MOST_STALE_COPIES = 3
 #: A copy of Python's generator from before the script began, or from when it was last found to be unseeded.
 _unseeded = random.Random()
 _unseeded.setstate(random.getstate())
 
 
-class _RuledOut(Exception):
+class _CannotShare(Exception):
     """Says why rank 0 must build the batches."""
 
 
@@ -62,7 +62,7 @@ class _Copy(NamedTuple):
             with pickled_by_value():
                 _Pickler(file := io.BytesIO(), 5, arrays.append).dump(thing)
         except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-            raise _RuledOut(f"it cannot be pickled ({error})") from None
+            raise _CannotShare(f"it cannot be pickled ({error})") from None
         return _Copy(file.getvalue(), arrays)
 
     def digest(self) -> tuple:
@@ -77,7 +77,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         self._bytes += thing.nbytes if isinstance(thing, np.ndarray) else 0
         if self._bytes > _MOST_BYTES:
-            raise _RuledOut(f"it holds over {_MOST_BYTES >> 20} MB of arrays")
+            raise _CannotShare(f"it holds over {_MOST_BYTES >> 20} MB of arrays")
         return super().reducer_override(thing)
 
 
@@ -99,7 +99,7 @@ class BuiltInTurn:
         self.fallback_reason = ""
         #: Rank 0's shortest time for a batch, how many it has built, and the bytes in the last one.
         self._seconds, self._built, self._bytes = float("inf"), 0, 0
-        self._false_starts = 0
+        self._stale_copies = 0
         #: The hashes of the arrays that the workers hold.
         self._sent: set[bytes] = set()
 
@@ -113,7 +113,7 @@ class BuiltInTurn:
             if self._is_worth_sharing():
                 try:
                     yield from self._in_turn(due, order)
-                except _RuledOut as error:
+                except _CannotShare as error:
                     self.fallback_reason = str(error)
             else:
                 yield self._build(due.popleft())
@@ -135,7 +135,7 @@ class BuiltInTurn:
         due.popleft()
         yield first
         if problem:
-            raise _RuledOut(problem)
+            raise _CannotShare(problem)
         ranks, answers, count = itertools.cycle([*range(1, size), 0]), deque[Answer | None](), 0
         while True:
             due.extend(itertools.islice(order, max(0, _BATCHES_AHEAD * size - len(due))))
@@ -149,9 +149,9 @@ class BuiltInTurn:
             due.popleft()
             yield batch
             if not answer and _Copy.of(self._dataset).digest() != digest:
-                self._false_starts += count < 2 * _BATCHES_AHEAD * size
-                if self._false_starts >= _MOST_FALSE_STARTS:
-                    raise _RuledOut("the script keeps changing it")
+                self._stale_copies += count < 2 * _BATCHES_AHEAD * size
+                if self._stale_copies >= _MOST_STALE_COPIES:
+                    raise _CannotShare("the script keeps changing it")
                 return
 
     def _try(self, index: int) -> tuple[tuple, Any, str]:
@@ -162,14 +162,14 @@ class BuiltInTurn:
         began, sent = time.perf_counter(), _Copy.of(self._dataset)
         digest, states = sent.digest(), _random_states()
         if time.perf_counter() - began > self._seconds / 2 + _LEAST_SECONDS and self._sent:
-            raise _RuledOut("pickling it takes too long, compared with building a batch")
+            raise _CannotShare("pickling it takes too long, compared with building a batch")
         hashes = [hashlib.sha1(each, usedforsecurity=False).digest() for each in sent.arrays]
         arrays = {
             key: None if key in self._sent else each for key, each in zip(hashes, sent.arrays, strict=True)
         }
         self._sent, ranks = {b"", *hashes}, range(1, self._world.size)
         given = self._key, os.getcwd(), sent.pickled, hashes, arrays, states, index
-        answers = [self._errands.ask(rank, _adopt, *given) for rank in ranks]
+        answers = [self._errands.ask(rank, _load_copy, *given) for rank in ranks]
         batch = self._build(index)
         if _Copy.of(self._dataset).digest() != digest:
             return digest, batch, "building a batch changes the object, or a generator that it holds"
@@ -177,9 +177,11 @@ class BuiltInTurn:
             return digest, batch, "its batches draw from a seeded generator, and must do so in order"
         try:
             differing = [
-                rank for rank, x in zip(ranks, answers, strict=True) if _marks(_checked(x)) != _marks(batch)
+                rank
+                for rank, x in zip(ranks, answers, strict=True)
+                if _fingerprint_of(_checked(x)) != _fingerprint_of(batch)
             ]
-        except _RuledOut as error:
+        except _CannotShare as error:
             return digest, batch, str(error)
         problem = (
             f"{name_ranks(differing, self._world.hosts)} builds a different batch from it"
@@ -191,15 +193,15 @@ class BuiltInTurn:
 
 def _checked(answer: Answer) -> Any:
     try:
-        batch, marks = answer.result()
+        batch, stamps = answer.result()
     except ErrandFailed as error:
-        raise _RuledOut(f"a worker cannot build its batches ({error})") from None
-    if path := files.first_difference(marks):
-        raise _RuledOut(f"a worker has another version of {path}")
+        raise _CannotShare(f"a worker cannot build its batches ({error})") from None
+    if path := files.first_difference(stamps):
+        raise _CannotShare(f"a worker has another version of {path}")
     return batch
 
 
-def _marks(batch: Any) -> Any:
+def _fingerprint_of(batch: Any) -> Any:
     return fingerprint(
         [
             np.asarray(each) if isinstance(each, np.generic | str) else each
@@ -225,13 +227,13 @@ def _is_seeded(before: tuple) -> bool:
 # The rest runs on a worker.
 
 
-class _Adopted(NamedTuple):
+class _WorkerCopy(NamedTuple):
     dataset: Any
     digest: tuple
     arrays: dict[bytes, Any]
 
 
-_adopted: dict[int, _Adopted] = {}
+_worker_copies: dict[int, _WorkerCopy] = {}
 #: While a thread builds a batch, `paths` collects the files that it opens.
 _building = threading.local()
 _is_auditing = False
@@ -239,7 +241,7 @@ _is_auditing = False
 _CHANGES = frozenset({"os.system", "os.remove", "os.rename", "os.mkdir", "os.posix_spawn", "os.fork"})
 
 
-def _adopt(
+def _load_copy(
     key: int,
     folder: str,
     pickled: bytes,
@@ -247,18 +249,20 @@ def _adopt(
     arrays: dict[bytes, Any],
     states: tuple,
     index: int,
-) -> tuple[Any, list[files.FileMark]]:
+) -> tuple[Any, list[files.FileStamp]]:
     """Take a copy of the object, and build one batch with rank 0's random numbers."""
     global _is_auditing
     if not _is_auditing:
         _is_auditing = True
         sys.addaudithook(_audit)
     files.enter(folder)
-    arrays = {name: _adopted[key].arrays[name] if each is None else each for name, each in arrays.items()}
+    arrays = {
+        name: _worker_copies[key].arrays[name] if each is None else each for name, each in arrays.items()
+    }
     # Two arrays that are equal now may be changed separately later, so each needs its own buffer.
     buffers = [bytearray(arrays[x]) if x in hashes[:i] else arrays[x] for i, x in enumerate(hashes)]
     dataset = pickle.loads(pickled, buffers=buffers)
-    _adopted[key] = _Adopted(dataset, _Copy.of(dataset).digest(), arrays)
+    _worker_copies[key] = _WorkerCopy(dataset, _Copy.of(dataset).digest(), arrays)
     random.setstate(states[0])
     np.random.set_state(states[1])
     try:
@@ -268,8 +272,8 @@ def _adopt(
         np.random.seed()
 
 
-def _build(key: int, index: int) -> tuple[Any, list[files.FileMark]]:
-    dataset, digest, _ = _adopted[key]
+def _build(key: int, index: int) -> tuple[Any, list[files.FileStamp]]:
+    dataset, digest, _ = _worker_copies[key]
     _building.paths = paths = set[str]()
     try:
         batch = dataset[index]
@@ -277,7 +281,7 @@ def _build(key: int, index: int) -> tuple[Any, list[files.FileMark]]:
         _building.paths = None
     if _Copy.of(dataset).digest() != digest:
         raise RuntimeError("building a batch changes the object")
-    return batch, files.marks_of(os.getcwd(), paths)
+    return batch, files.stamps_of(os.getcwd(), paths)
 
 
 def _audit(event: str, arguments: tuple) -> None:
@@ -296,4 +300,4 @@ def _audit(event: str, arguments: tuple) -> None:
 
 
 def _forget(key: int) -> None:
-    _adopted.pop(key, None)
+    _worker_copies.pop(key, None)

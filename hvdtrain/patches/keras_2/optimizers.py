@@ -203,7 +203,7 @@ def _moving_with(optimizer: Any, move: Callable[[Any, Any, Any, Move], None]) ->
     def apply(pairs: list[tuple[Any, Any]]) -> Any:
         gradients, weights = zip(*pairs, strict=True)
         move(gradients, weights, optimizer.learning_rate, move_plainly)
-        with replaced(optimizer, "_update_step", _leave), replaced(optimizer, "jit_compile", False):
+        with replaced(optimizer, "_update_step", _no_update), replaced(optimizer, "jit_compile", False):
             return count_and_average(pairs)
 
     with replaced(optimizer, "_internal_apply_gradients", apply):
@@ -224,12 +224,12 @@ def _moving_with_legacy(optimizer: Any, move: Callable[[Any, Any, Any, Move], No
 
         gradients, weights = zip(*pairs, strict=True)
         move(gradients, weights, 1.0, move_plainly)
-        with replaced(optimizer, "_resource_apply_dense", _leave):
+        with replaced(optimizer, "_resource_apply_dense", _no_update):
             return constrain_and_count(strategy, pairs, apply_state, name)
 
     with replaced(optimizer, "_distributed_apply", apply):
         yield
 
 
-def _leave(*arguments: Any, **options: Any) -> Any:
+def _no_update(*arguments: Any, **options: Any) -> Any:
     return tf.no_op()
