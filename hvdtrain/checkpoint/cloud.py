@@ -19,7 +19,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 
 log = logging.getLogger(__name__)
 
-#: How often a job shows that it is alive. Each time costs a request.
+#: How often a job rewrites its heartbeat. Each write costs a request.
 BEAT_SECONDS = 10.0
 #: How long a job that has ended waits for the bucket, and its pause between attempts.
 OUTAGE_SECONDS, RETRY_SECONDS = 900.0, 5.0
@@ -38,7 +38,7 @@ def is_remote(folder: object) -> bool:
 
 
 def readable(folder: str) -> Path:
-    """Return a run folder's local path. Of a bucket, it has the tables and JSON files, but no weights."""
+    """Return a run folder's local path. For a bucket, that is a copy of only its CSV and JSON files."""
     if not is_remote(folder):
         return Path(folder)
     mirror_of(folder).download_records()
@@ -60,7 +60,7 @@ class Mirror:
     def __init__(self, url: str) -> None:
         scheme, self.url = url.partition("://")[0].lower(), url.rstrip("/")
         if scheme not in _EXTRAS:
-            raise InputError(f"{url} is no local folder, and hvdtrain knows only gs:// and s3://")
+            raise InputError(f"{url} is not a local folder, and hvdtrain knows only gs:// and s3://")
         try:
             import fsspec
 
@@ -74,7 +74,7 @@ class Mirror:
         #: The writer and the files that `open` found in the bucket.
         self._opened: tuple[str, dict[str, int]] | None = None
         self._has_records = self._has_claimed = False
-        #: The size and time that each local file had when the bucket got it.
+        #: The size and modification time that each local file had when it was uploaded.
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._stop_beating: Callable[[], None] | None = None
         #: When the user was last warned of an outage that still lasts.
@@ -83,28 +83,29 @@ class Mirror:
     def download_records(self) -> None:
         """Download the files that describe the run, which are small."""
         if not (self._has_records or self._opened):
-            with self._reaching():
+            with self._bucket_errors():
                 self._download([name for name in self._list() if name.endswith((".json", ".csv"))])
             self._has_records = True
 
     def fetch(self, paths: Collection[Path]) -> None:
         """Download those of these files that the local copy lacks."""
-        with self._reaching():
+        with self._bucket_errors():
             self._download([str(path.relative_to(self.path)) for path in paths if not path.exists()])
 
     def open(self) -> None:
         """Download the run in order to continue it. Raise `BlockingIOError` if another job is running it."""
         if self._opened:
             return
-        with self._reaching():
+        with self._bucket_errors():
             writer = self._read(_WRITER)
             order = self._launch.compare(writer.partition(" ")[0])
             is_in_use = order > 0 or (order == 0 and heartbeat.is_alive(self._read_heartbeat, BEAT_SECONDS))
-            if order < 0:  # An earlier launch of this very job may be cut off and still saving.
+            # Take over at once: an earlier launch of this job may be cut off from us, but still saving.
+            if order < 0:
                 self._write(_WRITER, writer := self._writer)
         if is_in_use:
             raise BlockingIOError
-        with self._reaching():
+        with self._bucket_errors():
             shutil.rmtree(self.path, ignore_errors=True)
             self._download(listed := self._list())
         self._opened, self._uploaded = (writer, listed), _local_files(self.path)
@@ -116,7 +117,7 @@ class Mirror:
         """Become the run's writer. Raise `BlockingIOError` if another job has written since `open`."""
         if not self._has_claimed:
             assert self._opened
-            with self._reaching():
+            with self._bucket_errors():
                 writer, listed = self._opened
                 is_ours = writer == self._writer
                 is_unchanged = self._read(_WRITER) == writer and (is_ours or self._list() == listed)
@@ -158,16 +159,17 @@ class Mirror:
         if self._stop_beating:
             self._stop_beating()
             self._stop_beating = None
-            with suppress(BucketError), self._reaching():
+            with suppress(BucketError), self._bucket_errors():
                 if self._read(_WRITER) == self._writer:
                     self._delete(_HEARTBEAT)
 
     def keep_aside(self, aside: Path) -> str:
         """Upload an old run that a restart has moved out of the local copy, and return its URL.
 
-        It goes beside the run folder. It goes inside if that is a whole bucket, or all that may be written.
+        It goes beside the run folder, or inside it if the run folder is a whole bucket or the job may write
+        nowhere else.
         """
-        with self._reaching():
+        with self._bucket_errors():
             if "/" in self._root:
                 with suppress(PermissionError):
                     return self._upload_as(aside, unused_name(self._root, self._files.exists))
@@ -180,7 +182,7 @@ class Mirror:
 
     def _synchronize(self) -> None:
         """Upload each manifest after its tensors, and the summary last. Only then delete anything."""
-        with self._reaching():
+        with self._bucket_errors():
             if not (writer := self._read(_WRITER)):  # The folder was deleted, so all of it is sent again.
                 self._uploaded = dict.fromkeys(self._uploaded, (-1, -1))
                 self._write(_WRITER, self._writer)
@@ -204,7 +206,7 @@ class Mirror:
 
         def keep_beating() -> None:
             while not stopped.wait(BEAT_SECONDS):
-                with suppress(BucketError), self._reaching():
+                with suppress(BucketError), self._bucket_errors():
                     self._write(_HEARTBEAT, heartbeat.beat())
 
         threading.Thread(target=keep_beating, daemon=True).start()
@@ -252,7 +254,7 @@ class Mirror:
             self._files.pipe_file(remote, path.read_bytes())
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _bucket_errors(self) -> Iterator[None]:
         try:
             yield
         except HvdtrainError:

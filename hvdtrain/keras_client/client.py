@@ -26,7 +26,7 @@ from hvdtrain.keras_client.resume.ledger import Choice
 from hvdtrain.keras_client.resume.progress import FitProgress
 from hvdtrain.keras_client.resume.replay import read_again
 from hvdtrain.keras_client.resume.second_look import refuse_another_fit
-from hvdtrain.keras_client.scale_up import scaled_rate, turns_of
+from hvdtrain.keras_client.scale_up import scale_up_state, scaled_rate
 from hvdtrain.keras_client.scores import StepScores, losses_in, rate_of, scalars
 from hvdtrain.keras_client.state import ModelState, average, sync_epoch_end
 from hvdtrain.keras_client.validation import Validation
@@ -40,7 +40,10 @@ from hvdtrain.updates.optimizer import optimizers_of
 
 
 class FitClient:
-    """Without a `state` the script is written in Horovod's way, and each rank runs Keras's own step."""
+    """The loop's client for one `fit`.
+
+    `state` is None for a script in Horovod's style, in which each rank runs Keras's own step.
+    """
 
     saves_before_evaluating = False
 
@@ -61,12 +64,12 @@ class FitClient:
         self.replica, self.position, self._running = job.replica, Position(), job.fits[-1]
         self.progress = FitProgress(model, callbacks.callbacks, planned.start)
         self._held, self._epoch_logs = ExitStack(), _EpochLogs()
-        #: Whether an epoch's steps are done and its validation is not, and whether the data have ended.
+        #: Whether an epoch's steps are done but it is not yet validated, and whether the data have ended.
         self._awaits_validation = self._out_of_data = False
         self._last_logs: Logs = None
         self._run: Run | None = None
         self.identity: FitIdentity | None = None
-        #: What a stored fit has read, if its data are streams.
+        #: Summaries of the batches read so far, by data set. A rerun compares them if the data are streams.
         self.data_read = dict[str, DataRead]()
         #: The first step whose loss was not finite.
         self._bad_step: int | None = None
@@ -77,7 +80,7 @@ class FitClient:
         self._pass: Pass | None = None
         #: What this rank asks of the others at the next step.
         self._request = Request.NONE
-        #: How many of the steps that were traced are in config.json.
+        #: How many of the traced training steps config.json describes so far.
         self._described_steps = 0
 
     @property
@@ -85,7 +88,10 @@ class FitClient:
         return self.position.step - self._choice.start.step
 
     def begin(self, run: Run | None, choice: Choice | None = None, *, finished: bool = False) -> None:
-        """A fit that is trained again, because its weights were dropped, has a `choice` and no `run`."""
+        """Start the fit, or resume it from the checkpoint that `run` has found.
+
+        A fit that is trained again, because its stored weights were dropped, has a `choice` and no `run`.
+        """
         model, state, progress, found = self.model, self.state, self.progress, run.found if run else None
         self._run, self._records = run, bool(run and run.options.writes_files)
         self._choice = choice = choice or Choice(1, Position())
@@ -105,8 +111,9 @@ class FitClient:
         progress.epoch = self._job.script_world.broadcast(self._data.restored_epoch()) or progress.epoch
         self.position.epoch = progress.epoch
         if run:
-            self.replica.engine  # noqa: B018  Opening it takes all ranks, and later only rank 0 may ask.
-            self._start_afresh()
+            # Open the engine now: that is collective, and later rank 0 alone may ask for it.
+            self.replica.engine  # noqa: B018
+            self._reset_replica()
             progress.begin()
         if run and found:
             self._resume(run, found.info, finished=finished)
@@ -129,12 +136,12 @@ class FitClient:
         if finished:
             progress.complete_restore(first, trains=False)
             progress.restore_generators()
-        elif first:  # The epoch's callbacks may yet change what the step does.
+        elif first:  # The epoch's callbacks may still change what the step does, so it is traced again.
             model.train_function = None
             model.make_train_function()
 
     def _resume_turns(self, info: dict[str, Any]) -> None:
-        """Under `scale_up` a step has a batch for each rank, and the stored run may have had other ranks."""
+        """Convert the stored batch counts, which under `scale_up` depend on the number of ranks."""
         stored = info.get("scale_up") or {"ranks": 1, "extra": {}}
         now = self._job.world.size if self.state and self.state.options.scale_up else 1
         self.position.consumed = -(-self.position.consumed * stored["ranks"] // now)
@@ -142,7 +149,7 @@ class FitClient:
             scaled_rate(optimizer, ranks=now).resume(stored["ranks"], stored["extra"].get(name, 0))
 
     def _record_first_batch(self, first: FirstStep) -> None:
-        """The fit's first batch completes its identity."""
+        """Add the first batch to the fit's identity, and refuse to resume if the stored fit was another."""
         if self.identity and not self.identity.has_seen_a_batch:
             with self._job.world.long_phase("the first step"):
                 self.identity.see(first)
@@ -176,7 +183,7 @@ class FitClient:
                     if model.stop_training or self._out_of_data:
                         break
                 elif skipped := self._data.skip(call):
-                    self._look_at(call, skipped[0])
+                    self._use_first_batch(call, skipped[0])
                     self._scores.of(progress.logs, 0)
                 else:
                     break
@@ -188,14 +195,14 @@ class FitClient:
             self._job.synchronizer.sync("the end of an epoch's steps")
         self._awaits_validation = True
 
-    def _look_at(self, call: Call, batch: Any) -> None:
-        """The first batch completes the fit's identity, and the variables that a resume restores."""
+    def _use_first_batch(self, call: Call, batch: Any) -> None:
+        """Use the first batch to complete the fit's identity, and to create the variables left to restore."""
         first = FirstStep(self.model, self.state, self._data.source, call, batch)
         self._record_first_batch(first)
         self.progress.complete_restore(first, mid_epoch=self.position.consumed > 0)
 
     def _end_skipping(self) -> None:
-        """A fit that resumes within an epoch has told its callbacks a second time that the epoch begins."""
+        """Restore the callbacks again, as a resume within an epoch has repeated their `on_epoch_begin`."""
         self._refuse_another_fit()
         self.progress.restore_callbacks()
 
@@ -206,7 +213,7 @@ class FitClient:
         with self._data.reading():
             if progress.is_restoring or (self.identity and not self.identity.has_seen_a_batch):
                 taken = take(call.batches, call.steps)
-                self._look_at(call, taken[0])
+                self._use_first_batch(call, taken[0])
                 call = call._replace(batches=iter(taken))
             self._running.in_first_step = not self.steps_taken
             if self._pass:
@@ -218,7 +225,9 @@ class FitClient:
             return None
         progress.logs = stepped.result
         self._callbacks.on_train_batch_end(last, progress.logs)
-        for first, last in further:  # A callback that counts batches, as to set the rate, must see them all.
+        # Under `scale_up` a step covers several batches. A callback that counts batches, for example to set
+        # the learning rate, must see them all.
+        for first, last in further:
             self._callbacks.on_train_batch_begin(first)
             self._callbacks.on_train_batch_end(last, progress.logs)
         return self.stepped(call.first, self._data.steps_in(call), stepped)
@@ -227,10 +236,10 @@ class FitClient:
         state, model, examples = self.state, self.model, stepped.examples
         self.position.consumed = first + steps
         if state and stepped.requests is not None:  # The step's own sync has carried the requests.
-            heard = SyncResult(True, stepped.requests, clock=stepped.chief_seconds)
+            synced = SyncResult(True, stepped.requests, clock=stepped.chief_seconds)
             self._agree_on_stop(state, stepped.requests)
         else:
-            heard = self._sync("a step's end, in fit")
+            synced = self._sync("a step's end, in fit")
         rate, scores = math.nan, {}
         if state and self._records:
             self.progress.batch_size = self.progress.batch_size or round(examples / steps)
@@ -241,9 +250,9 @@ class FitClient:
                 self._run.write_config(self)
         if self._run and not all(np.isfinite(each).all() for each in losses_in(self.progress.logs)):
             self._bad_step = self._bad_step or self.steps_taken + steps
-        interrupted = Request.INTERRUPT in heard.requests
+        interrupted = Request.INTERRUPT in synced.requests
         return StepResult(
-            steps, examples, rate, stepped.input_seconds, Report(scores, interrupted, heard.clock)
+            steps, examples, rate, stepped.input_seconds, Report(scores, interrupted, synced.clock)
         )
 
     def evaluate(self) -> Evaluated | None:
@@ -270,7 +279,7 @@ class FitClient:
         progress.epoch, position.epoch, position.consumed = progress.epoch + 1, position.epoch + 1, 0
         scores = self._epoch_scores()
         score = scores.get("val_accuracy", -scores["val_loss"] if "val_loss" in scores else math.nan)
-        # The ranks' logs may differ, and they must agree on what is best.
+        # The ranks' logs may differ, but all must agree on which checkpoint is the best.
         score = self._job.script_world.broadcast(score) if self._run else math.nan
         return Evaluated(
             position.epoch, scores, None if math.isnan(score) else score, Request.INTERRUPT in requests
@@ -296,11 +305,12 @@ class FitClient:
             state.mark_optimizers_synced(model)
 
     def close(self) -> None:
-        """However the fit has ended."""
+        """Clean up, whether the fit has finished or failed."""
         self._held.close()
         fit_internals.set_validation_epochs(self.model, None)
-        # A rerun skips this fit and would lack its residuals, so no later fit may get them.
-        self._start_afresh()
+        # Discard the compression's residuals. A rerun skips this fit and would not have them, so a later fit
+        # must not depend on them.
+        self._reset_replica()
         if self.state:
             self.state.end_fit(self.model)
 
@@ -338,7 +348,7 @@ class FitClient:
 
     def snapshot(self) -> Snapshot:
         snapshot = self.progress.snapshot(self.steps_taken, mid_epoch=self.position.consumed > 0)
-        snapshot.info["scale_up"] = turns_of(optimizers_of(self.model))
+        snapshot.info["scale_up"] = scale_up_state(optimizers_of(self.model))
         snapshot.info["fit"] |= {"start": asdict(self._choice.start), "outcome": self.outcome("killed")}
         snapshot.info["fit"]["read"] = {name: each.stored for name, each in self.data_read.items()}
         snapshot.info["identity"] = self.identity and self.identity.stored
@@ -359,7 +369,7 @@ class FitClient:
         }
 
     def outcome(self, unless_ended: str = "signal") -> dict[str, Any]:
-        """This fit's entry in the summary."""
+        """Return this fit's entry in the run's summary."""
         position, first = self.position, self._choice.start
         seconds, examples = position.seconds - first.seconds, position.examples - first.examples
         return {
@@ -376,7 +386,7 @@ class FitClient:
     def _last_scores(self) -> dict[str, float | None]:
         return {name: value if math.isfinite(value) else None for name, value in self._epoch_scores().items()}
 
-    def _start_afresh(self) -> None:
+    def _reset_replica(self) -> None:
         self._job.clean_up(
             self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
         )
@@ -386,7 +396,10 @@ class FitClient:
         return self._job.synchronizer.sync(place, request=request, clock=self.position.seconds)
 
     def _agree_on_stop(self, state: ModelState, requests: Request) -> None:
-        """A callback that stops all ranks does so at once. If it stops only some, all stop a step later."""
+        """Stop at once if a callback has stopped all ranks.
+
+        If it stopped only some, all stop a step later.
+        """
         if Request.STOP in requests:
             self.model.stop_training = True
         elif self.model.stop_training and (
@@ -401,7 +414,7 @@ class FitClient:
 
 
 class _EpochLogs(keras.callbacks.Callback):
-    """It comes last, and so sees what the other callbacks have added to an epoch's logs."""
+    """Runs after all other callbacks, and so sees what they have added to an epoch's logs."""
 
     latest: Logs = None
 

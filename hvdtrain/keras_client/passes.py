@@ -19,7 +19,7 @@ from hvdtrain.job.tally import tally
 from hvdtrain.keras_client import uploads
 from hvdtrain.keras_client.agreement import READ_MORE_OFTEN, Agreement, mismatch
 from hvdtrain.keras_client.batches import (
-    Borrowed,
+    Filler,
     Held,
     Turns,
     as_tensors,
@@ -37,7 +37,7 @@ from hvdtrain.sharing import Results, Shard
 from hvdtrain.sharing.batches import Supply, rows_in
 from hvdtrain.sharing.delivery import is_worth_sending_ahead
 
-#: Under `partial` and `local` the ranks may be at different steps, so only one step in so many has a sync.
+#: Under `partial` and `local` the ranks may be at different steps, so they sync only at this interval.
 _STEPS_PER_SYNC = 10
 
 
@@ -49,13 +49,13 @@ class Stepped(NamedTuple):
     #: The examples that all ranks had, and how long this rank waited for its data.
     examples: int = 0
     input_seconds: float = 0.0
-    #: What any rank has asked, and rank 0's training time. None if the ranks have not synchronized.
+    #: The requests of all ranks, or None if they have not synchronized, and rank 0's training time.
     requests: Request | None = None
     chief_seconds: float = 0.0
 
 
 class Pass:
-    """Every rank enters it, and makes the same calls. A world of one only counts the examples."""
+    """Every rank enters this context, and makes the same calls. With one rank it only counts examples."""
 
     def __init__(
         self, model: keras.Model, state: ModelState, kind: str, source: Source, *, is_read: bool
@@ -65,8 +65,8 @@ class Pass:
         self._model, self._state, self._kind, self._source = model, state, kind, source
         self._agreement = Agreement(job, kind, source)
         self._is_async, self._is_sharded = state.options.is_async(kind), state.options.is_sharded(kind)
-        #: The second says whether the ranks' data are known to be equal.
-        self._is_read, self._is_predictable = is_read, False
+        #: `_has_equal_data` says whether the ranks' data are known to be equal.
+        self._is_read, self._has_equal_data = is_read, False
         self._next_batch = uploads.NextBatch()
         self._is_worth_reading_ahead: bool | None = None
         self._calls, self._takes_single_batches = 0, fit_internals.steps_per_call(model) == 1
@@ -76,7 +76,7 @@ class Pass:
         synced = self._job.synchronizer.sync(
             f"the first {self._kind} batch", request=request, value=source.contents
         )
-        self._is_read, self._is_predictable = (
+        self._is_read, self._has_equal_data = (
             bool(synced.requests),
             synced.same and source.contents is not None,
         )
@@ -93,7 +93,10 @@ class Pass:
                 function.flush()
 
     def step(self, call: Call, request: Request = Request.NONE, clock: float = 0.0) -> Stepped:
-        """Raises StopIteration at the end of the data. `request` and rank 0's `clock` go to all the ranks."""
+        """Run one call of the step, or raise StopIteration at the end of the data.
+
+        This rank's `request` and rank 0's `clock` are passed on to all ranks.
+        """
         model, mark, sent = self._model, tally().mark(), self._bytes_sent()
         began = mark.clock
         function, outer = step_function(model, self._state, self._kind)
@@ -111,7 +114,8 @@ class Pass:
             return Stepped(outer(iter(items)), sum(map(rows_in, items)), waited)
         if call.reads_on and self._reads_ahead(function, call, items[0]):
             if workers := self._job.workers:
-                workers.errands  # noqa: B018  Only the main thread can start them.
+                # The thread that reads ahead needs the errands, which only the main thread can start.
+                workers.errands  # noqa: B018
                 workers.announced.clear()
             self._next_batch.request(call.batches, partial(self._cut_ahead, function))
         prepared = self.prepare(function, items, call, request, clock, uploaded)
@@ -162,7 +166,7 @@ class Pass:
         return [Prepared(each, self._results(function, call.has_more), call.spec) for each in shards]
 
     def _results(self, function: StepFunction, has_more: bool) -> Results:
-        """Results that nobody reads cost no round trip. They are made whole at the end of the pass."""
+        """Choose the form of the step's results. Those that nothing reads are combined only at the end."""
         if self._kind == "train":
             return Results.ESTIMATES if self._is_async else Results.WHOLE
         if self._is_read:
@@ -172,7 +176,7 @@ class Pass:
         return Results.ESTIMATES if has_more or function.logs_only_metrics else Results.WHOLE
 
     def _supplied(self, function: StepFunction, item: Any) -> Shard:
-        """Under `hvdtrain run`: rank 0's shard of what it has read, with how the workers get theirs."""
+        """Under `hvdtrain run`: return rank 0's shard of an item, which says how the workers get theirs."""
         supply = Supply(self._source.rows_come_again)
         if isinstance(item, Held):
             return item.shard
@@ -182,12 +186,12 @@ class Pass:
         return shard._replace(supply=supply._replace(batches=batches) if shard.whole is None else supply)
 
     def _cut_ahead(self, function: StepFunction, item: Any) -> Shard:
-        """Another thread calls this during the step before."""
+        """Prepare the next batch. Another thread calls this while the current step runs."""
         shard = function.send_ahead(self._supplied(function, item))
         return shard if self._job.devices.gpu is None else uploads.upload(shard)
 
     def _joined(self, function: StepFunction, batches: list[Any], *, are_equal: bool) -> Shard:
-        """Make one batch of one for each rank. `are_equal` says that all ranks have read the same ones."""
+        """Join the ranks' batches into one. `are_equal` says that every rank has read the same batches."""
         world, described = self._job.world, [(rows_in(each), row_shapes(each)) for each in batches]
         described += [(0, None)] * (world.size - len(batches))
         own = batches[min(world.rank, len(batches) - 1)]
@@ -207,7 +211,7 @@ class Pass:
         shards = [uploaded] if uploaded else list(map(function.cut, batches))
         is_ready = all(function.is_ready(each, results) for each in shards)
         is_synced = not (
-            is_ready and self._sync_beside(batches, request, clock, has_own_rows=call.has_own_rows)
+            is_ready and self._sync_overlapped(batches, request, clock, has_own_rows=call.has_own_rows)
         )
         if is_synced and call.has_own_rows:
             if not self._agreement.sync(_shapes(batches), request, clock):
@@ -218,18 +222,18 @@ class Pass:
             shards = [function.only_own_rows(each, is_augmented=self._agreement.augments) for each in shards]
         return shards, is_synced
 
-    def _sync_beside(
+    def _sync_overlapped(
         self, batches: list[Any], request: Request, clock: float, *, has_own_rows: bool = False
     ) -> bool:
-        """Compare batches without waiting, and return True, if they will be equal unless something is amiss.
+        """If the batches are expected to be equal, compare them without waiting, and return True.
 
-        Where a rank has decoded only its own rows, the others are placeholders, and only the shapes count.
+        If a rank has decoded only its own rows, the others are filler, so only the shapes are compared.
         """
         if self._calls == 1 or self._agreement.differs:
             return False
         if self._is_async and not self._source.randomness and self._calls % _STEPS_PER_SYNC != 1:
             return True
-        if not (self._is_predictable or has_own_rows):
+        if not (self._has_equal_data or has_own_rows):
             return False
         marks = () if has_own_rows else fingerprint(batches)
         if self._kind == "train" or self._is_read:
@@ -241,11 +245,11 @@ class Pass:
     def _shard_turns(
         self, function: StepFunction, turns: Turns, request: Request, clock: float
     ) -> tuple[list[Shard], bool]:
-        """Every rank has read the batches of all."""
+        """Under `scale_up`: like `_shard`, for a step in which every rank has read all ranks' batches."""
         batches, join = list(map(as_tensors, turns.batches)), partial(self._joined, function)
-        if self._is_predictable or (self._is_async and not self._agreement.augments):
+        if self._has_equal_data or (self._is_async and not self._agreement.augments):
             shard = join(batches, are_equal=True)
-            if function.is_ready(shard, self._results(function, True)) and self._sync_beside(
+            if function.is_ready(shard, self._results(function, True)) and self._sync_overlapped(
                 batches, request, clock
             ):
                 return [shard], False
@@ -253,9 +257,9 @@ class Pass:
         return [join(batches, are_equal=not self._agreement.augments)], True
 
     def _shard_own(self, function: StepFunction, item: Any, request: Request, clock: float) -> Shard:
-        """Each rank has read a batch of its own, and must learn the sizes of the others'."""
+        """Under `sharded`: each rank has read its own batch, and must learn the sizes of the others'."""
         batch, world = as_tensors(first_batch(item)), self._job.world
-        own = (0, None) if isinstance(item, Borrowed) else (rows_in(batch), row_shapes(batch))
+        own = (0, None) if isinstance(item, Filler) else (rows_in(batch), row_shapes(batch))
         is_same = self._agreement.sync(own, request, clock)
         return function.join(batch, [own] * world.size if is_same else world.allgather(own))
 

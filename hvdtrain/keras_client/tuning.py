@@ -27,7 +27,7 @@ from hvdtrain.workers import CannotSend
 
 log = logging.getLogger(__name__)
 
-#: The link cannot bear batch norm's round trips if they take this share of a step, and so many seconds.
+#: Synchronized batch norm is too slow if its round trips exceed both this share of a step and this time.
 _BEARABLE_SHARE, _BEARABLE_SECONDS = 0.25, 0.02
 _LATENCY_PROBES = 10
 
@@ -50,7 +50,7 @@ def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, 
     step = SharedStep(job, balance.backprop_of(model), SharingOptions(waits=False))
 
     def seconds_for(slices: list[int]) -> list[float]:
-        """The workers have no model, so they time a program of its backprop."""
+        """Time backprop on each rank. The workers have no model, so they run a traced program of it."""
         own = [inputs(max(rows, 1)) for rows in slices]
         leaves, edges = len(tf.nest.flatten(own[0])), tuple(range(len(own) + 1))
         shard = Shard(edges, (0,) * leaves, own[0], stands_alone=True, supply=Supply(batches=own))
@@ -69,12 +69,15 @@ def choose_format(
     backprop: Callable[[], Rehearsal],
     retrace: Callable[[], None],
 ) -> None:
-    """`backprop` gives a function that runs the step as far as its gradients."""
+    """Choose the wire format under `auto`, and whether batch norm stays synchronized.
+
+    `backprop` returns a function that runs the step as far as its gradients.
+    """
     changed = [*only_variables(model.non_trainable_weights), *fit_internals.seed_variables(model)]
     changed += [*bare_variables(model), *compat.global_seed_states()]
     before = [variable.numpy() for variable in changed]
     has_a_choice = state.may_use_own_statistics and _has_batch_norm(model)
-    if has_a_choice and not job.everywhere(_bears_statistics, job, backprop()):
+    if has_a_choice and not job.everywhere(_can_afford_sync_batch_norm, job, backprop()):
         state.syncs_batch_norm = False
         retrace()
     size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
@@ -82,7 +85,8 @@ def choose_format(
     for variable, value in zip(changed, before, strict=True):
         variable.assign(value)
     state.decide(wire)
-    if wire != FP32:  # The optimizer may now run before the codes.
+    # With a low-bit format the optimizer may run before the encoding, which changes the step.
+    if wire != FP32:
         retrace()
 
 
@@ -95,23 +99,23 @@ def _has_batch_norm(model: keras.Model) -> bool:
     return any(isinstance(each, classes("layers.BatchNormalization")) and each.trainable for each in layers)
 
 
-def _quickest(job: Job, work: Callable[[], object], times: int) -> float:
+def _best_seconds(job: Job, work: Callable[[], object], times: int) -> float:
     """The slowest rank's best time, in seconds."""
     return max(job.world.allgather(min(timeit.repeat(work, repeat=times, number=1))))
 
 
 def _latency(job: Job) -> float:
     probe = tf.zeros(1)
-    return _quickest(job, lambda: job.replica.engine.allreduce(probe).numpy(), _LATENCY_PROBES)
+    return _best_seconds(job, lambda: job.replica.engine.allreduce(probe).numpy(), _LATENCY_PROBES)
 
 
-def _bears_statistics(job: Job, backprop: Callable[[], int]) -> bool:
-    waiting, step = backprop() * _latency(job), _quickest(job, backprop, 2)
+def _can_afford_sync_batch_norm(job: Job, backprop: Callable[[], int]) -> bool:
+    waiting, step = backprop() * _latency(job), _best_seconds(job, backprop, 2)
     if waiting <= max(_BEARABLE_SHARE * step, _BEARABLE_SECONDS):
         return True
     log.info(
         "%s: sharing batch norm's statistics would wait %.0f ms of a step's %.0f ms for the link, so each "
-        "rank takes its own rows'. %s keeps the whole batch's",
+        "rank uses the statistics of its own rows. %s keeps those of the whole batch",
         *(keyword("compression", "auto"), 1000 * waiting, 1000 * step, keyword("sync_batch_norm", True)),
     )
     return False

@@ -1,4 +1,4 @@
-"""A command's settings: the user's choices, laid over the recipe's defaults."""
+"""A command's settings: the user's choices, with the recipe's defaults for the rest."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,9 +18,9 @@ from hvdtrain.trainer.settings import (
 
 
 def resolve(recipe: Recipe, chosen: Mapping[str, Any]) -> Settings:
-    """Lay the user's parsed choices over the recipe's defaults.
+    """Combine the user's parsed choices with the recipe's defaults.
 
-    The batch settings hold the user's choice only, so that a resumed run can tell whether there is one.
+    The batch settings get no default here, so that a resumed run can tell whether the user has set them.
     """
     defaults = recipe_defaults(recipe)
     for name in ("depth", "dropout"):
@@ -58,7 +58,7 @@ def recipe_defaults(recipe: Recipe) -> dict[str, Any]:
     defaults = {}
     for name, value in recipe.defaults.items():
         if name not in DECLARED:
-            raise InputError(f"the recipe {recipe.name} has a default for {name!r}, which is no setting")
+            raise InputError(f"the recipe {recipe.name} has a default for {name!r}, which is not a setting")
         try:
             defaults[name] = None if value is None else DECLARED[name]["parse"](str(value))
         except ValueError as error:

@@ -29,7 +29,7 @@ def _ftrl_linear(weight: tf.Tensor) -> tf.Tensor:
 
 _Slots = dict[str, Callable[[tf.Tensor], tf.Tensor]]
 _ADAM = partial(_ops.ResourceApplyAdam, beta1=BETA_1, beta2=BETA_2, epsilon=EPSILON)
-#: Each optimizer's kernel, and how its slots start. A slot has the name of the kernel's argument.
+#: Each optimizer's kernel, and the initializer of each slot. A slot is named after the kernel's argument.
 _KERNELS: dict[str, tuple[Callable[..., object], _Slots]] = {
     "sgd": (lambda var, grad, lr: _ops.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad), {}),
     "momentum": (_ops.ResourceApplyMomentum, {"accum": tf.zeros_like}),
@@ -75,14 +75,18 @@ class Optimizer:
         if self._kernel is _ADAM:
             count = tf.cast(self._updates.assign_add(1), tf.float32)
             shared.update(beta1_power=BETA_1**count, beta2_power=BETA_2**count)
-        self._shrink(rate)
+        self._apply_decoupled_decay(rate)
         gradients = self._decayed(gradients)
         for index, (weight, gradient) in enumerate(zip(self.weights, gradients, strict=True)):
             slots = {name: each[index].handle for name, each in self._slots.items()}
             self._kernel(var=weight.handle, grad=gradient, **slots, **shared)
 
     def local(self, wire: WireFormat, ranks: int, always: bool = False) -> LocalMomentum | LocalAdam | None:
-        """The optimizer as each rank runs it, if it has such a form and should come before this format."""
+        """Return the form of the optimizer that runs on each rank before the exchange, or None.
+
+        It is None if the optimizer has no such form, or if `wire` does not call for one and `always` is
+        false.
+        """
         if not (always or directions.runs_before(wire, momentum=self._has_momentum)):
             return None
 
@@ -97,13 +101,13 @@ class Optimizer:
         return None
 
     def descend(self, sums: Sequence[tf.Tensor], rate: tf.Tensor, ranks: int) -> None:
-        """Move along the mean of the ranks' directions."""
-        self._shrink(rate)
+        """Update the weights with the mean of the directions that the ranks' local optimizers gave."""
+        self._apply_decoupled_decay(rate)
         share = rate / ranks
         for weight, total in zip(self.weights, sums, strict=True):
             _ops.ResourceApplyGradientDescent(var=weight.handle, alpha=share, delta=total)
 
-    def _shrink(self, rate: tf.Tensor) -> None:
+    def _apply_decoupled_decay(self, rate: tf.Tensor) -> None:
         """AdamW's weight decay, which bypasses the gradient."""
         for weight, decay in zip(self.weights, self._decays, strict=True):
             if decay and self._name == "adamw":
