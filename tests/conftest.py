@@ -1,16 +1,20 @@
 """The tests' environment, and the hooks that send a test to the ranks of `tests/ranks.py`."""
 
+import contextlib
 import importlib.util
 import inspect
 import signal
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from tests.commands import Trainer
 from tests.launch import launch_environment
 from tests.ranks import Ranks, end_launches
+
+_MOST_MEMORY = 10 << 30
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,8 +86,19 @@ def pytest_runtest_teardown(item, nextitem):
         end_launches(only_with_workers=True)
     if _on_horovod(item) and not _on_horovod(nextitem):
         end_launches("horovod")
-    elif _on_horovod(nextitem) and not _on_horovod(item):
-        end_launches()  # In the full run, the idle ranks hold over 10 GB by now.
+    # In the full run, the ranks that stay up would fill over 20 GB.
+    if (_on_horovod(nextitem) and not _on_horovod(item)) or _memory_of_children() > _MOST_MEMORY:
+        end_launches()
+
+
+def _memory_of_children():
+    """In bytes, without the libraries that they share."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            memory = child.memory_info()
+            total += memory.rss - memory.shared
+    return total
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,13 +20,13 @@ def steps(name: str, wire: str) -> Steps:
     plan = make_plan(world, name, recipe, settings)
     devices = load_tensorflow(world)
     from hvdtrain.recipe_client.assembly import assemble
-    from hvdtrain.recipe_client.benchmark import lone_step
+    from hvdtrain.recipe_client.benchmark import step_without_exchange
     from hvdtrain.recipe_client.stepper import Stepper, batches_from, step_inputs
 
     with closing(batches_from(plan, RecipePosition(), world.rank, world.size)) as batches:
         resident = next(batches)
     step = assemble(world, devices, plan)
-    for train in (lone_step(step.model, step.plan, world.size), step):
+    for train in (step_without_exchange(step.model, step.plan, world.size), step):
         stepper = Stepper(train, RecipePosition())
         inputs = step_inputs(train, stepper.position, (resident for _ in itertools.count()))
         yield partial(StepTimer(stepper).step, inputs)

@@ -50,7 +50,7 @@ def wrote_the_model(info: dict[str, Any], summary: dict[str, Any]) -> bool:
     return "frozen" not in info and ("fit" not in info or has_ended)
 
 
-def reaches_into_fit(info: dict[str, Any], first_epoch: int) -> bool:
+def is_past_fit_start(info: dict[str, Any], first_epoch: int) -> bool:
     """Whether a format 1 checkpoint lies past the start of the fit that begins at `first_epoch`.
 
     In that format all fits shared the first one's checkpoints, and `initial_epoch` told them apart.

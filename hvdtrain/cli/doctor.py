@@ -11,7 +11,7 @@ from hvdtrain.cli.parser import Parser
 from hvdtrain.cli.ranks import on_all_ranks
 from hvdtrain.cluster.placement import share_cores
 from hvdtrain.cluster.world import World, name_ranks
-from hvdtrain.doctor.advice import Finding, compression_advice, find_traps, launch_lines
+from hvdtrain.doctor.advice import Finding, collect_findings, compression_advice, launch_lines
 from hvdtrain.doctor.facts import Host, avoid_bridges, examine_host
 from hvdtrain.errors import EXIT_FAILED
 from hvdtrain.parallel.tensorflow.devices import load_tensorflow
@@ -85,7 +85,7 @@ def _examine(world: World, quick: bool) -> int:
         local = [count for count, name in zip(threads, world.hosts, strict=True) if name == host.name]
         show(*_describe(host, local))
 
-    findings = find_traps(hosts, ranks)
+    findings = collect_findings(hosts, ranks)
     # Print these before testing the link, so that if that test hangs, the fix is already on the screen.
     show("Findings", *(map(_wrap, findings) if findings else ["  none"]))
     show("Launch with", *(f"  {line}" for line in launch_lines(hosts, ranks, launched=world.size > 1)))

@@ -27,13 +27,13 @@ class Mailbox:
         self._sent: Counter[int] = Counter()
         self._paces: dict[int, Any] = {}
 
-    def send(self, messages: Mapping[int, bytes], *, is_paced: bool = True) -> None:
+    def send(self, messages: Mapping[int, bytes], *, has_flow_control: bool = True) -> None:
         """Send each rank its message. Return once MPI can finish delivering them without this thread."""
         world, requests = self._world, []
         for rank, message in messages.items():
             most = _LONGEST_SEGMENT if world.hosts[rank] == world.host else library.SEGMENT_BYTES
             self._sent[rank] += 1
-            if is_paced and self._sent[rank] % _MESSAGES_PER_PACE == 0:
+            if has_flow_control and self._sent[rank] % _MESSAGES_PER_PACE == 0:
                 # A synchronous send completes only when the receiver has read all earlier messages. So
                 # waiting for the previous one keeps this sender from running far ahead.
                 requests += [self._paces[rank]] if rank in self._paces else []

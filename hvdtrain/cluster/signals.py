@@ -16,7 +16,7 @@ _DUPLICATE_SECONDS = 1.0
 
 #: An evaluation may continue for this long after a signal. That leaves time to save, because Slurm's warning
 #: comes three minutes before the time limit.
-PATIENCE_SECONDS = 20.0
+EVALUATION_GRACE_SECONDS = 20.0
 
 _received = False
 _received_at = 0.0
@@ -85,7 +85,7 @@ def received() -> bool:
     return _received
 
 
-def begin_anew() -> None:
+def clear_stop_request() -> None:
     """Forget the request to stop. A Jupyter kernel does this before each cell.
 
     A kernel holds the user's variables, so from now on a second INT does not end it.
@@ -96,7 +96,7 @@ def begin_anew() -> None:
 
 def is_overdue() -> bool:
     """Whether a request to stop has waited so long that a running evaluation should be abandoned."""
-    return received() and time.monotonic() - _received_at > PATIENCE_SECONDS
+    return received() and time.monotonic() - _received_at > EVALUATION_GRACE_SECONDS
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:

@@ -12,7 +12,7 @@ from hvdtrain.cluster import library
 NEWEST_TESTED = {"python": "3.13", "tensorflow": "2.22", "keras": "3.16"}
 #: The versions of loaded packages that `sys.modules` may not show. Under `hvdtrain run`, the name `horovod`
 #: there belongs to our replacement, even when the real Horovod is loaded too.
-LOADED_ASIDE: dict[str, str] = {}
+SHADOWED_VERSIONS: dict[str, str] = {}
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def core_versions() -> dict[str, str]:
 def loaded_versions() -> dict[str, str]:
     """Return the versions that this process has loaded, to be recorded in the run folder."""
     names = [name for name in ("tensorflow", "keras", "numpy", "mpi4py") if name in sys.modules]
-    loaded = {name: str(sys.modules[name].__version__) for name in names} | LOADED_ASIDE
+    loaded = {name: str(sys.modules[name].__version__) for name in names} | SHADOWED_VERSIONS
     if mpi := sys.modules.get("mpi4py.MPI"):
         loaded["mpi"] = mpi.Get_library_version().partition("\n")[0].partition(",")[0].strip("\0 ")
     return {"hvdtrain": hvdtrain.__version__, "python": platform.python_version(), **loaded}

@@ -41,9 +41,9 @@ class World:
         self.size: int = 1 if comm is None else comm.Get_size()
         self.is_chief = self.rank == 0
         #: True on rank 0 while the others wait for its `on_chief`.
-        self.is_alone = False
+        self.is_in_chief_section = False
         #: True on rank 0 under `hvdtrain run`, except while its workers run a function together with it.
-        self.others_await_a_call = False
+        self.workers_are_idle = False
         #: The gradient exchange calls this during a long wait, to check that the other ranks will ever
         #: arrive.
         self.on_long_wait: Callable[[], object] | None = None
@@ -80,7 +80,7 @@ class World:
             self._hooks.pop()()
 
     def barrier(self) -> None:
-        if self.others_await_a_call:
+        if self.workers_are_idle:
             raise HvdtrainError("only rank 0 runs this script, so it needs hvd.init() before any collective")
         if self.size > 1:
             self.sleep_until(self.comm.Ibarrier())
@@ -156,14 +156,14 @@ class World:
         result: Any = None
         error = None
         if self.is_chief:
-            self.is_alone = True
+            self.is_in_chief_section = True
             try:
                 with self.long_phase("rank 0's own work"):
                     result = work()
             except HvdtrainError as caught:
                 error = caught
             finally:
-                self.is_alone = False
+                self.is_in_chief_section = False
         result, packed = self.broadcast((result, _pack(error)))
         if packed:
             raise _agreed(*packed) from error

@@ -14,7 +14,7 @@ from hvdtrain.cluster.network import Interface, shared_network
 from hvdtrain.cluster.versions import NEWEST_TESTED, release
 from hvdtrain.doctor.facts import Host
 from hvdtrain.exchange.formats import choose_format, suits_local_steps
-from hvdtrain.parallel.tensorflow.devices import CUDA_CURE
+from hvdtrain.parallel.tensorflow.devices import CUDA_ADVICE
 
 #: The doctor knows no model, so it advises for ResNet-50 with a step of this length.
 _RESNET50_VALUES, _STEP_SECONDS = 25.6e6, 0.4
@@ -31,7 +31,7 @@ class Finding:
     fatal: bool = False
 
 
-def find_traps(hosts: Sequence[Host], ranks: Counter[str]) -> list[Finding]:
+def collect_findings(hosts: Sequence[Host], ranks: Counter[str]) -> list[Finding]:
     """Return the findings for all hosts, fatal ones first. `ranks` counts the ranks on each host."""
     places: dict[Finding, list[str]] = {}
     for host in hosts:
@@ -86,7 +86,7 @@ def _host_findings(host: Host, ranks: int) -> Iterator[Finding]:
     if has_horovod and stack.horovod_nccl is None:
         yield Finding(f"Horovod does not load ({stack.error}). Run `hvdtrain build-horovod` again.")
     if host.expects_gpus and not stack.gpus:
-        yield Finding(f"there is a GPU, but TensorFlow sees none. {CUDA_CURE}", True)
+        yield Finding(f"there is a GPU, but TensorFlow sees none. {CUDA_ADVICE}", True)
     if stack.nccl_problem:
         yield Finding(f"{stack.nccl_problem}. Until then, gradients pass through host memory.")
     if not stack.gpus and ranks > host.cpus:

@@ -40,7 +40,7 @@ class RunningFit:
     #: Whether the model's next `evaluate` is this fit's validation.
     validating: bool = False
     #: Whether that validation may end early, so that the run can save and stop.
-    may_give_up: bool = False
+    is_interruptible: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Job:
 
         If the workers have been lost, it still runs on this rank.
         """
-        if self.workers and self.workers.are_lost:
+        if self.workers and self.workers.have_failed:
             function(*arguments)
         else:
             self.everywhere(function, *arguments)
@@ -256,7 +256,7 @@ def shutdown() -> None:
     global _job, _mpi_has_ended
     if _job is None or _job.pid != os.getpid():  # A forked child is not a rank.
         return
-    if _job.workers and _job.workers.are_lost:
+    if _job.workers and _job.workers.have_failed:
         _job = None
         cluster.abandon()
         return

@@ -106,7 +106,7 @@ class Agreement:
             return batches
         if not (is_augmented or (len(causes) == 1 and source.randomness)):
             raise mismatch(_cause(seeds))
-        if source.decoder and source.decoder.is_narrow:
+        if source.decoder and source.decoder.decodes_own_rows:
             raise mismatch(READ_MORE_OFTEN)
         if world.is_chief and self._job.is_first_warning("unequal batches"):
             cause = source.randomness.partition("\n")[0] or "they are made at random"

@@ -261,8 +261,8 @@ class FitClient:
         self._awaits_validation, model, epoch = False, self.model, self.progress.epoch
         logs = sync_epoch_end(model, self.state, self.progress.logs)
         if self._validation and self._validation.is_due(epoch):
-            may_give_up = bool(self._run and self.state and not self.state.options.async_strategy)
-            scores = self._validation.run(self._running, self._callbacks, may_give_up=may_give_up)
+            is_interruptible = bool(self._run and self.state and not self.state.options.async_strategy)
+            scores = self._validation.run(self._running, self._callbacks, is_interruptible=is_interruptible)
             logs |= {f"val_{name}": value for name, value in scores.items()}
         self._callbacks.on_epoch_end(epoch, logs)
         self._last_logs = logs
@@ -388,7 +388,7 @@ class FitClient:
 
     def _reset_replica(self) -> None:
         self._job.clean_up(
-            self.replica.start_afresh, self._job.on_all_ranks(only_variables(self.model.weights))
+            self.replica.reset_strategies, self._job.on_all_ranks(only_variables(self.model.weights))
         )
 
     def _sync(self, place: str, request: Request = Request.NONE) -> SyncResult:

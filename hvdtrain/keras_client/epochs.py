@@ -139,7 +139,7 @@ class Epochs:
             self._available = fit_internals.batches_in(self._iterator)
             self._spec = _as_traced(getattr(batches, "element_spec", None)) if self._traces_specs else None
         decoder = self.source.decoder
-        has_own_rows = bool(decoder and decoder.is_narrow) and not (is_new and self._per_call == 1)
+        has_own_rows = bool(decoder and decoder.decodes_own_rows) and not (is_new and self._per_call == 1)
         following, length = first + self._per_call, self._iterator.num_batches
         has_more = following < min(self._available or 0, length or 0)
         reads_on = not length or following < length
@@ -208,7 +208,7 @@ def iterator_for(
     # In each of these cases rank 0 does not see the same rows in every run, so a rerun cannot compare them.
     is_whole = state and not (
         state.options.is_sharded(kind)
-        or (decoder and decoder.can_narrow)
+        or (decoder and decoder.can_shard)
         or overrides(model, f"make_{kind}_function")
     )
     if read and is_whole and data.get("workers", 1) <= 1 and can_be_summarized(given):
@@ -243,7 +243,7 @@ def _iterator_for(model: keras.Model, state: ModelState | None, kind: str, **dat
         contents is None,
         decoder,
         watch=watch,
-        is_shared=lambda: bool(decoder and decoder.is_narrow),
+        is_shared=lambda: bool(decoder and decoder.decodes_own_rows),
     )
     return iterator
 
@@ -257,9 +257,9 @@ def _iterator_for_all_ranks(model: keras.Model, state: ModelState, kind: str, da
     feed = Feed(job, model, data["x"], cuts_evenly=cuts_evenly)
     iterator = fit_internals.epochs_fed_by(model, feed.dataset_of, **data)
     # Rows are seldom predicted twice, so the hosts do not cache them.
-    come_again = feed.rows_come_again and kind != "predict"
-    watch = InputWatch(job, feed.explain_the_wait, rows_come_again=come_again)
-    iterator.source = Source(rows_come_again=come_again, watch=watch, is_shared=feed.is_shared)
+    are_cacheable = feed.rows_come_again and kind != "predict"
+    watch = InputWatch(job, feed.explain_the_wait, rows_come_again=are_cacheable)
+    iterator.source = Source(rows_come_again=are_cacheable, watch=watch, is_shared=feed.is_shared)
     return iterator
 
 

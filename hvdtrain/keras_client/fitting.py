@@ -108,14 +108,14 @@ def _begin(client: FitClient, run: Run, choice: Choice) -> bool:
         probes.check(probes.SCRIPT_PROBES)
     if not run.found and number > 1 and planned.start:
         first = world.on_chief(Store(folder.checkpoints).last)
-        run.found = first if first and migrate.reaches_into_fit(first.info, planned.start) else None
+        run.found = first if first and migrate.is_past_fit_start(first.info, planned.start) else None
     stored = run.found.info["fit"] if run.found else None
     finished = bool(stored and (client.progress.is_still_stopped(stored) or stored["epoch"] >= planned.stop))
     if stored and stored["stopped"] and planned and not (finished or choice.is_last):
         raise run.refusal([f"fit {number} would now train on, and other fits came after it"])
     if run.found and (step := run.found.info.get("diverged")):
         for change in choice.accepted:
-            log.info("as the run diverged at step %d, it goes on although %s", step, change)
+            log.info("the run diverged at step %d, so it may resume although %s", step, change)
     client.begin(run, choice, finished=finished)
     if stored:
         which = f" of fit {number}" if number > 1 or not choice.is_last else ""

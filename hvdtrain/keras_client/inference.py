@@ -91,7 +91,7 @@ def _steps(model: keras.Model, state: ModelState, kind: str, epochs: Epochs, cal
     is_read = is_read_by(callbacks.callbacks, kind)
     with Pass(model, state, kind, epochs.source, is_read=is_read) as one_pass, epochs.reading():
         for call in epochs.calls():
-            if running and running.may_give_up and next(batches) % _BATCHES_PER_SYNC == 0:
+            if running and running.is_interruptible and next(batches) % _BATCHES_PER_SYNC == 0:
                 request = Request.INTERRUPT if signals.is_overdue() else Request.NONE
                 if jobs.current().synchronizer.sync("validating", request=request).requests:
                     raise Interrupted

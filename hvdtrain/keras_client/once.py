@@ -35,7 +35,7 @@ def applies() -> bool:
     if not jobs.is_distributed() or threading.current_thread() is not threading.main_thread():
         return False
     job = jobs.current()
-    is_busy = _file_systems().is_saving or job.world.is_alone
+    is_busy = _file_systems().is_saving or job.world.is_in_chief_section
     return job.has_distributed and not job.script and job.pid == os.getpid() and not is_busy
 
 

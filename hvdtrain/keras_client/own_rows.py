@@ -71,7 +71,7 @@ class ShardedDecoder:
     """
 
     def __init__(self, given: Dataset) -> None:
-        self.dataset, self.fallback_reason, self.is_narrow = given, "", False
+        self.dataset, self.fallback_reason, self.decodes_own_rows = given, "", False
         self._narrow: tf.Variable | None = None
         if isinstance(plan := plan_for(given), str):
             self.fallback_reason = plan
@@ -81,26 +81,26 @@ class ShardedDecoder:
             self.dataset = pipelines.moved(node, self.dataset)
 
     @property
-    def can_narrow(self) -> bool:
+    def can_shard(self) -> bool:
         return self._narrow is not None
 
     def explain_the_wait(self) -> str:
         return self.fallback_reason and f"which every rank decodes in full because of {self.fallback_reason}"
 
     def decode_own_rows(self) -> None:
-        if self._narrow is not None and not self.is_narrow:
-            self.is_narrow = True
+        if self._narrow is not None and not self.decodes_own_rows:
+            self.decodes_own_rows = True
             self._narrow.assign(True)
 
     def _decode_own_rows(self, source: Dataset, decoding: list[Dataset], size: int) -> Dataset:
         with tf.device("CPU:0"):
-            self._narrow = is_narrow = tf.Variable(False, trainable=False)
+            self._narrow = decodes_own_rows = tf.Variable(False, trainable=False)
         maps = [node for node in decoding if kind(node) in MAPS]
 
         def own_rows(index: tf.Tensor, batch: Any) -> Dataset:
             """Yield (repeat count, row). The repeats fill the other ranks' places."""
             total = tf.shape(tf.nest.flatten(batch)[0])[0]
-            narrows = is_narrow & (index > 0) & (total >= jobs.size())
+            narrows = decodes_own_rows & (index > 0) & (total >= jobs.size())
             first, end = edges_of(total, [1] * jobs.size())[jobs.rank() : jobs.rank() + 2]
             start, length = tf.where(narrows, first, 0), tf.where(narrows, end - first, total)
             places, later = tf.range(length), total - start - length

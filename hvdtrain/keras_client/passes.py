@@ -270,8 +270,10 @@ class Pass:
             return False
         if self._is_worth_reading_ahead is None:
             workers = self._job.workers
-            is_far = bool(workers and workers.rows.has_far_ranks and is_worth_sending_ahead(workers, batch))
-            self._is_worth_reading_ahead = is_far or self._job.devices.gpu is not None
+            is_on_another_host = bool(
+                workers and workers.rows.spans_hosts and is_worth_sending_ahead(workers, batch)
+            )
+            self._is_worth_reading_ahead = is_on_another_host or self._job.devices.gpu is not None
         return self._is_worth_reading_ahead
 
     def _bytes_sent(self) -> int:

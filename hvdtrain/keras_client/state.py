@@ -287,7 +287,7 @@ def state_of(model: keras.Model) -> ModelState | None:
     if job.script:
         if threading.current_thread() is not threading.main_thread() or os.getpid() != job.pid:
             return None
-        if job.workers and job.workers.are_lost:
+        if job.workers and job.workers.have_failed:
             _go_on_alone(job)
             return None
         if model not in model_states():

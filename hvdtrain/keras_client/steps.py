@@ -20,10 +20,10 @@ from hvdtrain.parallel.tensorflow.cpu_kernels import avoiding_slow_kernels
 from hvdtrain.patches import compat, fit_internals, patching
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
-from hvdtrain.sharing.batches import Cutter, Supply, concatenate, joined, rows_in, rows_of, whole_shard
+from hvdtrain.sharing.batches import BatchSharder, Supply, concatenate, joined, rows_in, rows_of, whole_shard
 from hvdtrain.sharing.delivery import whole_batch
 from hvdtrain.sharing.markers import OWN_ROWS_SCOPE, WHOLE_BATCH_SCOPE
-from hvdtrain.sharing.step import Rehearsal
+from hvdtrain.sharing.step import TimingRun
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.trainer.settings import FEW_ROWS
 from hvdtrain.updates import marking
@@ -44,7 +44,7 @@ class Prepared(NamedTuple):
     def rows(self) -> int:
         """The number of examples on all ranks together."""
         shard = self.shard
-        return shard.edges[-1] if shard.stands_alone or any(shard.multiples) else rows_in(shard.own)
+        return shard.edges[-1] if shard.is_unjoined or any(shard.multiples) else rows_in(shard.own)
 
 
 _functions: WeakKeyDictionary[ModelState, WeakValueDictionary[str, "StepFunction"]] = WeakKeyDictionary()
@@ -163,7 +163,7 @@ class StepFunction:
                     "the ranks' batches cannot be joined, so each rank runs the step on its own batch, and "
                     "the gradients are averaged"
                 )
-            return Shard(edges, (0,) * len(leaves), own, stands_alone=True)
+            return Shard(edges, (0,) * len(leaves), own, is_unjoined=True)
         if all(counts) and self.is_shared and all(x is None or isinstance(x, tf.Tensor) for x in leaves):
             return Shard(edges, tuple(int(x is not None and x.shape.rank > 0) for x in leaves), own)
         return self.cut(
@@ -174,12 +174,12 @@ class StepFunction:
         """Whether the step can run with no collective before it. The answer is the same on every rank."""
         if self._state.unchecked or not self._has_run:
             return False
-        return self.is_eager or shard.stands_alone or self._shared.is_prepared(shard, results)
+        return self.is_eager or shard.is_unjoined or self._shared.is_prepared(shard, results)
 
     def get_ready(self, shard: Shard, spec: Any) -> Shard:
         """Give the ranks one model, and trace the step. Return the shard, perhaps cut anew. Collective."""
         model, state = self._model, self._state
-        if self._has_run and not state.unchecked and (shard.stands_alone or self._shared.has_traced(shard)):
+        if self._has_run and not state.unchecked and (shard.is_unjoined or self._shared.has_traced(shard)):
             return shard
         if not self._is_worth_sharing(shard):
             return shard
@@ -247,7 +247,7 @@ class StepFunction:
             on_summary=self._note_summary,
         )
         self._shared = SharedStep(self._job, self._step, options)
-        self._cutter = Cutter(self._job.world, state.slices if trains else None)
+        self._cutter = BatchSharder(self._job.world, state.slices if trains else None)
 
     def _note_summary(self, summary: Summary) -> None:
         self._work, self._has_traced = summary.work, True
@@ -284,8 +284,8 @@ class StepFunction:
         if state.options.balance and not state.slices:
             whole = whole_batch(self._job, shard)
             state.slices = tuning.choose_slices(self._job, model, state.earlier, whole)
-            self._cutter = Cutter(world, state.slices)
-            return self.cut(whole)._replace(supply=Supply(shard.supply.come_again))
+            self._cutter = BatchSharder(world, state.slices)
+            return self.cut(whole)._replace(supply=Supply(shard.supply.are_cacheable))
         return shard
 
     def _trace(self, shard: Shard, spec: Any) -> Shard:
@@ -309,7 +309,7 @@ class StepFunction:
         It fails if the step is written for a fixed batch size, as a stateful RNN's is.
         """
         self._has_tried_joining = True
-        alone = shard._replace(multiples=(0,) * len(shard.multiples), whole=None, stands_alone=True)
+        alone = shard._replace(multiples=(0,) * len(shard.multiples), whole=None, is_unjoined=True)
         # A trace that failed would leave the weights that it has created with no values.
         if not all(layer.built for layer in compat.layers_of(self._model)):
             self._shared.trace(alone)
@@ -320,7 +320,7 @@ class StepFunction:
         return shard if self._can_join else alone
 
     def _choose_format(self, shard: Shard, spec: Any) -> Shard:
-        def backprop() -> Rehearsal:
+        def backprop() -> TimingRun:
             return self._shared.rehearsal(shard, Results.GRADIENTS, spec)
 
         tuning.choose_format(self._job, self._model, self._state, backprop, self._renew)
@@ -333,9 +333,9 @@ class StepFunction:
         def scope_of(layer: keras.layers.BatchNormalization) -> str:
             return WHOLE_BATCH_SCOPE if state.syncs_batch_norm or layer.synchronized else OWN_ROWS_SCOPE
 
-        key = state.wire, str(state.strategy), state.syncs_batch_norm, shard.stands_alone
+        key = state.wire, str(state.strategy), state.syncs_batch_norm, shard.is_unjoined
         trace = marking.SharedTrace(
-            partial(state.adopt, model), partial(state.tape_reducer, model), shard.stands_alone, key
+            partial(state.adopt, model), partial(state.tape_reducer, model), shard.is_unjoined, key
         )
         has_single_rows = any(shard.multiples) and shard.edges[-1] < 2 * self._job.world.size
         with ExitStack() as stack:
@@ -347,7 +347,7 @@ class StepFunction:
     def _run_unshared(self, shard: Shard) -> Any:
         """Run the step on a whole batch. If all ranks do, they still exchange gradients to stay identical."""
         if self._job.workers:
-            batches = shard.supply.batches if shard.stands_alone else [whole_batch(self._job, shard)]
+            batches = shard.supply.batches if shard.is_unjoined else [whole_batch(self._job, shard)]
             return list(map(self._unshared, batches))[-1]
         count, result = len(self._model.variables), self._step(shard.own)
         # The step has created weights, which differ between the ranks.

@@ -20,7 +20,7 @@ from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.weights import only_variables
 from hvdtrain.sharing import Results, Shard, SharedStep, SharingOptions
 from hvdtrain.sharing.batches import Supply, rows_in
-from hvdtrain.sharing.step import Rehearsal
+from hvdtrain.sharing.step import TimingRun
 from hvdtrain.trainer import tuning
 from hvdtrain.trainer.settings import keyword
 from hvdtrain.workers import CannotSend
@@ -28,7 +28,7 @@ from hvdtrain.workers import CannotSend
 log = logging.getLogger(__name__)
 
 #: Synchronized batch norm is too slow if its round trips exceed both this share of a step and this time.
-_BEARABLE_SHARE, _BEARABLE_SECONDS = 0.25, 0.02
+_MOST_SYNC_SHARE, _BEARABLE_SECONDS = 0.25, 0.02
 _LATENCY_PROBES = 10
 
 
@@ -53,7 +53,7 @@ def choose_slices(job: Job, model: keras.Model, earlier: dict[str, Any] | None, 
         """Time backprop on each rank. The workers have no model, so they run a traced program of it."""
         own = [inputs(max(rows, 1)) for rows in slices]
         leaves, edges = len(tf.nest.flatten(own[0])), tuple(range(len(own) + 1))
-        shard = Shard(edges, (0,) * leaves, own[0], stands_alone=True, supply=Supply(batches=own))
+        shard = Shard(edges, (0,) * leaves, own[0], is_unjoined=True, supply=Supply(batches=own))
         try:
             return job.everywhere(balance.time_each_rank, job.world, step.rehearsal(shard, Results.WHOLE))
         except CannotSend:
@@ -66,7 +66,7 @@ def choose_format(
     job: Job,
     model: keras.Model,
     state: ModelState,
-    backprop: Callable[[], Rehearsal],
+    backprop: Callable[[], TimingRun],
     retrace: Callable[[], None],
 ) -> None:
     """Choose the wire format under `auto`, and whether batch norm stays synchronized.
@@ -90,7 +90,7 @@ def choose_format(
         retrace()
 
 
-def _choose_wire(job: Job, backprop: Rehearsal, size: int) -> WireFormat:
+def _choose_wire(job: Job, backprop: TimingRun, size: int) -> WireFormat:
     return tuning.choose_wire(job.replica.engine, backprop, size, [], keyword, low_bits=True)
 
 
@@ -111,7 +111,7 @@ def _latency(job: Job) -> float:
 
 def _can_afford_sync_batch_norm(job: Job, backprop: Callable[[], int]) -> bool:
     waiting, step = backprop() * _latency(job), _best_seconds(job, backprop, 2)
-    if waiting <= max(_BEARABLE_SHARE * step, _BEARABLE_SECONDS):
+    if waiting <= max(_MOST_SYNC_SHARE * step, _BEARABLE_SECONDS):
         return True
     log.info(
         "%s: sharing batch norm's statistics would wait %.0f ms of a step's %.0f ms for the link, so each "

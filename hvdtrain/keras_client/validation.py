@@ -37,15 +37,15 @@ class Validation:
         """Begin a pass over the data, without evaluating the model."""
         return Epochs(self._model, self._state, self._iterator(), "test")
 
-    def run(self, running: RunningFit, callbacks: Any, *, may_give_up: bool) -> dict[str, Any]:
-        """Validate, and return the logs. With `may_give_up`, a long-pending signal raises `Interrupted`."""
+    def run(self, running: RunningFit, callbacks: Any, *, is_interruptible: bool) -> dict[str, Any]:
+        """Validate, and return the logs. With `is_interruptible`, a long-pending signal raises `Interrupted`."""
         self._iterator()
         variables, cached = (
             fit_internals.metric_variables(self._model),
             {fit_internals.CACHED_VALIDATION: True},
         )
         trained = [each.numpy() for each in variables]
-        running.validating, running.may_give_up = True, may_give_up
+        running.validating, running.is_interruptible = True, is_interruptible
         try:
             return self._model.evaluate(**self._given, callbacks=callbacks, return_dict=True, **cached)
         # Restore the training metrics, since the checkpoint will be that of the epoch's last step.
@@ -54,7 +54,7 @@ class Validation:
                 variable.assign(value)
             raise
         finally:
-            running.may_give_up = False
+            running.is_interruptible = False
 
     def _iterator(self) -> Any:
         """Return the iterator, which is created once for all of a fit's validations, as in Keras."""

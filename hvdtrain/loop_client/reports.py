@@ -68,7 +68,7 @@ class Reports:
     def before_lone_call(self, report: Report, decision: Decision, summary: Summary | None) -> None:
         """Report a call that rank 0 will run alone. `summary` is None unless the call trains."""
         grace = 0 if summary else _GRACE_CALLS
-        if self._job.workers and self._job.workers.are_lost:  # No later call will be shared.
+        if self._job.workers and self._job.workers.have_failed:  # No later call will be shared.
             report.poor_calls = grace
         if self._job.workers and self._is_time_to_explain(report, is_poor=True, grace=grace):
             unused = self._unused_flags() if summary else ""

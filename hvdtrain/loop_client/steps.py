@@ -16,7 +16,7 @@ from hvdtrain.parallel.replica import Replica
 from hvdtrain.patches import compat, function_internals
 from hvdtrain.sharing.function import TOO_SMALL, Arguments, Decision, Prepared, SharedFunction
 from hvdtrain.sharing.markers import markers_in
-from hvdtrain.sharing.step import Rehearsal
+from hvdtrain.sharing.step import TimingRun
 from hvdtrain.sharing.summary import Summary
 from hvdtrain.sharing.writes import inputs_written_by
 from hvdtrain.trainer import tuning
@@ -112,7 +112,7 @@ class Step:
         shared, tracing, workers = self._shared, self._loop.tracing, self._job.workers
         decision, prepared = _ONE_RANK, None
         if workers:
-            decision = _LOST if workers.are_lost and not shared.is_too_small(call) else shared.judge(call)
+            decision = _LOST if workers.have_failed and not shared.is_too_small(call) else shared.judge(call)
         try:
             if decision.division and tracing.wire is None and self._has_outer_markers:
                 values = sum(math.prod(each.shape) for each in self._loop.weights)
@@ -138,7 +138,7 @@ class Step:
             loop.reports.drifted(loop.report, count)
 
 
-def _choose_wire(job: Job, backprop: Rehearsal, values: int) -> WireFormat:
+def _choose_wire(job: Job, backprop: TimingRun, values: int) -> WireFormat:
     """Choose the format for `auto`.
 
     Low-bit codes are left out, because they need the optimizer to run first, and the trace has been made

@@ -123,7 +123,7 @@ class Replica:
         ids = set(map(variable_id, weights))
         return [each for (keys, *_), each in self._strategies.copy().items() if not ids.isdisjoint(keys)]
 
-    def start_afresh(self, weights: Iterable[Any]) -> None:
+    def reset_strategies(self, weights: Iterable[Any]) -> None:
         """Drop what the weights' strategies have not sent or applied yet, and any asynchronous strategy."""
         for strategy in self.strategies_of(weights):
             if residuals := strategy.residuals():

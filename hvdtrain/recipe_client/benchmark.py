@@ -39,7 +39,7 @@ class Timed:
     exposed_seconds: float
 
 
-def lone_step(model: keras.Model, plan: RunPlan, ranks: int) -> TrainStep:
+def step_without_exchange(model: keras.Model, plan: RunPlan, ranks: int) -> TrainStep:
     """Return the training step of one of `ranks` ranks, with the exchange off."""
     # The plan gets only this rank's share of the batch, or the step would count the other ranks' examples as
     # corrupt.
@@ -69,7 +69,7 @@ class Benchmark:
         return timed
 
     def without_exchange(self) -> Timed:
-        alone = lone_step(self._train.model, self._plan, self._world.size)
+        alone = step_without_exchange(self._train.model, self._plan, self._world.size)
         return self._time_training(Stepper(alone, RecipePosition()))
 
     def forward_only(self, warm: Callable[[], None], row: Callable[[list[float], float], None]) -> Timed:

@@ -45,7 +45,7 @@ class Kernel(Target):
         put_first_on_path("")
         app: Any = IPKernelApp.instance()
         app.initialize(sys.argv[1:])
-        app.shell.events.register("pre_run_cell", lambda cell: signals.begin_anew())
+        app.shell.events.register("pre_run_cell", lambda cell: signals.clear_stop_request())
         app.shell.events.register("post_run_cell", _after_a_cell)
         app.start()
 
@@ -57,5 +57,5 @@ def _after_a_cell(result: Any) -> None:
         return
     job = jobs.current()
     job.world.pause_watchdog()  # The wait for the next cell is not a stall, however this one ended.
-    if job.workers and job.workers.are_lost and job.is_first_warning("a kernel's lost workers"):
+    if job.workers and job.workers.have_failed and job.is_first_warning("a kernel's lost workers"):
         log.warning("after an error within a step, the other ranks come back only when the kernel restarts")

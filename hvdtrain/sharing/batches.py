@@ -19,7 +19,7 @@ class Supply(NamedTuple):
     """
 
     #: Whether later batches will have the same rows, so that the workers' hosts should cache them.
-    come_again: bool = False
+    are_cacheable: bool = False
     #: Each rank's own batch, under `scale_up`. If there are more ranks than batches, the rest get the last
     #: one.
     batches: Sequence[Any] = ()
@@ -42,7 +42,7 @@ class Shard(NamedTuple):
     #: The whole batch, unless this rank has only its own rows.
     whole: Any = None
     #: Whether `own` is a batch by itself, which cannot be joined to the other ranks'.
-    stands_alone: bool = False
+    is_unjoined: bool = False
     supply: Supply = Supply()
 
 
@@ -81,7 +81,7 @@ def edges_of(rows: Any, shares: Sequence[int]) -> list[Any]:
     return edges
 
 
-class Cutter:
+class BatchSharder:
     """Cuts this rank's rows out of whole batches. It runs on the host, so that a GPU gets only those rows.
 
     Inputs may differ in their number of rows, as with 500 unlabelled images and 25 labelled ones. Such a

@@ -149,7 +149,7 @@ def _sent_or_packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> 
 def _packer(workers: Workers, shard: Shard, whole_inputs: list[int]) -> Callable[[int], list[Any]]:
     """Return a function that packs a worker's part of each input, followed by the `whole_inputs`."""
     supply, edges = shard.supply, shard.edges
-    pack = functools.partial(workers.rows.pack, come_again=supply.come_again)
+    pack = functools.partial(workers.rows.pack, are_cacheable=supply.are_cacheable)
     if batches := supply.batches:
         return lambda rank: pack(
             rank, list(map(compat.array_of, tensors_of(batches[min(rank, len(batches) - 1)])))

@@ -23,7 +23,7 @@ from hvdtrain.sharing.graph import Block, read_graph
 from hvdtrain.sharing.layouts import CannotConvert
 from hvdtrain.sharing.lowering import op_for_rank_0_alone
 from hvdtrain.sharing.program import Input, Plan, Program, Results, Trace, Variant
-from hvdtrain.sharing.step import WELL_SHARED, Rehearsal
+from hvdtrain.sharing.step import WELL_SHARED, TimingRun
 from hvdtrain.sharing.streams import Streams, has_seeded_draws
 from hvdtrain.sharing.summary import Summary, summarize
 from hvdtrain.workers import CannotSend
@@ -167,19 +167,19 @@ class SharedFunction:
         self._restart_if_reseeded()
         return Prepared(*self._programs[key], self._shard(call, division))
 
-    def rehearsal(self, call: Arguments, decision: Decision) -> Rehearsal:
+    def rehearsal(self, call: Arguments, decision: Decision) -> TimingRun:
         """Return a function with which every rank can run the call as far as its gradients, to time it."""
         assert decision.division
         program = self._build(call, decision, Results.GRADIENTS, Streams())
         shard = self._shard(call, decision.division)
-        return Rehearsal(Deliverer(self._job).deliver([program], [shard], as_it_is, keeps=True))
+        return TimingRun(Deliverer(self._job).deliver([program], [shard], as_it_is, keeps=True))
 
     def run_alone(self, call: Arguments) -> list[tf.Tensor]:
         """Run the call on rank 0 alone, with random numbers that continue those of the shared calls."""
         if (key := tuple(map(id, call.bound))) not in self._lone_programs:
             self.builds += 1
             edges = tuple(range(self._job.world.size + 1))
-            variant = Variant(Results.WHOLE, edges, False, False, True, True, is_alone=True)
+            variant = Variant(Results.WHOLE, edges, False, False, True, True, is_unshared=True)
             trace = Trace(self._read(is_marked=False), call.bound, [], [])
             inputs = [Input(shape, 0) for shape in call.shapes]
             self._lone_programs = {key: Program(self._job, trace, inputs, variant, self.streams, [], False)}

@@ -55,7 +55,7 @@ class Settings:
     #: Whether only rank 0 runs the script, and so has its files and its Python functions.
     has_workers: bool
     #: Whether rank 0 runs the step by itself.
-    is_alone: bool
+    is_unshared: bool
 
 
 def op_for_rank_0_alone(block: Block, *, averages: bool) -> str | None:
@@ -258,7 +258,7 @@ class _Lowering:
         has_values = outputs and all(
             each.dtype not in (tf.resource, tf.variant) and each.layout == REPLICATED for each in node.outputs
         )
-        if has_values and not (is_repeatable or self._settings.averages or self._settings.is_alone):
+        if has_values and not (is_repeatable or self._settings.averages or self._settings.is_unshared):
             if self._settings.has_workers:
                 action = partial(_on_the_chief_with_results, node, action)
             own = [Slot(each, REPLICATED) for each in node.outputs]

@@ -64,7 +64,7 @@ class Variant:
     #: Whether the rows that the `edges` divide are in no input, but are drawn or held by the step itself.
     finds_rows: bool = False
     #: Whether rank 0 runs the step by itself, on whole inputs.
-    is_alone: bool = False
+    is_unshared: bool = False
     #: Whether the program serves only the current shape of a row, although the trace leaves that shape open.
     fixes_sizes: bool = False
 
@@ -121,7 +121,7 @@ class Plan:
         settings = Settings(
             *(self._rows, symbols, variant.waits, variant.averages, kept_equal, engine.compiles),
             has_workers=variant.has_workers,
-            is_alone=variant.is_alone,
+            is_unshared=variant.is_unshared,
         )
         whole = {block.inputs[index]: Slot(block.inputs[index], REPLICATED) for index in self._split}
         return lower(block, wants, settings, whole)
@@ -232,7 +232,7 @@ class Program(Plan):
 
     def _agree(self, seeds: list[Any]) -> list[Any]:
         """Make sure that all ranks will send the same messages, and return rank 0's seeds."""
-        if self._variant.averages or self._variant.is_alone:
+        if self._variant.averages or self._variant.is_unshared:
             return seeds
         everyone = self._job.world.allgather((self._schedule.messages(), len(seeds), seeds))
         if any(theirs[:2] != everyone[0][:2] for theirs in everyone):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from hvdtrain.job import Job
 from hvdtrain.patches import compat
 from hvdtrain.sharing import markers
-from hvdtrain.sharing.batches import Cutter, Shard, concatenate, tensors_of
+from hvdtrain.sharing.batches import BatchSharder, Shard, concatenate, tensors_of
 from hvdtrain.sharing.delivery import Deliverer, PerBatch, as_it_is, run, send_ahead
 from hvdtrain.sharing.layouts import CannotConvert
 from hvdtrain.sharing.lowering import op_for_rank_0_alone
@@ -76,13 +76,13 @@ class SharedStep:
 
     def __init__(self, job: Job, function: Callable[[Any], Any], options: SharingOptions) -> None:
         self._job, self._options = job, options
-        #: Indexed by `Shard.stands_alone`, because a trace for separate batches marks its gradients
+        #: Indexed by `Shard.is_unjoined`, because a trace for separate batches marks its gradients
         #: differently.
         self._functions = [
             tf.function(function, reduce_retracing=True, jit_compile=options.compiles) for _ in (False, True)
         ]
         #: Takes a whole batch, and returns this rank's `Shard` of it.
-        self.cut = Cutter(job.world, options.shares)
+        self.cut = BatchSharder(job.world, options.shares)
         self._deliver = Deliverer(job).deliver
         self._streams: dict[Any, Streams] = {}
         #: A checkpoint's random positions for the traces not yet made, and the seeding under which they
@@ -132,7 +132,7 @@ class SharedStep:
 
         def kind(prepared: tuple[tuple[Any, Program], Shard]) -> tuple:
             made, shard = prepared
-            return made, shard.edges, id(shard) if shard.stands_alone or shard.supply.held else None
+            return made, shard.edges, id(shard) if shard.is_unjoined or shard.supply.held else None
 
         groups = itertools.groupby([(self.prepare(each, results, spec), each) for each in shards], kind)
         packed = []
@@ -140,10 +140,10 @@ class SharedStep:
             packed += self._call(trace, program, [shard for _, shard in group], results, spec)
         return packed
 
-    def rehearsal(self, shard: Shard, results: Results, spec: Any = None) -> "Rehearsal":
+    def rehearsal(self, shard: Shard, results: Results, spec: Any = None) -> "TimingRun":
         """Return a function with which every rank can repeat this call, to time it. Collective."""
         programs = self._programs_for(shard, results, spec) or [self.prepare(shard, results, spec)[1]]
-        return Rehearsal(self._deliver(programs, [shard], as_it_is, keeps=True))
+        return TimingRun(self._deliver(programs, [shard], as_it_is, keeps=True))
 
     def send_ahead(self, shard: Shard) -> Shard:
         """Send the workers their rows for the next call. Another thread calls this during a call."""
@@ -161,7 +161,7 @@ class SharedStep:
     def trace(self, shard: Shard, spec: Any = None) -> Any:
         """Return the step's concrete function for such a batch. The first trace may create variables."""
         with markers.marking(), self._options.tracing(shard):
-            function = self._functions[shard.stands_alone]
+            function = self._functions[shard.is_unjoined]
             return function.get_concrete_function(_whole_spec(shard) if spec is None else spec)
 
     def prepare(self, shard: Shard, results: Results, spec: Any = None) -> tuple[Any, Program]:
@@ -224,10 +224,10 @@ class SharedStep:
         # Rows that are static in the trace are static in the program. XLA needs all sizes to be.
         split = [tensor for tensor, each in zip(trace.inputs, inputs, strict=False) if each.multiple]
         is_static = options.compiles or not split or any(each.shape[0] is not None for each in split)
-        edges = shard.edges if is_static and not shard.stands_alone else None
+        edges = shard.edges if is_static and not shard.is_unjoined else None
         job = self._job
         variant = Variant(
-            results, edges, shard.stands_alone, options.compiles, options.waits, bool(job.workers)
+            results, edges, shard.is_unjoined, options.compiles, options.waits, bool(job.workers)
         )
         variant = replace(variant, fixes_sizes=fixes_sizes)
         row_shapes = tuple(each.shape[1:] for each in inputs if fixes_sizes and each.multiple)
@@ -265,13 +265,13 @@ class SharedStep:
 
     def _programs_for(self, shard: Shard, results: Results, spec: Any) -> list[Program]:
         """Return a program for each rank, if rank 0 supplies separate batches, whose shapes may differ."""
-        if not (shard.stands_alone and (batches := shard.supply.batches)):
+        if not (shard.is_unjoined and (batches := shard.supply.batches)):
             return []
         own = (batches[min(rank, len(batches) - 1)] for rank in range(self._job.world.size))
         return [self.prepare(shard._replace(own=each), results, spec)[1] for each in own]
 
     def _record(self, trace: Any, summary: Summary, shard: Shard) -> None:
-        if shard.stands_alone:
+        if shard.is_unjoined:
             summary = Summary(1.0, summary.round_trips, [], "")
         elif self._summaries and not _is_all_split(shard):  # An epoch's last batch may be atypical.
             return
@@ -296,7 +296,7 @@ class SharedStep:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TimingRun:
     calls: PerBatch
 
     def __call__(self) -> int:
@@ -360,7 +360,7 @@ def _whole_spec(shard: Shard) -> Any:
 
 
 def _key(shard: Shard, results: Results) -> tuple:
-    return _signature(shard.own), shard.edges, shard.multiples, shard.stands_alone, results
+    return _signature(shard.own), shard.edges, shard.multiples, shard.is_unjoined, results
 
 
 def _signature(part: Any) -> Hashable:

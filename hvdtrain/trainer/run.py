@@ -141,7 +141,7 @@ class Run:
         if refused := [each for each in differences if not (step and may_change(each))]:
             raise self.refusal(refused)
         for change in differences:
-            log.info("as the run diverged at step %d, it goes on although %s", step, change)
+            log.info("the run diverged at step %d, so it may resume although %s", step, change)
         return differences
 
     def restore(self, client: Client) -> dict[str, np.ndarray]:

@@ -35,5 +35,5 @@ def _update(
     pairs = list(zip(gradients, weights, strict=True))
     # Threads add repeated rows to a variable in any order, which would let the replicas drift.
     in_order = optimizers.merging_rows(optimizer, merged) if must_round_alike() else nullcontext()
-    with updating(optimizer), optimizers.with_the_taken_rate(optimizer), in_order:
+    with updating(optimizer), optimizers.with_rate_override(optimizer), in_order:
         return original(optimizer, pairs, *args, **kwargs)

@@ -60,7 +60,7 @@ class Workers:
         self.world, self._mailbox = world, Mailbox(world)
         self.originals = Originals([world, *counterparts])
         #: Whether a call has failed in such a way that the ranks are out of step for good.
-        self.are_lost = False
+        self.have_failed = False
         #: Set whenever a call has been announced.
         self.announced = threading.Event()
         self._failure: BaseException | None = None
@@ -69,12 +69,12 @@ class Workers:
         self._unsent: dict[int, list[tuple]] = {rank: [] for rank in range(1, world.size)}
         self._sent_at = 0.0
         self.rows = RowSender(world)
-        world.on_any_wait, world.others_await_a_call = self._raise_a_workers_error, True
+        world.on_any_wait, world.workers_are_idle = self._raise_a_workers_error, True
 
     @property
     def is_calling(self) -> bool:
         """Whether the caller is within a function that all ranks are running."""
-        return not self.world.others_await_a_call and threading.current_thread() is threading.main_thread()
+        return not self.world.workers_are_idle and threading.current_thread() is threading.main_thread()
 
     def call(
         self,
@@ -97,11 +97,11 @@ class Workers:
         `waits` says that the function waits for other ranks. If it does not, the workers may make the call a
         little later, so that several announcements can share a message.
         """
-        if self.are_lost:
+        if self.have_failed:
             raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
         call = self.originals.pickled(function, arguments, has_keras_objects=is_checked)
         with signals.deferred():
-            self.world.others_await_a_call = False
+            self.world.workers_are_idle = False
             activity = self.world.progress.phase, self.world.progress.slow_work[-1:]
             self.world.heartbeat(activity[0])
             try:
@@ -121,7 +121,7 @@ class Workers:
                     raise
                 raise self._failure from None  # TensorFlow has wrapped it in an error of its own.
             finally:
-                self.world.others_await_a_call = True
+                self.world.workers_are_idle = True
                 self.world.pause_watchdog()
 
     @cached_property
@@ -141,7 +141,7 @@ class Workers:
             self.errands.close()
         self._announce(_Announcement(None, None))
         self._mailbox.close()
-        self.world.on_any_wait, self.world.others_await_a_call = None, False
+        self.world.on_any_wait, self.world.workers_are_idle = None, False
 
     def _announce(
         self, announcement: _Announcement, own: Callable[[int], Any] | None = None, *, waits: bool = True
@@ -152,18 +152,18 @@ class Workers:
         if waits or has_values or time.monotonic() > self._sent_at + _BATCHING_SECONDS:
             messages = {rank: pickle.dumps(each, 5) for rank, each in self._unsent.items()}
             self._unsent = {rank: [] for rank in messages}
-            self._mailbox.send(messages, is_paced=not self.are_lost)
+            self._mailbox.send(messages, has_flow_control=not self.have_failed)
             self._sent_at = time.monotonic()
         self.announced.set()
 
     def _raise_a_workers_error(self) -> None:
-        if not self._failure and not self.are_lost and time.monotonic() > self._polled_at + _POLL_SECONDS:
+        if not self._failure and not self.have_failed and time.monotonic() > self._polled_at + _POLL_SECONDS:
             # Receiving waits too, and must not re-enter here.
             self._polled_at = time.monotonic() + _FAILURE_TIMEOUT_SECONDS
             if (rank := self._mailbox.sender()) is not None:
                 self._failure = pickle.loads(self._mailbox.receive(rank))
             self._polled_at = time.monotonic()
-        if self._failure and not self.are_lost:
+        if self._failure and not self.have_failed:
             raise self._failure
 
     def _abandon_workers(self) -> None:
@@ -171,7 +171,7 @@ class Workers:
 
         Some ranks may be waiting in a collective that the others have left, and nothing can get them out.
         """
-        self.are_lost = True
+        self.have_failed = True
         self._announce(_Announcement(None, self.originals.pickled(_wait_for_the_end, (self.world,))))
 
 

@@ -85,26 +85,26 @@ class RowSender:
         self.bytes_sent = 0
 
     @property
-    def has_far_ranks(self) -> bool:
+    def spans_hosts(self) -> bool:
         return len(set(self._world.hosts)) > 1
 
     def open_stores(self, everywhere: Callable[..., list[int]]) -> None:
-        if self.has_far_ranks and not self._capacities:
+        if self.spans_hosts and not self._capacities:
             self._capacities = everywhere(_open_stores, self._world)
 
-    def is_far(self, rank: int) -> bool:
+    def is_on_another_host(self, rank: int) -> bool:
         return self._world.hosts[rank] != self._world.host
 
-    def pack(self, rank: int, arrays: Sequence[np.ndarray], *, come_again: bool) -> list[Any]:
+    def pack(self, rank: int, arrays: Sequence[np.ndarray], *, are_cacheable: bool) -> list[Any]:
         """Make a parcel for a worker.
 
         Any thread may call this. The parcel must be delivered, because its rows are recorded as being on that
         host from now on.
         """
-        if not self.is_far(rank):
+        if not self.is_on_another_host(rank):
             return list(arrays)
         with self._lock:
-            parcel = [self._stored(rank, each) if come_again else each for each in arrays]
+            parcel = [self._stored(rank, each) if are_cacheable else each for each in arrays]
             # A scalar string is no array, and has no `nbytes`.
             self.bytes_sent += sum(getattr(getattr(each, "new_rows", each), "nbytes", 0) for each in parcel)
         return parcel

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from hvdtrain.cluster.network import Interface, shared_network
-from hvdtrain.doctor.advice import compression_advice, find_traps, launch_lines
+from hvdtrain.doctor.advice import collect_findings, compression_advice, launch_lines
 from hvdtrain.doctor.facts import Host, Stack
 from hvdtrain.exchange.formats import FORMATS
 from tests.launch import HVDTRAIN, run_ranks
@@ -74,7 +74,7 @@ def test_the_launch_line_uses_a_subnet_where_the_names_differ():
     ],
 )
 def test_each_trap_is_found_on_its_host(changes, words, fatal):
-    (finding,) = find_traps([host("a"), host("b", **changes)], Counter(a=1, b=1))
+    (finding,) = collect_findings([host("a"), host("b", **changes)], Counter(a=1, b=1))
     assert finding.text.startswith("b: ")
     assert words in finding.text
     assert finding.fatal == fatal
@@ -84,7 +84,7 @@ def test_each_trap_is_found_on_its_host(changes, words, fatal):
     ("version", "noted"), [("2.18.0", False), ("2.22.7+nv1", False), ("2.100.0rc1", True)]
 )
 def test_a_version_newer_than_any_tested_gets_a_note(version, noted):
-    findings = find_traps([host(versions={**host().versions, "tensorflow": version})], Counter(a=1))
+    findings = collect_findings([host(versions={**host().versions, "tensorflow": version})], Counter(a=1))
     assert [(version in each.text, each.fatal) for each in findings] == [(True, False)] * noted
 
 

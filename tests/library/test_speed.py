@@ -102,7 +102,7 @@ def test_a_fit_on_folders_gives_plain_numbers_and_decodes_only_its_rows(world, m
     real = ShardedDecoder.decode_own_rows
     with mock.patch.object(ShardedDecoder, "decode_own_rows", autospec=True, side_effect=real) as narrowing:
         ours, theirs = fit(hvd.distribute), fit(lambda model: model)
-    assert {each.args[0].is_narrow for each in narrowing.call_args_list} == {True}
+    assert {each.args[0].decodes_own_rows for each in narrowing.call_args_list} == {True}
     assert_matches(ours[0], theirs[0])
     np.testing.assert_allclose(np.append(ours[2], ours[1]), np.append(theirs[2], theirs[1]), atol=1e-5)
 
@@ -214,7 +214,7 @@ def test_auto_keeps_the_whole_batch_s_statistics_unless_the_link_cannot_bear_the
     model.compile(SGD(0.01), "mse")
     with (
         mock.patch.object(tuning, "_latency", return_value=latency),
-        mock.patch.object(tuning, "_BEARABLE_SHARE", 0),
+        mock.patch.object(tuning, "_MOST_SYNC_SHARE", 0),
         mock.patch.object(tuning, "log") as log,
     ):
         model.fit(X, Y, 48, verbose=0)

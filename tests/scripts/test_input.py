@@ -148,13 +148,13 @@ class Slow(keras.utils.PyDataset):
 
 @pytest.mark.parametrize("kind", ["plain", "draws", "counts", "reshuffles late", "writes"])
 def test_a_py_dataset_is_built_in_turn_only_if_a_copy_gives_the_same(world, kind):
-    real, own = py_datasets.BuiltInTurn._build, []
+    real, own = py_datasets.RoundRobinBuilder._build, []
 
     def counted(builder, index):
         own.append(index)
         return real(builder, index)
 
-    with mock.patch.object(py_datasets.BuiltInTurn, "_build", counted):
+    with mock.patch.object(py_datasets.RoundRobinBuilder, "_build", counted):
         assert_like_plain_keras(lambda: on_rows(Slow(kind), epochs=3))
     if world.is_chief and kind != "reshuffles late":
         assert len(own) <= 36 / world.size + 4 if kind == "plain" else len(own) == 36
@@ -187,7 +187,7 @@ def test_python_s_draws_are_shared_out_unless_it_has_a_seed(world, seeded):
         random.seed(0) if seeded else random.getrandbits(10**6)
         tf.random.set_seed(None)
         with mock.patch.object(np.random, "get_bit_generator", np.random.MT19937):
-            builder = py_datasets.BuiltInTurn(jobs.current(), Slow("draws with Python"))
+            builder = py_datasets.RoundRobinBuilder(jobs.current(), Slow("draws with Python"))
             batches = list(builder.batches(iter([0] * 12)))
         assert len({each[1][0] for each in batches}) == 12
         assert bool(builder.fallback_reason) == seeded

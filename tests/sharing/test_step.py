@@ -145,6 +145,6 @@ def test_batches_that_stand_alone_are_averaged(world):
 
     own = tf.fill([2, 1 + world.rank], float(world.rank))
     mean = harness.shared(function, accumulators=lambda: [seen])(
-        Shard((0, 2, 4, 6), (0,), own, stands_alone=True)
+        Shard((0, 2, 4, 6), (0,), own, is_unjoined=True)
     )
     assert (float(mean), float(seen)) == (1, 12)

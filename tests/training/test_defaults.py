@@ -66,7 +66,7 @@ def test_a_signal_ends_a_long_evaluation_and_the_rerun_makes_up_for_it(world):
 
     with (
         mock.patch.object(evaluation, "even_slice", signalled),
-        mock.patch.object(signals, "PATIENCE_SECONDS", 0),
+        mock.patch.object(signals, "EVALUATION_GRACE_SECONDS", 0),
     ):
         assert _run(world, argv)[0] == 75
     assert Run(Path("run")).summary["status"] == "interrupted"
@@ -85,6 +85,6 @@ def test_a_signal_ends_a_script_s_long_validation(world):
                 signal.raise_signal(signal.SIGUSR1)
 
     unbroken = script(folder="unbroken", batch_size=2)[0]
-    with mock.patch.multiple(signals, PATIENCE_SECONDS=0, _received=False), pytest.raises(SystemExit):
+    with mock.patch.multiple(signals, EVALUATION_GRACE_SECONDS=0, _received=False), pytest.raises(SystemExit):
         script(Signal(), batch_size=2)
     assert not Run(Path("run")).summary["epochs"] and script(batch_size=2)[0] == unbroken

@@ -149,8 +149,8 @@ def _npz_pairs(path: str, stack: ExitStack, scoring: bool) -> Iterator[tuple[_Ar
         return _Array(name, file, shape, dtype, fortran)
 
     held_out = [each for each in ("val", "valid", "test") if {f"x_{each}", f"y_{each}"} <= members.keys()]
-    is_alone = scoring and held_out and "x_train" not in members
-    for split in held_out[:1] if is_alone else ["train", *held_out]:
+    has_only_test_data = scoring and held_out and "x_train" not in members
+    for split in held_out[:1] if has_only_test_data else ["train", *held_out]:
         yield opened(f"x_{split}"), opened(f"y_{split}")
 
 

@@ -26,7 +26,7 @@ from hvdtrain.keras_client.feeding import files
 from hvdtrain.keras_client.feeding.graph_functions import GraphFunction
 from hvdtrain.patches import compat, pipelines
 from hvdtrain.patches.pipelines import BATCHES, MAPS, Dataset, input_of, kind
-from hvdtrain.sharing.batches import Cutter, Supply, edges_of
+from hvdtrain.sharing.batches import BatchSharder, Supply, edges_of
 from hvdtrain.sharing.graph import STATEFUL_DRAWS
 from hvdtrain.workers import CannotSend
 from hvdtrain.workers.errands import Answer, ErrandFailed
@@ -164,7 +164,7 @@ class SharedDecoding:
         self._job, self._size, self.element_spec = job, plan.size, given.element_spec
         #: Why rank 0 has fallen back to decoding whole batches. It is empty while the ranks share the work.
         self.fallback_reason = ""
-        self._has_tried, self._cut = False, Cutter(job.world, None)
+        self._has_tried, self._cut = False, BatchSharder(job.world, None)
         #: Maps the hash of a path to a bit mask of the hosts that have been asked about that file.
         self._asked: dict[int, int] = {}
         maps = [node for node in plan.decoding if kind(node) in MAPS]
@@ -177,9 +177,9 @@ class SharedDecoding:
         functions = [decode, *(each.function for each in later if each.function)]
         self._captured = [each for function in functions for each in function.captured]
         assert job.workers
-        if (paths := decode.paths_read()) is None and job.workers.rows.has_far_ranks:
+        if (paths := decode.paths_read()) is None and job.workers.rows.spans_hosts:
             raise CannotSend("it reads files within a branch, which the other hosts may not have")
-        checks_files = bool(paths and paths.outputs and job.workers.rows.has_far_ranks)
+        checks_files = bool(paths and paths.outputs and job.workers.rows.spans_hosts)
         self._errands = job.workers.errands if checks_files else None
 
         def with_paths(*parts: Any) -> Any:

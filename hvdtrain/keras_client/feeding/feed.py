@@ -9,7 +9,7 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client import own_rows
 from hvdtrain.keras_client.feeding import arrays
 from hvdtrain.keras_client.feeding.decoding import SharedDecoding
-from hvdtrain.keras_client.feeding.py_datasets import BuiltInTurn
+from hvdtrain.keras_client.feeding.py_datasets import RoundRobinBuilder
 from hvdtrain.patches import fit_internals, pipelines
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.workers import CannotSend
@@ -23,7 +23,7 @@ class Feed:
         self._job, self._model, self._given, self._cuts_evenly = job, model, given, cuts_evenly
         #: Whether each pass has the same rows, so that a host should cache those that it gets.
         self.rows_come_again = False
-        self._shared: SharedDecoding | BuiltInTurn | None = None
+        self._shared: SharedDecoding | RoundRobinBuilder | None = None
         self._reason = ""
 
     def dataset_of(self, adapter: Any) -> Any:
@@ -64,6 +64,6 @@ class Feed:
         if fit_internals.has_own_workers(adapter):
             self._reason = "the PyDataset has workers of its own. With workers=1 the ranks would take turns"
         else:
-            self._shared = BuiltInTurn(self._job, self._given)
+            self._shared = RoundRobinBuilder(self._job, self._given)
             fit_internals.build_batches_with(adapter, self._shared.batches)
         return adapter.get_tf_dataset()

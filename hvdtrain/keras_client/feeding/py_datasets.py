@@ -81,7 +81,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(thing)
 
 
-class BuiltInTurn:
+class RoundRobinBuilder:
     """Rank 0's side of the work. Create it in the main thread; tf.data calls `batches` in another."""
 
     _keys = itertools.count()
@@ -94,7 +94,7 @@ class BuiltInTurn:
             job.workers.errands,
             next(self._keys),
         )
-        self._link_speed = job.workers.link_speed if job.workers.rows.has_far_ranks else float("inf")
+        self._link_speed = job.workers.link_speed if job.workers.rows.spans_hosts else float("inf")
         #: Why rank 0 builds all the batches, if it must.
         self.fallback_reason = ""
         #: Rank 0's shortest time for a batch, how many it has built, and the bytes in the last one.

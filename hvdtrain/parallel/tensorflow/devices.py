@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # Loading TensorFlow's libraries holds the GIL, which silences the watchdog's thread.
 _IMPORT_GRACE_SECONDS = 30.0
-CUDA_CURE = (
+CUDA_ADVICE = (
     "Install CUDA's libraries (`pip install 'hvdtrain[cuda]'`) or load your site's CUDA and cuDNN modules. "
     "TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_MAX_VLOG_LEVEL=1 shows what is missing, and CUDA_VISIBLE_DEVICES=-1 "
     "chooses the CPU."
@@ -102,16 +102,16 @@ def devices_in_use(world: World, devices: Devices) -> Devices:
 def _take_gpu(world: World, tf: Any, gpus: list[Any], threads: int) -> Devices:
     with world.raise_together():
         if not gpus and placement.scheduler_gave_gpus():
-            raise InputError(f"Slurm gave this job GPUs, but TensorFlow sees none. {CUDA_CURE}")
+            raise InputError(f"Slurm gave this job GPUs, but TensorFlow sees none. {CUDA_ADVICE}")
     without = [rank for rank, has in enumerate(world.allgather(bool(gpus))) if not has]
     with world.raise_together():
         if 0 < len(without) < world.size:
             raise InputError(
                 f"TensorFlow sees no GPU for {name_ranks(without, world.hosts)}, though the other ranks have "
-                f"one. A CPU and a GPU round differently, so the replicas would drift apart. {CUDA_CURE}"
+                f"one. A CPU and a GPU round differently, so the replicas would drift apart. {CUDA_ADVICE}"
             )
     unused = not gpus and placement.host_has_gpus()
-    world.warn(unused, f"The host has a GPU, but TensorFlow sees none for %s. {CUDA_CURE}")
+    world.warn(unused, f"The host has a GPU, but TensorFlow sees none for %s. {CUDA_ADVICE}")
 
     visible = world.allgather_on_host(placement.gpu_identities(len(gpus)))
     choices = placement.assign_gpus(visible)

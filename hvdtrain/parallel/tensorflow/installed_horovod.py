@@ -18,7 +18,7 @@ def load_horovod() -> Any:
     """Return `horovod.tensorflow`."""
     with _without_the_stand_in():
         module = importlib.import_module("horovod.tensorflow")
-        versions.LOADED_ASIDE["horovod"] = sys.modules["horovod"].__version__
+        versions.SHADOWED_VERSIONS["horovod"] = sys.modules["horovod"].__version__
     return module
 
 

@@ -159,7 +159,7 @@ def _take_rate_from(optimizer: Any, rate: Callable[[], Any]) -> None:
 
 
 @contextmanager
-def with_the_taken_rate(optimizer: Any) -> Iterator[None]:
+def with_rate_override(optimizer: Any) -> Iterator[None]:
     """Within an update, use the rate from `take_rate_from`.
 
     Keras 2 has no single method that gives the rate, so the attribute that holds it is replaced.
