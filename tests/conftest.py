@@ -14,7 +14,7 @@ from tests.commands import Trainer
 from tests.launch import launch_environment
 from tests.ranks import Ranks, end_launches
 
-_MOST_MEMORY = 10 << 30
+_MOST_MEMORY = 7 << 30
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,8 +11,8 @@ from hvdtrain.keras_client.summaries import Summary
 from hvdtrain.patches import pipelines
 from hvdtrain.patches.keras_classes import classes
 
-#: How many values of each tensor are sampled. This covers a batch's labels, and adds little to a step.
-_SAMPLED = 1 << 11
+#: How many values of each tensor are sampled. That is all of a batch's labels, tokens or table rows.
+_SAMPLED = 1 << 16
 
 
 class DataRead:

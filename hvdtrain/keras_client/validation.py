@@ -38,7 +38,7 @@ class Validation:
         return Epochs(self._model, self._state, self._iterator(), "test")
 
     def run(self, running: RunningFit, callbacks: Any, *, is_interruptible: bool) -> dict[str, Any]:
-        """Validate, and return the logs. With `is_interruptible`, a long-pending signal raises `Interrupted`."""
+        """Validate, and return the logs. If `is_interruptible`, a pending signal may raise `Interrupted`."""
         self._iterator()
         variables, cached = (
             fit_internals.metric_variables(self._model),

@@ -17,6 +17,7 @@ from keras.src.saving import saving_lib
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import device_lib, pywrap_tf_session
+from tensorflow.python.data.ops import structured_function
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
@@ -56,6 +57,8 @@ SAVERS = (
 #: Every eager op runs through one of the first two, and every traced function through the third.
 EAGER_OP, SLOW_EAGER_OP = (pywrap_tfe, "TFE_Py_FastPathExecute"), (pywrap_tfe, "TFE_Py_Execute")
 FUNCTION_CALL = (concrete_function.ConcreteFunction, "_call_flat")
+#: tf.data traces each function of a pipeline in this, and leaves the trace in `function`.
+PIPELINE_FUNCTION = (structured_function.StructuredFunctionWrapper, "__init__")
 #: `tf.load_op_library` ends in this, whatever name a package has imported it by.
 LOAD_OP_LIBRARY = (pywrap_tf_session, "TF_LoadLibrary")
 #: The attribute in which a Keras variable keeps its regularizer.

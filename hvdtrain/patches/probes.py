@@ -262,11 +262,12 @@ def probe_shuffle() -> bool:
     return type(mapped).shuffle is tf.data.Dataset.shuffle
 
 
-def probe_file_writers() -> bool:
+def probe_file_openers() -> bool:
     """The hooks take the first arguments by these names."""
     leading = [
         (h5py.File.__init__, ["self", "name", "mode"]),
         (tf.io.gfile.GFile.__init__, ["self", "name", "mode"]),
+        (tf.io.read_file, ["filename"]),
         (tf.io.write_file, ["filename"]),
     ]
     return all(list(inspect.signature(each).parameters)[: len(names)] == names for each, names in leading)
@@ -372,7 +373,7 @@ SCRIPT_PROBES = {
     "saving a model once (`save_model`, `save_weights_only`, `save_model_to_hdf5`, `_write`)": probe_savers,
     "the arguments of a tape's `gradient`": probe_tape,
     "shuffling before decoding (`Dataset.shuffle`)": probe_shuffle,
-    "keeping the files that a rerun overwrites (`h5py.File`, `GFile`, `write_file`)": probe_file_writers,
+    "seeing the files that C code opens (`h5py.File`, `GFile`, `write_file`)": probe_file_openers,
     "finding seeds and an optimizer's slots by their names": probe_names,
     "checking a data set's order (`_inputs`, `_seed`, `_seed2`, `_tensors`)": probe_order,
     "keeping a rank on its GPU (the context's `set_visible_devices`, `ensure_initialized`)": probe_devices,

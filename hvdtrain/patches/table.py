@@ -5,14 +5,17 @@ does not import it, because the hooks belong to the packages above this one. Ker
 `keras_2/`, and are installed when the script imports that version.
 """
 
+import functools
 import pkgutil
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import keras
 import tensorflow as tf
+import wrapt
 
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.patches import compat, patching, probes
@@ -143,19 +146,23 @@ FOR_SCRIPTS = (
 
 PATCHES = (*FOR_ANY_STEP, *FOR_SCRIPTS)
 
-#: What rank 0 adds once a script has a run folder.
-FOR_RUN_FOLDERS = tuple(
-    Patch(
-        target,
-        f"hvdtrain.keras_client.resume.write_events.{hook}",
-        "A rerun must keep the files that it overwrites, and Python does not see those that C code opens.",
-        probes.probe_file_writers,
-    )
-    for target, hook in [
-        ((h5py.File, "__init__"), "open_hdf5"),
-        ((tf.io.gfile.GFile, "__init__"), "open_gfile"),
-        ((tf.io, "write_file"), "write_file"),
+
+def _open_event_rows(hooks: Mapping[Target, str]) -> list[Patch]:
+    reason = "Python's audit events do not show the files that C code opens."
+    return [
+        Patch(target, f"hvdtrain.patches.open_events.{hook}", reason, probes.probe_file_openers)
+        for target, hook in hooks.items()
     ]
+
+
+#: These are installed only where something listens for the files that the script opens.
+FOR_OPEN_EVENTS = _open_event_rows(
+    {
+        (h5py.File, "__init__"): "open_hdf5",
+        (tf.io.gfile.GFile, "__init__"): "open_gfile",
+        (tf.io, "read_file"): "read_file",
+        (tf.io, "write_file"): "write_file",
+    }
 )
 
 _installed: set[Patch] = set()
@@ -173,3 +180,16 @@ def install(patches: Iterable[Patch]) -> None:
     for patch, hook in zip(pending, hooks, strict=True):
         patching.wrap(patch.target, hook)
         _installed.add(patch)
+
+
+@functools.cache
+def add_audit_hook(hook: Callable[[str, tuple], None]) -> None:
+    """As `sys.addaudithook`, but `hook` also hears of files that C code opens. It cannot be removed."""
+    install(FOR_OPEN_EVENTS)
+    wrapt.register_post_import_hook(_adapt_opencv, "cv2")
+    sys.addaudithook(hook)
+
+
+def _adapt_opencv(package: Any) -> None:
+    hooks = {(package, "imread"): "read_file", (package, "imwrite"): "write_file"}
+    install(_open_event_rows({target: hook for target, hook in hooks.items() if hasattr(*target)}))

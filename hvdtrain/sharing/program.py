@@ -208,6 +208,8 @@ class Program(Plan):
             super().__init__(job, trace, inputs, variant, accumulators, is_cautious)
         except CannotConvert as error:
             raise agreed(error) from None
+        if job.workers:
+            job.workers.originals.note_step_inputs(trace.captured_inputs)
         draws = draws_in(block)
         self._streams = streams.of(draws, self._agree(list(map(seeds_of, draws))))
         self._kernels = {} if variant.compiles else streams.kernels_of(block)

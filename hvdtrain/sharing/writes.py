@@ -1,7 +1,8 @@
 """Notices when the script writes to a variable or a table of which the workers have copies.
 
 Whatever the script calls, from `set_weights` to a loop of its own, ends in an eager op or in a call of a
-traced function. So those two are watched, and nothing has to be known of Keras.
+traced function. So those two are watched, and nothing has to be known of Keras. The exception is a function
+in a tf.data pipeline, which runs in TensorFlow's own threads: what it writes counts as written all the time.
 """
 
 import functools
@@ -57,8 +58,21 @@ def watch_writes(undo: ExitStack, workers: Workers) -> None:
             elif any(map(originals.has_copy, given := [*tensor_inputs, *captured_inputs])):
                 originals.note_writes(given[index] for index in inputs_written_by(function.graph))
 
-    hooks = {compat.EAGER_OP: eager_op, compat.SLOW_EAGER_OP: slow_eager_op}
-    for target, hook in {**hooks, compat.FUNCTION_CALL: function_call}.items():
+    def pipeline_function(original: Callable, wrapper: Any, *arguments: Any, **options: Any) -> None:
+        original(wrapper, *arguments, **options)
+        captured = getattr(wrapper.function, "captured_inputs", ())
+        if tf.executing_eagerly() and any(each.dtype == tf.resource for each in captured):
+            graph = wrapper.function.graph
+            given = [*[None] * (len(graph.inputs) - len(captured)), *captured]
+            originals.note_background_writes(given[index] for index in inputs_written_by(graph))
+
+    hooks = {
+        compat.EAGER_OP: eager_op,
+        compat.SLOW_EAGER_OP: slow_eager_op,
+        compat.FUNCTION_CALL: function_call,
+        compat.PIPELINE_FUNCTION: pipeline_function,
+    }
+    for target, hook in hooks.items():
         undo.enter_context(patching.patched([target], hook))  # type: ignore[arg-type]
 
 

@@ -97,10 +97,12 @@ class Originals:
         self._places = {id(each): place for place, each in enumerate(counterparts)}
         self._objects: set[int] = set()
         self._resources: dict[int, tuple[weakref.ref, _Variable | _Table]] = {}
-        # Any thread may add to these two.
+        # Any thread may add to these three.
         self._written: set[int] = set()
         self._dropped: list[int] = []
+        self._written_in_background: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._kept: list[int] = []
+        self._step_inputs: set[int] = set()
         self._large: list[Any] = []
         self._settings: settings.Settings | None = None
 
@@ -110,6 +112,16 @@ class Originals:
     def note_writes(self, handles: Iterable[Any]) -> None:
         """Have these resources sent again before the next call. Anything else among them is ignored."""
         self._written.update(key for key in map(id, handles) if key in self._resources)
+
+    def note_background_writes(self, handles: Iterable[Any]) -> None:
+        """Have these resources sent again before every call, if a step reads them.
+
+        The others must be left alone. A worker that runs a pipeline's function keeps its own copy up to date.
+        """
+        self._written_in_background.update({id(each): each for each in handles if each is not None})
+
+    def note_step_inputs(self, handles: Iterable[Any]) -> None:
+        self._step_inputs.update(key for key in map(id, handles) if key in self._resources)
 
     def keep(self, result: T) -> T:
         if id(result) in self._dropped:  # The id was that of an earlier object, whose copy this one replaces.
@@ -144,6 +156,8 @@ class Originals:
         return None
 
     def take_changes(self, *, has_new_graph: bool) -> Changes | None:
+        if self._written_in_background:
+            self._written.update(self._step_inputs.intersection(self._written_in_background))
         now = settings.current() if has_new_graph or self._settings is None else self._settings
         if not (self._kept or self._dropped or self._written or now != self._settings):
             return None
@@ -178,6 +192,7 @@ class Originals:
 
     def _drop(self, key: int) -> None:
         self._objects.discard(key)
+        self._step_inputs.discard(key)
         self._resources.pop(key, None)
         self._dropped.append(key)
 

@@ -45,7 +45,7 @@ def no_registry_on_rank_1(world):
 
 def never_connected(world):
     return mock.patch.multiple(
-        nccl_start, EVALUATION_GRACE_SECONDS=0.2, OverMpi=lambda _: mock.Mock(connect=threading.Event().wait)
+        nccl_start, CONNECT_SECONDS=0.2, OverMpi=lambda _: mock.Mock(connect=threading.Event().wait)
     )
 
 

@@ -40,7 +40,7 @@ assert replaced() == listed, replaced() ^ listed
 
 def test_every_row_has_a_hook_a_reason_and_a_probe_that_runs_at_start_up():
     run = set((probes.STEP_PROBES | probes.SCRIPT_PROBES).values())
-    for patch in (*table.PATCHES, *table.FOR_RUN_FOLDERS):
+    for patch in (*table.PATCHES, *table.FOR_OPEN_EVENTS):
         assert callable(pkgutil.resolve_name(patch.hook)), patch.name
         assert patch.reason[0].isupper() and patch.reason.endswith("."), patch.name
         assert patch.probe in run, patch.name

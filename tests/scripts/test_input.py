@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -159,6 +160,29 @@ def test_a_py_dataset_is_built_in_turn_only_if_a_copy_gives_the_same(world, kind
     if world.is_chief and kind != "reshuffles late":
         assert len(own) <= 36 / world.size + 4 if kind == "plain" else len(own) == 36
     assert len(list(Path().glob("*.log"))) == (kind == "writes")
+
+
+class FromFiles(keras.utils.PyDataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        with h5py.File(f"{index}.h5") as file:
+            return file["rows"][:], file["rows"][:, 0]
+
+
+def test_a_stale_file_that_c_code_reads_is_found_though_only_its_middle_differs(world):
+    os.mkdir(own := f"disk of {world.rank}")
+    os.chdir(own)
+    for index in range(12):
+        with h5py.File(f"{index}.h5", "w") as file:
+            file["before"] = np.zeros(1 << 14)
+            file["rows"] = ROWS[8 * index : 8 * index + 8] * (9 if world.rank and index > 5 else 1)
+            file["after"] = np.zeros(1 << 14)
+        os.utime(f"{index}.h5", (world.rank, world.rank))
+    with mock.patch.object(files, "enter"):
+        assert_like_plain_keras(lambda: on_rows(FromFiles(), epochs=2))
 
 
 def test_one_line_says_when_a_generator_or_the_link_bounds_the_steps(world):

@@ -24,7 +24,7 @@ for member in range(int(sys.argv[1])):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("first", "count"), [extra(0, 2), slow(2, 30)])
+@pytest.mark.parametrize(("first", "count"), [extra(21, 2), slow(0, 21), slow(23, 9)])
 def test_scripts_of_fits_saves_logs_and_skips(tmp_path, first, count):
     script = Path(__file__).with_name("random_scripts.py")
     done = run_ranks(1, sys.executable, script, first, count, launcher=None, cwd=tmp_path, timeout=50 * count)

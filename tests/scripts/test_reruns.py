@@ -146,7 +146,6 @@ def test_files_that_c_code_writes_come_back_or_are_kept(world):
         execute("growing.db", "create table if not exists epochs (number)")
         model = line()
         model.fit(X, Y, 8, epochs=3, verbose=0, callbacks=[Lambda(on_epoch_end=note), *others])
-        model.save_weights("last.weights.h5")
         with h5py.File("log.h5") as file:
             return len(file), Path("log.txt").read_text(), Path("latest.txt").read_text()
 

@@ -271,6 +271,24 @@ def test_what_python_writes_within_a_step_reaches_the_workers(world):
     assert_like_plain_keras(script)
 
 
+@on(extra(TWO))
+def test_what_a_pipeline_s_map_writes_reaches_the_workers(world):
+    def script():
+        factor, losses = tf.Variable(1.0, trainable=False), []
+        model = compiled(network(Calling(lambda _, x: x * factor)))
+
+        def halving(x, y):
+            factor.assign(factor / 2)
+            return x, y
+
+        for _ in range(3):
+            (batch,) = tf.data.Dataset.from_tensors((X, Y)).map(halving)
+            losses.append(model.train_on_batch(*batch))
+        return losses, model.get_weights()
+
+    assert not assert_like_plain_keras(script)
+
+
 @on(slow(ranks(2, "horovod", one_thread=True)))
 def test_a_compiled_step_on_the_horovod_engine(world):
     def script():

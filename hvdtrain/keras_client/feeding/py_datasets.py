@@ -10,7 +10,6 @@ import itertools
 import os
 import pickle
 import random
-import sys
 import threading
 import time
 import zlib
@@ -27,7 +26,7 @@ from hvdtrain.job import Job
 from hvdtrain.keras_client.batches import fingerprint
 from hvdtrain.keras_client.feeding import files
 from hvdtrain.keras_client.python_random import has_led_to_pythons_state
-from hvdtrain.patches import compat
+from hvdtrain.patches import compat, table
 from hvdtrain.workers.errands import Answer, ErrandFailed
 from hvdtrain.workers.script_code import LIBRARIES, pickled_by_value
 
@@ -236,7 +235,6 @@ class _WorkerCopy(NamedTuple):
 _worker_copies: dict[int, _WorkerCopy] = {}
 #: While a thread builds a batch, `paths` collects the files that it opens.
 _building = threading.local()
-_is_auditing = False
 #: Python's audit events for the other ways in which a batch may change something outside the process.
 _CHANGES = frozenset({"os.system", "os.remove", "os.rename", "os.mkdir", "os.posix_spawn", "os.fork"})
 
@@ -251,10 +249,7 @@ def _load_copy(
     index: int,
 ) -> tuple[Any, list[files.FileStamp]]:
     """Take a copy of the object, and build one batch with rank 0's random numbers."""
-    global _is_auditing
-    if not _is_auditing:
-        _is_auditing = True
-        sys.addaudithook(_audit)
+    table.add_audit_hook(_audit)
     files.enter(folder)
     arrays = {
         name: _worker_copies[key].arrays[name] if each is None else each for name, each in arrays.items()

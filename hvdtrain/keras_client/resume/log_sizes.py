@@ -23,5 +23,10 @@ class LogSizes:
             sizes[str(path)] = path.stat().st_size if path.is_file() else 0
             write_json(self._file, self._sizes)
 
+    def replace(self, fit: int, sizes: dict[Path, int]) -> None:
+        if sizes != self.of(fit):
+            self._sizes[str(fit)] = {str(path): size for path, size in sizes.items()}
+            write_json(self._file, self._sizes)
+
     def clear(self) -> None:
         self._sizes.clear()

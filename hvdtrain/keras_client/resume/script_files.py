@@ -29,6 +29,8 @@ _LONGEST_LOG = 1 << 24
 _MOST_WRITTEN = 10_000
 #: A larger file is not copied merely because it is opened for editing. Data sets are often opened so.
 _LARGEST_EDITED = 1 << 28
+#: Under this number, `LogSizes` holds where the lines begin that have not been checked for repeats yet.
+_UNCHECKED = 0
 _NEVER = ("/dev/", "/proc/", "/sys/", platformdirs.user_cache_dir() + os.sep, *LIBRARIES)
 
 
@@ -94,7 +96,8 @@ class ScriptFiles:
                     self._put_back_log(path, path.read_bytes()[:size], opened)
             for path in (path for path, texts in opened.items() if texts):
                 self._sizes.note(self._fit, path)
-        self._is_training, self._is_repeating, self._keeps = True, False, self._keeps and self._may_lose
+            self._end_repeating()
+        self._is_training, self._keeps = True, self._keeps and self._may_lose
 
     def end_training(self) -> None:
         self._is_training = False
@@ -145,7 +148,8 @@ class ScriptFiles:
             self._drop_repeated_lines()
             self._open.flushed()
             self._kept.close(needless=lambda path: path in self._put_back and not self._may_lose)
-            self._keeps = self._is_repeating = False
+            self._keeps = False
+            self._end_repeating()
 
     def before(self, change: Change, name: str) -> None:
         """Called before the script opens, replaces or deletes a file."""
@@ -181,7 +185,7 @@ class ScriptFiles:
         if goes_on and path in self._pending:
             self._restore_log(path, [])
         elif goes_on and self._is_repeating and path not in self._touched and path.is_file():
-            self._appended[path] = _Appended(*[path.stat().st_size] * 2)
+            self._begin_appending(path)
         elif not goes_on:
             self._pending.pop(path, None)
             was_appended_to = self._appended.pop(path, None) is not None
@@ -191,6 +195,19 @@ class ScriptFiles:
             self._sizes.note(self._fit, path)
         self._touched.add(path)
         self._in_this_fit[path] = goes_on or self._in_this_fit.get(path, False)
+
+    def _begin_appending(self, path: Path) -> None:
+        """An earlier rerun may have been killed before it took its repeated lines off."""
+        unchecked = self._sizes.of(_UNCHECKED)
+        if path in unchecked:
+            _drop_repeat(path, _Appended(unchecked[path], unchecked[path]))
+        self._appended[path] = _Appended(size := path.stat().st_size, size)
+        self._sizes.replace(_UNCHECKED, unchecked | {path: size})
+
+    def _end_repeating(self) -> None:
+        others = {x: size for x, size in self._sizes.of(_UNCHECKED).items() if x not in self._touched}
+        self._sizes.replace(_UNCHECKED, others)
+        self._is_repeating = False
 
     def _put_back_log(self, path: Path, content: bytes, opened: Mapping[Path, list[Any]]) -> None:
         self._pending[path], self._in_this_fit[path] = content, True
@@ -212,13 +229,9 @@ class ScriptFiles:
             return
         self._open.flushed()
         for path, appended in self._appended.items():
-            with suppress(OSError):
-                content = path.read_bytes() if path.stat().st_size <= _LONGEST_LOG else b""
-                added = content[appended.size :]
-                if added and (start := content.find(added, appended.repeated, appended.earlier_size)) >= 0:
-                    os.truncate(path, appended.size)
-                    appended.repeated = start + len(added)
-                appended.size = path.stat().st_size
+            _drop_repeat(path, appended)
+        sizes = {path: each.size for path, each in self._appended.items()}
+        self._sizes.replace(_UNCHECKED, self._sizes.of(_UNCHECKED) | sizes)
 
     def _is_the_scripts(self, path: Path) -> bool:
         text = str(path)
@@ -235,3 +248,14 @@ class ScriptFiles:
                 yield
             finally:
                 self._is_busy = was_busy
+
+
+def _drop_repeat(path: Path, appended: _Appended) -> None:
+    """Take off what the file has gained since it was last looked at, if its earlier content has that too."""
+    with suppress(OSError):
+        content = path.read_bytes() if path.stat().st_size <= _LONGEST_LOG else b""
+        added = content[appended.size :]
+        if added and (start := content.find(added, appended.repeated, appended.earlier_size)) >= 0:
+            os.truncate(path, appended.size)
+            appended.repeated = start + len(added)
+        appended.size = path.stat().st_size

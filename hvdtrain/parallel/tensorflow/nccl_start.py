@@ -21,7 +21,7 @@ from hvdtrain.parallel.tensorflow.nccl_engine import NcclEngine
 from hvdtrain.parallel.tensorflow.nccl_ops import NcclOps
 
 #: The time limit for starting. NCCL waits for ever for a rank that it cannot reach, as on the wrong network.
-EVALUATION_GRACE_SECONDS = 120.0
+CONNECT_SECONDS = 120.0
 
 
 def start_nccl(host: Engine, devices: Devices) -> NcclEngine:
@@ -83,10 +83,10 @@ def _with_timeout(work: Callable[[], NcclEngine]) -> NcclEngine:
     # This is a daemon thread, because Python would wait at its exit for a stuck thread of an executor.
     thread = threading.Thread(target=run, name="hvdtrain-nccl-start", daemon=True)
     thread.start()
-    thread.join(EVALUATION_GRACE_SECONDS)
+    thread.join(CONNECT_SECONDS)
     if not outcome.done():
         raise HvdtrainError(
-            f"NCCL has not reached the other ranks in {EVALUATION_GRACE_SECONDS:g} s. NCCL_SOCKET_IFNAME names the "
+            f"NCCL has not reached the other ranks in {CONNECT_SECONDS:g} s. NCCL_SOCKET_IFNAME names the "
             "network that it uses, and NCCL_DEBUG=INFO shows what it tries"
         )
     return outcome.result()
