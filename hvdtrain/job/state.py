@@ -83,6 +83,8 @@ class Job:
         self.script: Script | None = None
         #: On rank 0 under `hvdtrain run`, the other ranks. They serve its calls, and do not run the script.
         self.workers: Workers | None = None
+        #: Whether it had workers, and has gone on without them after an error in a step.
+        self.has_left_its_workers = False
         #: The ranks that run the script.
         self.script_world = world
         self._serving = contextlib.ExitStack()
@@ -149,6 +151,17 @@ class Job:
             self.workers.release()
             self.workers, self.script_world = None, self.world
             self._serving.close()
+
+    @property
+    def has_lost_its_workers(self) -> bool:
+        return self.has_left_its_workers or bool(self.workers and self.workers.have_failed)
+
+    def leave_workers(self) -> None:
+        """Become a job of one rank. The workers are stuck in a collective, and the launcher will end them."""
+        self.world, self.workers, self.has_left_its_workers = self.script_world, None, True
+        self._engine_name, self.checks_replicas = "mpi", False
+        self.synchronizer = Synchronizer(self.world, lambda: self.replica.engine)
+        self.replica = Replica(self.world, self._open_engine, self.synchronizer.before)
 
     def fit_of(self, model: keras.Model) -> RunningFit | None:
         return next((fit for fit in reversed(self.fits) if fit.model is model), None)
@@ -256,7 +269,7 @@ def shutdown() -> None:
     global _job, _mpi_has_ended
     if _job is None or _job.pid != os.getpid():  # A forked child is not a rank.
         return
-    if _job.workers and _job.workers.have_failed:
+    if _job.has_lost_its_workers:
         _job = None
         cluster.abandon()
         return

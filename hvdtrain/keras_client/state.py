@@ -288,8 +288,9 @@ def state_of(model: keras.Model) -> ModelState | None:
         if threading.current_thread() is not threading.main_thread() or os.getpid() != job.pid:
             return None
         if job.workers and job.workers.have_failed:
+            if job.fits:  # A fit that is under way must end among the ranks with which it began.
+                return None
             _go_on_alone(job)
-            return None
         if model not in model_states():
             model_states()[model] = ModelState(job, job.script.options)
     return model_states().get(model)
@@ -305,11 +306,10 @@ def is_left_to_keras(model: keras.Model) -> bool:
 def _go_on_alone(job: Job) -> None:
     """The script has caught an error in a step, which has left the workers waiting in a collective."""
     assert job.script
-    options = job.script.options
-    if options.scale_up:
+    if job.script.options.scale_up:  # One rank would take smaller batches, and so give other results.
         raise HvdtrainError("the other ranks cannot go on after the earlier error in a step")
-    if job.is_first_warning("lost workers"):
-        unsaved = ", and saves nothing more in the run folder" if options.run else ""
-        log.warning(
-            "the other ranks cannot go on after the error in a step, so rank 0 works alone%s", unsaved
-        )
+    log.warning("the other ranks cannot go on after the error in a step, so rank 0 works alone")
+    for model in model_states():
+        model.train_function = model.test_function = model.predict_function = None
+    model_states().clear()
+    job.leave_workers()

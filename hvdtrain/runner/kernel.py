@@ -57,5 +57,5 @@ def _after_a_cell(result: Any) -> None:
         return
     job = jobs.current()
     job.world.pause_watchdog()  # The wait for the next cell is not a stall, however this one ended.
-    if job.workers and job.workers.have_failed and job.is_first_warning("a kernel's lost workers"):
+    if job.has_lost_its_workers and job.is_first_warning("a kernel's lost workers"):
         log.warning("after an error within a step, the other ranks come back only when the kernel restarts")

@@ -1,5 +1,6 @@
 """A script's input, its signals and its end are as under `python`, and none of them starts it again."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -19,14 +20,14 @@ x, y = np.ones((8, 1)), np.zeros(8)
 """
 
 
-def write(folder, code, *, with_model=False):
+def write(folder, code, *flags, with_model=False):
     text = "open('launches', 'a').write('x')\n" + MODEL * with_model + textwrap.dedent(code)
     (folder / "script.py").write_text(text)
-    return [HVDTRAIN, "run", "-np", 2, "script.py"]
+    return [HVDTRAIN, "run", "-np", 2, *flags, "script.py"]
 
 
-def ended(folder, code, **options):
-    done = run_to_end(1, write(folder, code, **options), launcher=None, cwd=folder)
+def ended(folder, code, *flags, **options):
+    done = run_to_end(1, write(folder, code, *flags, **options), launcher=None, cwd=folder)
     assert done.survivors == [] and (folder / "launches").read_text() == "x", done.stderr
     return done
 
@@ -56,14 +57,16 @@ def test_an_error_in_a_worker_s_rows_reaches_the_script_which_can_go_on(tmp_path
     code = """
     import tensorflow as tf
     try:
-        model.fit(x, [0] * 7 + [5], verbose=0, shuffle=False)
+        model.fit(x, np.array([0] * 7 + [5]), verbose=0, shuffle=False)
     except tf.errors.InvalidArgumentError as error:
         print("caught", "label value of 5" in str(error))
     print(len(model.fit(x, y, epochs=2, verbose=0).epoch))
     """
-    done = ended(tmp_path, code.replace("[0] * 7 + [5]", "np.array([0] * 7 + [5])"), with_model=True)
+    done = ended(tmp_path, code, "--output-dir", "run", "--compression", "q4", with_model=True)
     assert (done.returncode, done.stdout) == (0, "caught True\n2\n"), done.stderr
     assert "rank 0 works alone" in done.stderr
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (summary["status"], summary["fits"][-1]["steps"]) == ("complete", 2)
 
 
 def test_standard_input_reaches_the_script_and_its_debugger(tmp_path):
