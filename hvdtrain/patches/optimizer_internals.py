@@ -39,7 +39,7 @@ def moving_with(
 def build(optimizer: keras.Optimizer, weights: list[Any]) -> None:
     """Create the optimizer's variables, unless it has them. That cannot be done inside a branch."""
     if not optimizer.built:
-        with keras.name_scope(optimizer.name):
+        with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(weights)
 
 

@@ -174,6 +174,18 @@ def test_a_second_model_that_a_callback_updates_comes_back_and_an_unbuilt_one_st
     assert run(script) == run(script) == (None, [])
 
 
+def test_a_restored_optimizer_s_variables_have_the_names_that_an_h5_file_stores(world):
+    def script():
+        model = line()
+        model.compile("adam", "mse")
+        model.fit(X, Y, verbose=0)
+        return [each.path.count("/") for each in model.optimizer.variables]
+
+    expected = world.on_chief(script)
+    for _ in ("trained", "restored"):
+        assert run(script)[0] == (expected if world.is_chief else None)
+
+
 def test_a_fit_whose_weights_were_dropped_is_trained_again(world):
     def script():
         model = line()
