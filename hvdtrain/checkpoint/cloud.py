@@ -130,16 +130,17 @@ class Mirror:
         self._stop_beating = self._stop_beating or self._start_beating()
 
     def upload(self) -> None:
-        """Bring the bucket up to date. If it cannot be reached, warn: the next upload will catch up."""
+        """Bring the bucket up to date. If it cannot be reached, keep the local copy until it can."""
         try:
             self._synchronize()
         except BucketError as error:
+            self._temporary.keep()
             if self._warned is None or time.monotonic() - self._warned > _WARN_EVERY_SECONDS:
                 self._warned = time.monotonic()
                 log.warning("%s. The run is safe in %s, and the upload will be tried again", error, self.path)
 
     def flush(self) -> None:
-        """Bring the bucket up to date, and wait out an outage. If it lasts, keep the local copy and raise."""
+        """Bring the bucket up to date, and wait out an outage. If it lasts, raise."""
         give_up = time.monotonic() + OUTAGE_SECONDS
         self.upload()
         while self._warned is not None:
@@ -148,7 +149,6 @@ class Mirror:
                 self._synchronize()
             except BucketError as error:
                 if time.monotonic() > give_up:
-                    self._temporary.keep()
                     raise BucketError(
                         f"{error}. The run is kept in {self.path}: copy it to the bucket, or give that "
                         "folder as the output folder"
@@ -199,6 +199,7 @@ class Mirror:
                 del self._uploaded[name]
         if self._warned is not None:
             self._warned = None
+            self._temporary.stop_keeping()
             log.info("%s can be reached again, and is up to date", self.url)
 
     def _start_beating(self) -> Callable[[], None]:

@@ -12,6 +12,8 @@ from hvdtrain import locks
 
 #: A folder with this file may be deleted once nobody holds a lock on the file.
 _LOCK = "in-use.lock"
+#: The lock file has this name while the folder is to be kept.
+_KEPT = "kept.lock"
 
 
 class TemporaryFolder:
@@ -21,7 +23,7 @@ class TemporaryFolder:
         # Hosts may share a temporary directory and not see each other's locks.
         prefix = f"hvdtrain-{socket.gethostname()}-bucket-"
         self.path = Path(tempfile.mkdtemp(prefix=prefix))
-        self._remove = weakref.finalize(self, _remove, self.path, os.getpid())
+        weakref.finalize(self, _remove, self.path, os.getpid())
         # The file gets its name only once it is locked, so that the folder never looks abandoned.
         self._held = locks.lock(self.path / "new.lock")
         lock = (self.path / "new.lock").rename(self.path / _LOCK)
@@ -33,11 +35,16 @@ class TemporaryFolder:
                     shutil.rmtree(other.parent)
 
     def keep(self) -> None:
-        """Leave the folder to the user."""
-        self._remove.detach()
-        (self.path / _LOCK).unlink(missing_ok=True)
+        """Leave the folder to the user, however this process ends."""
+        with suppress(FileNotFoundError):
+            (self.path / _LOCK).rename(self.path / _KEPT)
+
+    def stop_keeping(self) -> None:
+        with suppress(FileNotFoundError):
+            (self.path / _KEPT).rename(self.path / _LOCK)
 
 
 def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A child that a script has forked must leave its parent's folder alone.
+    # A child that a script has forked must leave its parent's folder alone.
+    if os.getpid() == owner and not (path / _KEPT).exists():
         shutil.rmtree(path, ignore_errors=True)

@@ -152,6 +152,22 @@ def test_an_outage_ends_no_run(bucket, start, caplog, monkeypatch):
     assert Store(mirror.path / "checkpoints").last().step == 4
 
 
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("has_caught_up", [False, True])
+def test_a_copy_outlives_its_job_only_if_the_bucket_is_behind(bucket, is_killed, has_caught_up):
+    (mirror := cloud.Mirror(URL)).open()
+    bucket.outage = 1
+    save(mirror, 1)
+    if has_caught_up:
+        mirror.upload()
+    mirror._temporary._held.close()
+    if is_killed:
+        TemporaryFolder()
+    else:
+        del mirror._temporary  # This runs what would run at exit.
+    assert Store(mirror.path / "checkpoints").steps() == ([] if has_caught_up else [1])
+
+
 def test_markers_other_files_and_deleted_objects_do_no_harm(bucket, start):
     others = {"checkpoints/": b"", "logs": b"", "checkpoints/step-00000009/saved_model.pb": b"mine"}
     bucket.objects |= (others := {f"bucket/run/{name}": data for name, data in others.items()})
