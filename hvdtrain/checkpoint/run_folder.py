@@ -49,9 +49,13 @@ class RunFolder:
         return self.path / "summary-hvdtrain.json" if is_foreign else usual
 
     def own_files(self) -> list[Path]:
+        return [self.checkpoints, self.tensorboard, self.logs, *self._results()]
+
+    def _results(self) -> list[Path]:
+        """The files that a run overwrites. To its folders it only adds, so those may hold the user's too."""
         tables = [self.metrics, self.epochs, self.times, self.mistakes]
         models = [self.model, self.other_model, self.weights, self._model_checksum]
-        return [self.checkpoints, self.summary, *tables, *models, self.tensorboard, self.logs, self.config]
+        return [self.summary, *tables, *models, self.config]
 
     def open_files(self) -> list[Path]:
         """Return the prefixes of the paths that a job holds open while it runs."""
@@ -128,10 +132,9 @@ class RunFolder:
 
     def holds_foreign_files(self) -> bool:
         """Whether a run here would overwrite results that hvdtrain did not write."""
-        results = (self.config, self.summary, self.metrics, self.epochs, self.model)
         if not self.read_config() and Store(self.checkpoints).newest_info().get("settings"):
             return False  # Only the config is lost.
-        return not self.is_ours() and any(path.exists() for path in results)
+        return not self.is_ours() and any(path.exists() for path in self._results())
 
     def move_aside(self) -> Path | None:
         """Move the run's own files to `NAME.old-N`. The lock and the user's other files stay."""

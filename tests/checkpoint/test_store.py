@@ -106,6 +106,17 @@ def test_moving_aside_leaves_the_users_own_files(tmp_path):
     assert (folder.path / "notes.txt").exists()
 
 
+@pytest.mark.parametrize(
+    "name", ["mistakes.json", "times.csv", "model-final.keras", "model-final.weights.h5", "metrics.csv"]
+)
+def test_a_users_file_with_the_name_of_a_result_is_foreign(tmp_path, name):
+    for shared in ("checkpoints", "logs", "tensorboard"):
+        (tmp_path / shared).mkdir()
+    assert not RunFolder(tmp_path).holds_foreign_files()
+    (tmp_path / name).write_text("mine")
+    assert RunFolder(tmp_path).holds_foreign_files()
+
+
 def test_a_network_file_system_s_errors_cost_nothing(tmp_path, monkeypatch):
     store, fsync, opener, stale = Store(tmp_path), os.fsync, Path.open, set()
 
