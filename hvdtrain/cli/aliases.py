@@ -33,11 +33,11 @@ def _renamed(flag: str) -> _Alias:
     return _Alias(lambda value: [flag, value] if not value.startswith("-") else [f"{flag}={value}"])
 
 
-def _switch(*arguments: str) -> _Alias:
+def _switch(*arguments: str, off: tuple[str, ...] = ()) -> _Alias:
     def rewrite(value: str) -> list[str]:
         if value.lower() not in TRUTH:
             raise ValueError("expected True or False")
-        return list(arguments) if TRUTH[value.lower()] else []
+        return list(arguments if TRUTH[value.lower()] else off)
 
     return _Alias(rewrite, is_switch=True)
 
@@ -72,7 +72,7 @@ def _num_gpus(value: str) -> list[str]:
         raise ValueError("expected a number of GPUs")
     if int(value) > 1:
         raise _NeedsLauncher(value, "")
-    return []
+    return _device("gpu" if int(value) else "cpu")
 
 
 def _device(value: str) -> list[str]:
@@ -129,7 +129,7 @@ _TABLE = {
     # tf_cnn_benchmarks
     "--model": _Alias(_model),
     "--use_fp16": _switch("--precision", "mixed_float16"),
-    "--xla --xla_compile": _switch("--xla"),
+    "--xla --xla_compile": _switch("--xla", off=("--no-xla",)),
     "--forward_only": _switch("--forward-only"),
     "--trace_file": _renamed("--timeline"),
     "--data_name": _implied("imagenet", "cifar10"),

@@ -37,8 +37,9 @@ LINES = [
     (
         "benchmark",
         "--model=inception3 --variable_update=horovod --use_fp16=True --xla=false --trace_file=t.json",
-        "--model inception --precision mixed_float16 --timeline t.json",
+        "--model inception --precision mixed_float16 --no-xla --timeline t.json",
     ),
+    ("resnet", "--noxla", "--no-xla"),
     (
         "benchmark",
         "--model resnet56 --forward_only --nouse_fp16 --xla True --data_format=NHWC",
@@ -106,3 +107,10 @@ def test_device_counts_among_the_visible_gpus(monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "6"
     assert translate("benchmark", ["--device=cpu"]) == []
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+
+
+@pytest.mark.parametrize(("count", "visible"), [(0, ""), (1, "4,6")])
+def test_asking_for_no_gpus_hides_them(monkeypatch, count, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert translate("resnet", [f"--num_gpus={count}"]) == []
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
