@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from hvdtrain.cluster import failure, library
+from hvdtrain.cluster import failure, library, signals
 from hvdtrain.cluster.launcher import Launch, find_launch, is_first_on_host, lacks_process_manager
 from hvdtrain.cluster.network import interface_advice
 from hvdtrain.cluster.progress import Progress
@@ -61,6 +61,7 @@ def start(*, stall_timeout: float = 300, members: Any = None) -> World:
     """
     if _job is not None:
         return _job.world
+    signals.survive_slurms_warning()
     previous_hook = sys.excepthook
 
     def end_job(kind: type[BaseException], error: BaseException, trace: Any) -> None:

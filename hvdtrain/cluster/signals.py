@@ -41,6 +41,12 @@ def catch_signals(numbers: Iterable[int] = (signal.SIGUSR1, signal.SIGTERM, sign
     return earlier
 
 
+def survive_slurms_warning() -> None:
+    """In a Slurm job, keep USR1 from killing a script that has nowhere to save, and may yet end in time."""
+    if "SLURM_JOB_ID" in os.environ and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+        catch_signals([signal.SIGUSR1])
+
+
 @functools.cache
 def _keep_usr1_from_children() -> None:
     """Keep USR1 from killing a program that the rank has started.

@@ -18,7 +18,7 @@ import numpy as np
 
 from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder, cloud
-from hvdtrain.cluster import failure, supervised
+from hvdtrain.cluster import failure, signals, supervised
 from hvdtrain.errors import EXIT_INTERRUPTED, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
 from hvdtrain.runner import ending, stand_ins
@@ -37,6 +37,7 @@ _KEPT_ALIVE: list[ExitStack] = []
 def run_script(target: Target, chosen: dict[str, Any]) -> int:
     """Run the target with the flags in `chosen`. The script's `SystemExit` passes through this function."""
     ending.watch_from_a_parent()
+    signals.survive_slurms_warning()  # Under a short time limit, it may come while TensorFlow loads.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with without_startup_noise():

@@ -116,3 +116,19 @@ assert os.environ["RDMAV_FORK_SAFE"] == "1"
 def test_slurm_s_warning_to_all_processes_spares_a_program_that_the_rank_runs():
     result = run_ranks(2, sys.executable, "-c", RUNNING_A_PROGRAM, timeout=30)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "handler", "status"),
+    [
+        ({}, "signal.SIG_DFL", -signal.SIGUSR1),
+        ({"SLURM_JOB_ID": 7}, "signal.SIG_DFL", 0),
+        ({"SLURM_JOB_ID": 7}, "lambda *_: os._exit(9)", 9),
+    ],
+)
+def test_slurms_warning_kills_no_script_and_reaches_its_own_handler(job, handler, status):
+    code = (
+        f"import os, signal, time; from hvdtrain import cluster; signal.signal(signal.SIGUSR1, {handler});"
+        "cluster.start(); os.kill(os.getpid(), signal.SIGUSR1); time.sleep(0.3)"
+    )
+    assert run_ranks(1, sys.executable, "-c", code, launcher=None, env=job).returncode == status

@@ -112,3 +112,17 @@ def test_a_script_that_calls_init_runs_on_every_rank_and_its_spawned_children_ar
     done = run_to_end(1, write(tmp_path, code), launcher=None, cwd=tmp_path)
     succeeded(done)
     assert sorted(done.stdout.splitlines()) == ["child 1", "sum 3", "sum 3"]
+
+
+@pytest.mark.slow
+def test_a_script_with_nowhere_to_save_trains_on_after_slurms_warning(tmp_path):
+    code = """
+    import os, signal
+    warn = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: os.kill(os.getppid(), signal.SIGUSR1))
+    model.fit(x, y, verbose=0, callbacks=[warn])
+    import time; time.sleep(2)
+    print("epochs", len(model.fit(x, y, epochs=3, validation_data=(x, y), verbose=0).epoch))
+    """
+    write(tmp_path, code, with_model=True)
+    done = run_to_end(2, [HVDTRAIN, "run", "script.py"], cwd=tmp_path, env={"SLURM_JOB_ID": 7})
+    assert "epochs 3" in succeeded(done)
