@@ -80,6 +80,11 @@ def start(*, stall_timeout: float = 300, members: Any = None) -> World:
     return world
 
 
+def set_stall_timeout(seconds: float) -> None:
+    if _job is not None and _job.watchdog is not None:
+        _job.watchdog.set_timeout(seconds)
+
+
 def stop() -> None:
     """Wait for the other ranks, run the shutdown hooks and end MPI. Later calls do nothing."""
     global _job

@@ -42,8 +42,6 @@ class Watchdog:
     def __init__(self, progress: Progress, rank: int, timeout: float) -> None:
         self._progress = progress
         self._rank = rank
-        self._timeout = timeout if timeout > 0 else math.inf
-        self._interval = min(self._timeout / 10, 5.0)
         self._launcher = os.getppid()
         self._program = threading.get_ident()
         self._clock = self._progressed_at = self._reported_at = 0.0
@@ -58,7 +56,16 @@ class Watchdog:
         self._departed: set[int] = set()
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self.set_timeout(timeout)
         threading.Thread(target=self._watch, name="hvdtrain-watchdog", daemon=True).start()
+
+    def set_timeout(self, seconds: float) -> None:
+        """A timeout of 0 never ends the job."""
+        with self._lock:
+            self._timeout = seconds if seconds > 0 else math.inf
+            self._interval = min(self._timeout / 10, 5.0)
+            # The reports so far were spaced for the earlier timeout, so their gaps must not count as silence.
+            self._heard_at = dict.fromkeys(self._heard_at, self._clock)
 
     @contextmanager
     def deadline(self, phase: str, advice: str = "") -> Iterator[None]:

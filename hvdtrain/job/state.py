@@ -27,6 +27,8 @@ from hvdtrain.workers import Workers, serve
 
 T = TypeVar("T")
 
+_STALL_SECONDS = 300
+
 
 @dataclass
 class RunningFit:
@@ -49,9 +51,9 @@ class Script:
 
     options: Any
     seed: int | None
-    #: Called by `hvd.init()`. It undoes the setup for a script that runs on rank 0 alone, and makes the
-    #: workers start the script too.
-    run_on_every_rank: Callable[[], None]
+    #: Called by `hvd.init()`, with the options that it was given. It undoes the setup for a script that runs
+    #: on rank 0 alone, and makes the workers start the script too.
+    run_on_every_rank: Callable[[dict[str, Any]], None]
     #: Whether the user has chosen the seed, and whether the script can be restarted in this process.
     is_seed_given: bool = False
     can_start_again: bool = False
@@ -166,6 +168,24 @@ class Job:
         """Use this engine in place of `auto`, unless a collective has opened another already."""
         self._engine_name = name if self._engine_name == "auto" else self._engine_name
 
+    def reconfigure(self, options: dict[str, Any]) -> None:
+        """Apply the options of an `hvd.init` that is called after `hvdtrain run` has begun the job."""
+        if engine := options.get("engine"):
+            if engine not in ENGINES:
+                raise InputError(f"hvd.init's engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+            if "engine" in vars(self.replica) and self.replica.engine.name != engine:
+                raise InputError(
+                    f"hvd.init(engine={engine!r}) comes too late, as the {self.replica.engine.name} engine "
+                    "is in use. Call hvd.init before any training, and give no --strategy"
+                )
+        self.everywhere(Job._take_options, self, options)
+
+    def _take_options(self, options: dict[str, Any]) -> None:
+        self._engine_name = options.get("engine", self._engine_name)
+        self.checks_replicas = options.get("check_replicas", self.checks_replicas) and self.world.size > 1
+        if "stall_timeout" in options:
+            cluster.set_stall_timeout(options["stall_timeout"])
+
     def _open_engine(self) -> Engine:
         if self.is_alone:
             probes.check(probes.WORKER_PROBES)
@@ -221,14 +241,19 @@ def start(
     comm: Any = None,
     *,
     engine: str | None = None,
-    stall_timeout: float = 300,
+    stall_timeout: float = _STALL_SECONDS,
     check_replicas: bool | None = None,
 ) -> None:
     """Join the job, unless this process has done so already. `hvd.init` describes the arguments."""
     global _job
     if _job is not None:
         if _job.script and _job.pid == os.getpid():
-            _job.script.run_on_every_rank()
+            options = {
+                "engine": None if engine == "auto" else engine,
+                "stall_timeout": None if stall_timeout == _STALL_SECONDS else stall_timeout,
+                "check_replicas": check_replicas,
+            }
+            _job.script.run_on_every_rank({name: x for name, x in options.items() if x is not None})
         return
     if _mpi_has_ended:
         raise HvdtrainError("hvd.init() cannot follow hvd.shutdown(): MPI starts only once in a process")

@@ -1,5 +1,6 @@
 """Runs the script on rank 0 as `python` would, while the other ranks serve as workers for its models."""
 
+import functools
 import inspect
 import os
 import random
@@ -45,7 +46,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
         from hvdtrain.keras_client import api
         from hvdtrain.patches import late_choice
 
-    strategy = chosen.get("strategy", "allreduce")
+    flags, strategy = dict(chosen), chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
     jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
     job, end_the_job = jobs.current(), sys.excepthook
@@ -59,9 +60,8 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     # `unaware` holds the patches for a script that knows nothing of ranks, and is undone if the script calls
     # hvd.init(). `lasting` holds those that stay even then.
     _KEPT_ALIVE.extend([unaware := ExitStack(), lasting := ExitStack()])
-    job.script = jobs.Script(
-        options, seed, lambda: _run_on_every_rank(job, target, unaware), is_seed_given, target.can_run_again
-    )
+    on_init = functools.partial(_run_on_every_rank, job, target, unaware, flags)
+    job.script = jobs.Script(options, seed, on_init, is_seed_given, target.can_run_again)
     stand_ins.put_on_path()
     if job.world.is_chief:
         if seed is not None:
@@ -146,9 +146,19 @@ def _serve(job: "Job") -> None:
             signal.signal(number, handler)
 
 
-def _run_on_every_rank(job: "Job", target: Target, unaware: ExitStack) -> None:
+def _run_on_every_rank(
+    job: "Job", target: Target, unaware: ExitStack, flags: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """`flags` are those of `hvdtrain run`, and `options` are those of the script's `hvd.init`."""
     if target.why_not_on_every_rank:
         raise InputError(target.why_not_on_every_rank)
+    for name, value in options.items():
+        if flags.get(name, "auto") not in ("auto", value):
+            raise InputError(
+                f"{flag(name, flags[name])} conflicts with the script's hvd.init({name}={value!r}): "
+                "leave one of them out"
+            )
+    job.reconfigure(options)
     job.everywhere(setattr, job, "script", None)
     job.end_serving()
     unaware.close()

@@ -55,3 +55,23 @@ def test_a_spawned_child_gets_our_names_too(tmp_path):
 def test_init_cannot_choose_some_of_the_ranks():
     done = run_to_end(2, [HVDTRAIN, "run", "-c", "import horovod.keras as hvd; hvd.init(comm=[0])"])
     assert "cannot choose some of the ranks" in the_error(done)
+
+
+@pytest.mark.slow
+def test_the_options_of_init_apply_on_every_rank():
+    code = """
+import hvdtrain.tensorflow as hvd
+from hvdtrain import job
+from hvdtrain.cluster import lifecycle
+hvd.init(engine="nccl", stall_timeout=77, check_replicas=False)
+print(job.current().replica.engine.name, lifecycle._job.watchdog._timeout, job.current().checks_replicas)
+"""
+    succeeded(done := run_ranks(2, HVDTRAIN, "run", "-c", code))
+    assert done.stdout.count("nccl 77 False") == 2
+
+
+@pytest.mark.slow
+def test_an_option_of_init_that_contradicts_a_flag_is_refused():
+    code = "import horovod.keras as hvd; hvd.init(engine='nccl')"
+    done = run_to_end(2, [HVDTRAIN, "run", "--engine", "mpi", "-c", code])
+    assert the_error(done).startswith("--engine mpi conflicts with the script's hvd.init(engine='nccl')")
