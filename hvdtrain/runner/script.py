@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import os
 import random
 import secrets
@@ -30,6 +31,10 @@ from hvdtrain.trainer.settings import flag
 if TYPE_CHECKING:
     from hvdtrain.job import Job
 
+log = logging.getLogger(__name__)
+
+#: The flags that still apply once a script has called hvd.init().
+_FLAGS_OF_THE_JOB = ("engine", "stall_timeout", "seed")
 _SEARCHES = ("optuna", "hyperopt")
 #: These stacks are kept until the process ends, because garbage collection would undo their patches.
 _KEPT_ALIVE: list[ExitStack] = []
@@ -159,6 +164,12 @@ def _run_on_every_rank(
                 "leave one of them out"
             )
     job.reconfigure(options)
+    if unused := [flag(name) for name in flags if name not in _FLAGS_OF_THE_JOB]:
+        log.warning(
+            "ignoring %s: a script that calls hvd.init() chooses its own compression, checkpoints and so on. "
+            "Give such options to hvd.distribute, DistributedOptimizer or CheckpointCallback in the script",
+            ", ".join(unused),
+        )
     job.everywhere(setattr, job, "script", None)
     job.end_serving()
     unaware.close()

@@ -58,7 +58,7 @@ def test_init_cannot_choose_some_of_the_ranks():
 
 
 @pytest.mark.slow
-def test_the_options_of_init_apply_on_every_rank():
+def test_the_options_of_init_apply_on_every_rank_and_flags_that_cannot_are_named(tmp_path):
     code = """
 import hvdtrain.tensorflow as hvd
 from hvdtrain import job
@@ -66,8 +66,10 @@ from hvdtrain.cluster import lifecycle
 hvd.init(engine="nccl", stall_timeout=77, check_replicas=False)
 print(job.current().replica.engine.name, lifecycle._job.watchdog._timeout, job.current().checks_replicas)
 """
-    succeeded(done := run_ranks(2, HVDTRAIN, "run", "-c", code))
+    flags = ("--seed", 1, "--compression", "q4", "--output-dir", tmp_path)
+    succeeded(done := run_ranks(2, HVDTRAIN, "run", *flags, "-c", code))
     assert done.stdout.count("nccl 77 False") == 2
+    assert done.stderr.count("warning: ignoring --compression, --output-dir: ") == 1
 
 
 @pytest.mark.slow
