@@ -32,13 +32,16 @@ class Ranks:
         #: MPI's daemons, which would wait a long time for an unreachable launcher. A daemon can be found only
         #: as the parent of a live rank, so each one is remembered here.
         self._daemons: set[psutil.Process] = set()
+        #: The number of a launch that has ended in order. Whatever it has left running is the user's to keep.
+        self.released = 0
 
     def find(self) -> list[psutil.Process]:
         found, here = [], os.readlink("/proc/self/ns/uts")  # Containers may see each other's processes.
         for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error, OSError):
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
                 process = psutil.Process(pid)
-                if self._supervisor not in process.environ().get(supervised.VARIABLE, ""):
+                mark = process.environ().get(supervised.VARIABLE, "")
+                if self._supervisor not in mark or json.loads(mark)["launch"] == self.released:
                     continue
                 if os.readlink(f"/proc/{pid}/ns/uts") == here:
                     found.append(process)
@@ -93,6 +96,8 @@ def main() -> None:
                         supervised.stop_file(folder, order["stop"]).touch()
                     if order.get("signal"):
                         ranks.signal(*order["signal"])
+                    if order.get("release"):
+                        ranks.released = order["release"]
                     if order.get("end"):
                         ranks.end()
                     *whole, unread = (unread + events.read()).split(b"\n")

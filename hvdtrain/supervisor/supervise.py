@@ -86,6 +86,11 @@ class _Launch:
     lost: list[str] = field(default_factory=list)
 
     @property
+    def has_ended_in_order(self) -> bool:
+        """Whether all ranks have exited by themselves, so that none is left to kill."""
+        return self.status == 0 and not self.lost
+
+    @property
     def reason(self) -> str:
         """Why the launch has failed, in one line."""
         reason = self.error or (f"lost {', '.join(self.lost)}" if self.lost else "")
@@ -136,8 +141,7 @@ class Supervisor:
             earlier, launch = self._launch, self._launch_and_watch()
             if launch.own_status is not None and not launch.lost:
                 return launch.own_status
-            # Open MPI 5 exits with 0 when its ssh to a host ends.
-            if launch.status == 0 and not launch.lost:
+            if launch.has_ended_in_order:
                 return 0
             is_told_to_stop = self._signals or self._arrived or self._has_passed_term
             if is_told_to_stop or (launch.status == EXIT_INTERRUPTED and not launch.asked_to_stop):
@@ -168,7 +172,7 @@ class Supervisor:
         launch = self._launch_and_watch()
         if launch.own_status is not None:
             return launch.own_status
-        if self._signals or (launch.status == 0 and not launch.lost):
+        if self._signals or launch.has_ended_in_order:
             return 0
         raise HvdtrainError(f"the kernel has died: {launch.reason}")
 
@@ -229,9 +233,13 @@ class Supervisor:
                 elif self._signals and time.monotonic() > launch.saving_until:
                     break
             launch.status = status
+            if status == 0:
+                pool.probe()  # Open MPI 5 also exits with 0 when its ssh to a host ends.
         finally:
-            mpirun.end(process)
-        pool.probe(end=True)
+            if not launch.has_ended_in_order:
+                mpirun.end(process)
+        # As under `python`, the programs that a script has started may outlive it.
+        pool.probe(end=True, release=launch.number if launch.has_ended_in_order else None)
         self._read_events()
 
     def _read_events(self) -> bool:

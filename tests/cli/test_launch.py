@@ -17,7 +17,7 @@ from hvdtrain.supervisor import mpirun
 from hvdtrain.supervisor.environment import names_to_pass
 from hvdtrain.supervisor.pool import Pool, next_cool_down
 from testbed.hosts import wait_until
-from tests.launch import HVDTRAIN, run_to_end
+from tests.launch import HVDTRAIN, run_to_end, start_ranks
 
 
 @pytest.mark.parametrize(
@@ -168,3 +168,17 @@ def test_a_bare_host_gets_its_cores_and_a_dropped_login_ends_nothing(tmp_path):
     assert (tmp_path / "ended").read_text().count("x") == (
         examine_host(with_tensorflow=False).cores if is_open_mpi else 1
     )
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(("status", "left"), [(0, 2), (2, 0)])
+def test_a_commands_children_outlive_it_unless_its_launch_has_failed(tmp_path, status, left):
+    code = (
+        "from subprocess import *\nfor detached in (False, True):\n"
+        "    Popen(['sleep', '60'], stdout=DEVNULL, stderr=DEVNULL, start_new_session=detached)\n"
+        f"exit({status})"
+    )
+    line = (HVDTRAIN, "launch", "-H", "localhost:1", "--", sys.executable, "-c", code)
+    with start_ranks(1, *line, launcher=None, cwd=tmp_path) as job:
+        assert job.wait().returncode == status
+        assert len(job.survivors(0.5 if left else 30)) == left
