@@ -33,7 +33,7 @@ def run_parser(command: str, description: str) -> Parser:
 def open_run(world: World, flags: argparse.Namespace) -> tuple[StoredRun, Recipe]:
     run = StoredRun.find(world, flags.run, flags.checkpoint)
     digest = None if flags.recipe else trust.digest_of(run.reference)
-    trusted = world.on_chief(lambda: digest if trust.is_trusted(digest) else "")
+    trusted = world.on_chief(lambda: digest if trust.is_trusted(run.reference, digest) else "")
     with world.raise_together():
         if digest != trusted:
             raise InputError(

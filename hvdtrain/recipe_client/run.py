@@ -72,7 +72,7 @@ def train(world: World, reference: str, recipe: Recipe, settings: Settings) -> i
                 )
             if is_edited and world.on_chief(lambda: _already_ended(run.folder, position, settings)):
                 return 0
-            world.on_chief(lambda: trust.remember(source))
+            world.on_chief(lambda: trust.remember(reference, source))
             run.start(
                 client,
                 total_steps(position, settings, plan.epoch_size, plan.global_batch),
