@@ -22,6 +22,7 @@ import psutil
 from hvdtrain.cluster import supervised
 from hvdtrain.cluster.launcher import DAEMON_NAMES, STOPPED
 from hvdtrain.doctor.facts import examine_host
+from hvdtrain.supervisor import variables
 
 
 class Ranks:
@@ -85,13 +86,15 @@ def main() -> None:
     for kind, there in (("folder", os.path.isdir), ("program", shutil.which)):
         if settings[kind] and not there(settings[kind]):
             sys.exit(f"it has no {kind} {settings[kind]}")
-    with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder:
+    with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder, contextlib.ExitStack() as offers:
         _say(folder=folder, host=asdict(examine_host(with_tensorflow=False)))
         with Path(folder, supervised.EVENTS).open("a+b", buffering=0) as events:
             unread, patience = b"", settings["patience"]
             try:
                 while select.select([orders], [], [], patience)[0] and (line := orders.readline()):
                     order = json.loads(line)
+                    if order.get("variables"):
+                        offers.enter_context(variables.offer(order["variables"], folder))
                     if order.get("stop"):
                         supervised.stop_file(folder, order["stop"]).touch()
                     if order.get("signal"):

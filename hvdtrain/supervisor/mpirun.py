@@ -10,7 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 
 import psutil
@@ -19,6 +19,7 @@ from hvdtrain.cluster import supervised
 from hvdtrain.doctor.advice import mpirun_flags, open_mpi_setting
 from hvdtrain.doctor.facts import Host
 from hvdtrain.errors import InputError
+from hvdtrain.supervisor import variables
 from hvdtrain.supervisor.environment import names_to_pass
 
 #: The names under which Open MPI 4, Open MPI 5 and MPICH take the program that stands in for ssh.
@@ -71,13 +72,24 @@ def command_line(
     return [*line, *(word for name, words in own.items() if name not in flags for word in words), *flags]
 
 
+def variables_for_agents(line: Sequence[str], hosts: Sequence[Host]) -> dict[str, str]:
+    """Return the variables that the agents can pass to the ranks in mpirun's place.
+
+    With MPICH that would hide nothing, as its mpirun sends its whole environment to every host.
+    """
+    names = _unset_names(os.environ, line) if _is_open_mpi(hosts) else []
+    return {name: os.environ[name] for name in names if name not in variables.SEARCH_PATHS}
+
+
 def start(
     line: list[str],
     hosts: Sequence[Host],
     command: Sequence[str],
     supervision: supervised.Supervision,
     stdin: int = subprocess.DEVNULL,
+    from_agents: Collection[str] = (),
 ) -> psutil.Popen:
+    """`from_agents` names the variables that the agents hold for the ranks."""
     environment = os.environ | {"PATH": search_path()}
     environment.pop(supervised.VARIABLE, None)
     # An agent kills every process that has this variable. Pass it in a flag, so that the ranks get it and
@@ -85,7 +97,9 @@ def start(
     mark = supervised.VARIABLE, json.dumps(asdict(supervision))
     is_open_mpi = _is_open_mpi(hosts)
     marking = ["-x", "=".join(mark)] if is_open_mpi else ["-genv", *mark]
-    words = [*line, *marking, *passing_flags(environment, line, is_open_mpi=is_open_mpi), *command]
+    rest = {name: value for name, value in environment.items() if name not in from_agents}
+    command = variables.taking_them(command) if from_agents else command
+    words = [*line, *marking, *passing_flags(rest, line, is_open_mpi=is_open_mpi), *command]
     return psutil.Popen(words, env=environment, stdin=stdin, start_new_session=True)
 
 
@@ -94,14 +108,19 @@ def passing_flags(environment: Mapping[str, str], line: Sequence[str], *, is_ope
 
     The flags hold only names, because any user can read a command line. mpirun sends the values itself.
     """
-    setters = ("-x", "--x", "-genv", "-env")
-    given = {word.partition("=")[0] for flag, word in itertools.pairwise(line) if flag in setters}
-    names = [name for name in names_to_pass(environment) if name not in given]
+    names = _unset_names(environment, line)
     if is_open_mpi:
         return [word for name in names for word in ("-x", name)]
     # By default, MPICH would pass on every variable, including those that are particular to this host.
     has_own_list = any(re.fullmatch(r"--?g?env(all|none|list)", word) for word in line)
     return [] if has_own_list else ["-genvlist", ",".join(names)]
+
+
+def _unset_names(environment: Mapping[str, str], line: Sequence[str]) -> list[str]:
+    """Return the names of the variables that the ranks are to get, and that `line` does not set."""
+    setters = ("-x", "--x", "-genv", "-env")
+    given = {word.partition("=")[0] for flag, word in itertools.pairwise(line) if flag in setters}
+    return [name for name in names_to_pass(environment) if name not in given]
 
 
 def end(process: psutil.Popen) -> None:

@@ -209,8 +209,10 @@ class Supervisor:
         log.info("launch %d: %s", launch.number, shlex.join(masked_command([*line, *job.command])))
         self._record("launched", hosts=slots)
         supervision = Supervision(self._id, launch.number, folders, sorted(self._saved))
+        if variables := (mpirun.variables_for_agents(line, hosts) if job.remote_shell else {}):
+            pool.probe(variables=variables)
         with open(self._stdin.pipe() if self._stdin else os.devnull, "rb") as stdin:
-            process = mpirun.start(line, hosts, job.command, supervision, stdin.fileno())
+            process = mpirun.start(line, hosts, job.command, supervision, stdin.fileno(), variables)
         try:
             while (status := process.poll()) is None and not launch.lost and self._signals < 2:
                 pool.tick()

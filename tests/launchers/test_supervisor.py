@@ -97,6 +97,7 @@ def test_it_outlives_a_killed_host_a_cut_link_and_rank_0s_host(hosts, tmp_path):
         for process in hosts.processes(*hosts.names):
             with contextlib.suppress(psutil.Error):
                 assert secret not in " ".join(process.cmdline())
+                assert "-x AWS_SECRET" not in " ".join(process.cmdline()), "mpirun would send it unencrypted"
 
     job.saves_on("abc")
     check_variables("c")
