@@ -64,9 +64,10 @@ import hvdtrain.tensorflow as hvd
 from hvdtrain import job
 from hvdtrain.cluster import lifecycle
 hvd.init(engine="nccl", stall_timeout=77, check_replicas=False)
-print(job.current().replica.engine.name, lifecycle._job.watchdog._timeout, job.current().checks_replicas)
+ours = job.current()
+print(f"{ours.replica.engine.name} {lifecycle._job.watchdog._timeout} {ours.checks_replicas}")
 """
-    flags = ("--seed", 1, "--compression", "q4", "--output-dir", tmp_path)
+    flags = ("--seed", 1, "--compression", "fp16", "--output-dir", tmp_path)
     succeeded(done := run_ranks(2, HVDTRAIN, "run", *flags, "-c", code))
     assert done.stdout.count("nccl 77 False") == 2
     assert done.stderr.count("warning: ignoring --compression, --output-dir: ") == 1
