@@ -1,6 +1,8 @@
 """Runs the script on rank 0 as `python` would, while the other ranks serve as workers for its models."""
 
+import functools
 import inspect
+import logging
 import os
 import random
 import secrets
@@ -18,7 +20,7 @@ import numpy as np
 
 from hvdtrain import cluster
 from hvdtrain.checkpoint import RunFolder, cloud
-from hvdtrain.cluster import failure, supervised
+from hvdtrain.cluster import failure, signals, supervised
 from hvdtrain.errors import EXIT_INTERRUPTED, HvdtrainError, InputError
 from hvdtrain.parallel.tensorflow.quiet import without_startup_noise
 from hvdtrain.runner import ending, stand_ins
@@ -29,6 +31,10 @@ from hvdtrain.trainer.settings import flag
 if TYPE_CHECKING:
     from hvdtrain.job import Job
 
+log = logging.getLogger(__name__)
+
+#: The flags that still apply once a script has called hvd.init().
+_FLAGS_OF_THE_JOB = ("engine", "stall_timeout", "seed")
 _SEARCHES = ("optuna", "hyperopt")
 #: These stacks are kept until the process ends, because garbage collection would undo their patches.
 _KEPT_ALIVE: list[ExitStack] = []
@@ -37,6 +43,7 @@ _KEPT_ALIVE: list[ExitStack] = []
 def run_script(target: Target, chosen: dict[str, Any]) -> int:
     """Run the target with the flags in `chosen`. The script's `SystemExit` passes through this function."""
     ending.watch_from_a_parent()
+    signals.survive_slurms_warning()  # Under a short time limit, it may come while TensorFlow loads.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with without_startup_noise():
@@ -44,7 +51,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
         from hvdtrain.keras_client import api
         from hvdtrain.patches import late_choice
 
-    strategy = chosen.get("strategy", "allreduce")
+    flags, strategy = dict(chosen), chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
     jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
     job, end_the_job = jobs.current(), sys.excepthook
@@ -58,9 +65,8 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
     # `unaware` holds the patches for a script that knows nothing of ranks, and is undone if the script calls
     # hvd.init(). `lasting` holds those that stay even then.
     _KEPT_ALIVE.extend([unaware := ExitStack(), lasting := ExitStack()])
-    job.script = jobs.Script(
-        options, seed, lambda: _run_on_every_rank(job, target, unaware), is_seed_given, target.can_run_again
-    )
+    on_init = functools.partial(_run_on_every_rank, job, target, unaware, flags)
+    job.script = jobs.Script(options, seed, on_init, is_seed_given, target.can_run_again)
     stand_ins.put_on_path()
     if job.world.is_chief:
         if seed is not None:
@@ -145,9 +151,25 @@ def _serve(job: "Job") -> None:
             signal.signal(number, handler)
 
 
-def _run_on_every_rank(job: "Job", target: Target, unaware: ExitStack) -> None:
+def _run_on_every_rank(
+    job: "Job", target: Target, unaware: ExitStack, flags: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """`flags` are those of `hvdtrain run`, and `options` are those of the script's `hvd.init`."""
     if target.why_not_on_every_rank:
         raise InputError(target.why_not_on_every_rank)
+    for name, value in options.items():
+        if flags.get(name, "auto") not in ("auto", value):
+            raise InputError(
+                f"{flag(name, flags[name])} conflicts with the script's hvd.init({name}={value!r}): "
+                "leave one of them out"
+            )
+    job.reconfigure(options)
+    if unused := [flag(name) for name in flags if name not in _FLAGS_OF_THE_JOB]:
+        log.warning(
+            "ignoring %s: a script that calls hvd.init() chooses its own compression, checkpoints and so on. "
+            "Give such options to hvd.distribute, DistributedOptimizer or CheckpointCallback in the script",
+            ", ".join(unused),
+        )
     job.everywhere(setattr, job, "script", None)
     job.end_serving()
     unaware.close()

@@ -22,6 +22,7 @@ import psutil
 from hvdtrain.cluster import supervised
 from hvdtrain.cluster.launcher import DAEMON_NAMES, STOPPED
 from hvdtrain.doctor.facts import examine_host
+from hvdtrain.supervisor import variables
 
 
 class Ranks:
@@ -32,13 +33,16 @@ class Ranks:
         #: MPI's daemons, which would wait a long time for an unreachable launcher. A daemon can be found only
         #: as the parent of a live rank, so each one is remembered here.
         self._daemons: set[psutil.Process] = set()
+        #: The number of a launch that has ended in order. Whatever it has left running is the user's to keep.
+        self.released = 0
 
     def find(self) -> list[psutil.Process]:
         found, here = [], os.readlink("/proc/self/ns/uts")  # Containers may see each other's processes.
         for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error, OSError):
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
                 process = psutil.Process(pid)
-                if self._supervisor not in process.environ().get(supervised.VARIABLE, ""):
+                mark = process.environ().get(supervised.VARIABLE, "")
+                if self._supervisor not in mark or json.loads(mark)["launch"] == self.released:
                     continue
                 if os.readlink(f"/proc/{pid}/ns/uts") == here:
                     found.append(process)
@@ -82,17 +86,21 @@ def main() -> None:
     for kind, there in (("folder", os.path.isdir), ("program", shutil.which)):
         if settings[kind] and not there(settings[kind]):
             sys.exit(f"it has no {kind} {settings[kind]}")
-    with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder:
+    with tempfile.TemporaryDirectory(prefix="hvdtrain-launch-") as folder, contextlib.ExitStack() as offers:
         _say(folder=folder, host=asdict(examine_host(with_tensorflow=False)))
         with Path(folder, supervised.EVENTS).open("a+b", buffering=0) as events:
             unread, patience = b"", settings["patience"]
             try:
                 while select.select([orders], [], [], patience)[0] and (line := orders.readline()):
                     order = json.loads(line)
+                    if order.get("variables"):
+                        offers.enter_context(variables.offer(order["variables"], folder))
                     if order.get("stop"):
                         supervised.stop_file(folder, order["stop"]).touch()
                     if order.get("signal"):
                         ranks.signal(*order["signal"])
+                    if order.get("release"):
+                        ranks.released = order["release"]
                     if order.get("end"):
                         ranks.end()
                     *whole, unread = (unread + events.read()).split(b"\n")
