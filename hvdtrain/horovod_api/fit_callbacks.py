@@ -10,6 +10,7 @@ import numpy as np
 from hvdtrain import job as jobs
 from hvdtrain.horovod_api import keras_2
 from hvdtrain.horovod_api.variables import broadcast_variables
+from hvdtrain.job import drift
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.replica import refresh_copies
 from hvdtrain.patches.callback_base import CallbackForAnyKeras
@@ -46,21 +47,19 @@ class CollectiveCallback(Callback):
 
 
 class BroadcastGlobalVariablesCallback(CollectiveCallback):
-    """Starts all ranks from the root's weights and optimizer state, except for `local_variables`."""
+    """Starts all ranks from the root's weights and optimizer state, except for local variables."""
 
     def __init__(
         self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
     ) -> None:
         super().__init__()
         self.root_rank = root_rank
-        self._local: set[str] = set()
         self._pending = False
         for variable in local_variables or ():
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
         """Leave `var` out of the broadcast, and expect it to differ from rank to rank."""
-        self._local.add(variable_id(var))
         jobs.current().local_ids.add(variable_id(var))
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -91,11 +90,8 @@ class BroadcastGlobalVariablesCallback(CollectiveCallback):
         jobs.current().world.pause_watchdog()
 
     def _groups(self) -> list[list[Any]]:
-        weights = [
-            weight for weight in only_variables(self.model.weights) if variable_id(weight) not in self._local
-        ]
-        optimizers = optimizers_of(self.model).values()
-        return [weights, *(shared_state(optimizer, self._local) for optimizer in optimizers)]
+        weights = drift.shared(only_variables(self.model.weights))
+        return [weights, *map(shared_state, optimizers_of(self.model).values())]
 
 
 class MetricAverageCallback(CollectiveCallback):

@@ -10,6 +10,7 @@ from hvdtrain.horovod_api.arguments import reducer_from
 from hvdtrain.job.collectives import Average, ReduceOp
 from hvdtrain.job.compression import Compression, Compressor
 from hvdtrain.patches.compat import unwrapped, variable_id
+from hvdtrain.patches.weights import only_variables
 from hvdtrain.sharing.markers import is_marking
 from hvdtrain.updates.gradients import scaled
 from hvdtrain.updates.taped import taped_gradients, taped_wires
@@ -109,8 +110,8 @@ def PartialDistributedGradientTape(
 
 def weights_of(local_layers: Any) -> list[Any]:
     layers = [] if local_layers is None else tf.nest.flatten(local_layers)
-    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+    if not all(hasattr(layer, "weights") for layer in layers):
         raise ValueError(f"local_layers must be a layer or a list of layers, not {local_layers!r}")
     if unbuilt := [layer.name for layer in layers if not layer.built]:
         raise ValueError(f"local layer {unbuilt[0]} has no weights yet: build the model first")
-    return [weight for layer in layers for weight in layer.trainable_weights]
+    return [weight for layer in layers for weight in only_variables(layer.weights)]
