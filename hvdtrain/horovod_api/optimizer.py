@@ -9,7 +9,8 @@ from hvdtrain.horovod_api import keras_2, tape
 from hvdtrain.horovod_api.arguments import reducer_from
 from hvdtrain.job.collectives import Average, ReduceOp
 from hvdtrain.job.compression import Compression, Compressor
-from hvdtrain.updates.optimizer import add_exchange, optimizer_classes
+from hvdtrain.updates import stale_traces
+from hvdtrain.updates.optimizer import add_exchange, innermost, optimizer_classes
 
 
 def DistributedOptimizer(
@@ -43,6 +44,7 @@ def DistributedOptimizer(
     if backward_passes_per_step != int(backward_passes_per_step) or backward_passes_per_step < 1:
         raise ValueError(f"backward_passes_per_step must be 1 or more, not {backward_passes_per_step!r}")
     add_exchange(optimizer, reducer, int(backward_passes_per_step), average_aggregated_gradients)
+    stale_traces.retire(innermost(optimizer))
     return optimizer
 
 

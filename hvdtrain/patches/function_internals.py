@@ -64,6 +64,11 @@ def outside_xla() -> Iterator[None]:
         graph._set_control_flow_context(context)
 
 
+def graphs_within(graph: tf.Graph) -> list[tf.Graph]:
+    """Return a graph, and those of the functions, branches and loops that it calls at any depth."""
+    return [graph, *(each.graph for each in graph._functions.values())]
+
+
 def output_count(function: Any) -> int:
     """Count a function's own outputs, without those that taking a gradient adds to its graph."""
     return len(function._output_shapes)

@@ -1,14 +1,13 @@
 """Makes a Keras optimizer average the ranks' gradients before it clips and applies them."""
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
@@ -22,19 +21,15 @@ from hvdtrain.patches import optimizer_internals, patching, probes
 from hvdtrain.patches.keras_classes import classes
 from hvdtrain.patches.optimizer_internals import build
 from hvdtrain.sharing.markers import Piggyback, is_marking
-from hvdtrain.updates import local_optimizer, taped
+from hvdtrain.updates import local_optimizer, stale_traces, taped
 from hvdtrain.updates.fused_adam import fused
 from hvdtrain.updates.gradients import GradientReducer, scaled
-
-log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "_hvdtrain_exchange"
 
 #: Every optimizer that has made an update, wrapped or not, numbered in the order of their first updates.
 used_optimizers: Callable[[], WeakKeyDictionary[keras.Optimizer, int]] = jobs.per_job(WeakKeyDictionary)
 _optimizer_numbers: Callable[[], Iterator[int]] = jobs.per_job(itertools.count)
-#: The optimizers whose update has been traced in one of the script's own functions.
-_traced_optimizers: Callable[[], WeakSet[keras.Optimizer]] = jobs.per_job(WeakSet)
 #: For each model, the optimizers that its step applies although they are not its attributes.
 adopted_optimizers: Callable[[], WeakKeyDictionary[keras.Model, list[keras.Optimizer]]] = jobs.per_job(
     WeakKeyDictionary
@@ -47,12 +42,6 @@ def add_exchange(
     """Make `optimizer` exchange its gradients, once in `passes` calls, before it clips and applies them."""
     probes.check(probes.STEP_PROBES | probes.SCRIPT_PROBES)
     inner = innermost(optimizer)
-    if jobs.is_distributed() and inner in _traced_optimizers() and not exchange_of(inner):
-        log.warning(
-            "%s has been used in a tf.function already, which goes on without the exchange. "
-            "Wrap it before the first step, or make the tf.function anew",
-            type(inner).__name__,
-        )
     exchange = OptimizerExchange(reducer, passes, average_passes)
     setattr(inner, _ATTRIBUTE, exchange)
     if isinstance(inner, keras.Optimizer):  # The hook on Keras 2's classes finds the exchange by itself.
@@ -83,17 +72,13 @@ def note_use(optimizer: keras.Optimizer) -> None:
     job = jobs.current()
     if optimizer not in used_optimizers():
         used_optimizers()[optimizer] = next(_optimizer_numbers())
-    if not (tf.executing_eagerly() or job.fits or job.script):
-        _traced_optimizers().add(optimizer)
+    if not (tf.executing_eagerly() or job.script or is_marking() or exchange_of(optimizer)):
+        stale_traces.note_plain_update(innermost(optimizer))
 
 
-def shared_state(optimizer: keras.Optimizer, local: set[str] | None = None) -> list[keras.Variable]:
-    """Return the optimizer's variables, without its slots for the weights whose ids are in `local`.
-
-    By default those are all the weights that the script has registered as local.
-    """
-    local = jobs.current().local_ids if local is None else local
-    skipped = set(map(id, optimizer_internals.slots_for(optimizer, local)))
+def shared_state(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return the optimizer's variables, without its slots for the weights that are registered as local."""
+    skipped = set(map(id, optimizer_internals.slots_for(optimizer, jobs.current().local_ids)))
     return [each for each in optimizer_internals.variables_of(optimizer) if id(each) not in skipped]
 
 
