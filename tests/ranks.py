@@ -121,6 +121,14 @@ class _Launch:
 _launches = {}
 
 
+def forget_doubts():
+    """Many tests leave weights that differ, for which the end of a script would raise an error."""
+    from hvdtrain.job import drift
+
+    drift.doubts().differing.clear()
+    drift.doubts().stale.clear()
+
+
 def _serve(address, engine):
     """What each rank runs."""
     from hvdtrain import cluster
@@ -151,12 +159,14 @@ def _serve(address, engine):
                 os.chdir(folder)
                 if engine:  # Each test stands for a script of its own.
                     jobs.current().has_distributed = False
+                    forget_doubts()
                 faulthandler.dump_traceback_later(_TIMEOUT - 5)  # so that a hang says where it is
                 pipe.send((world.rank, function(world, *args, **kwargs), None))
             except BaseException:
                 pipe.send((world.rank, None, f"Rank {world.rank}: {traceback.format_exc()}"))
     if engine:
         assert engine == "horovod" or "horovod" not in sys.modules, "the mpi engine must not need Horovod"
+        forget_doubts()
         hvd.shutdown()
         assert not hvd.is_initialized()
 

@@ -9,6 +9,7 @@ from hvdtrain import job as jobs
 from hvdtrain.cluster import World
 from hvdtrain.horovod_api.arguments import refuse
 from hvdtrain.horovod_api.collectives import check_root
+from hvdtrain.job import drift
 from hvdtrain.job.sync import describe
 from hvdtrain.parallel.tensorflow.base_engine import Engine
 from hvdtrain.patches.compat import is_seed, unwrapped
@@ -32,6 +33,7 @@ def broadcast_variables(
     with job.synchronizer.before(f"broadcast_variables from rank {root_rank} of {describe(shared)}"):
         for variable in shared:
             variable.assign(_from_root(engine, variable.read_value(), root_rank))
+    drift.note_agreement(shared)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -1,22 +1,26 @@
 """Detects replicas that have drifted apart, by comparing checksums of their weights."""
 
+import sys
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from hvdtrain import job as jobs
+from hvdtrain.errors import HvdtrainError
 from hvdtrain.job.sync import JoinFiller, Request, SyncPriority, after, describe
 from hvdtrain.parallel.tensorflow.graph_errors import on_host, run_after_the_call
 from hvdtrain.patches import compat
 from hvdtrain.patches.compat import variable_id
 
-#: The first check comes at this exchange. Horovod scripts broadcast their weights only after the first step,
-#: which may hold several exchanges.
+#: From this exchange on, a difference is an error at once. Horovod scripts broadcast their weights only after
+#: the first step, which may hold several exchanges. So an earlier difference is an error only if it lasts
+#: until this exchange, or until the end of the script.
 FIRST_CHECK = 16
 #: The next check is due after this many times the duration of the last one, which bounds the checks' cost.
 _CHECK_INTERVAL_FACTOR = 200
@@ -49,6 +53,59 @@ def compare(variables: Sequence[Any], values: Sequence[Any] | None = None) -> No
     jobs.current().replica.check(variables, message, values)
 
 
+@dataclass
+class _Doubts:
+    """What the end of the script must look into."""
+
+    #: The variables of each watch whose last comparison found a difference. They are kept alive until then.
+    differing: dict["Watch", list[tf.Variable]] = field(default_factory=dict)
+    #: For the id of each variable that `join` could not bring up to date, the ranks that lack its updates.
+    stale: dict[str, str] = field(default_factory=dict)
+
+
+doubts: Callable[[], _Doubts] = jobs.per_job(_Doubts)
+
+
+def check_before_shutdown() -> None:
+    """Arrange for `check_at_the_end`. All ranks must call this together."""
+    if check_at_the_end not in (functions := jobs.current().on_success):
+        functions.insert(0, check_at_the_end)
+
+
+def note_agreement(variables: Iterable[Any]) -> None:
+    """Record that all ranks have the same values of these variables."""
+    ids, known = set(map(variable_id, variables)), doubts()
+    known.stale = {key: ranks for key, ranks in known.stale.items() if key not in ids}
+    for own in known.differing.values():
+        own[:] = [each for each in own if variable_id(each) not in ids]
+
+
+def check_at_the_end() -> None:
+    """Raise if weights that differed at their last exchange still do, or if `join` has left a rank behind."""
+    job, differing, stale = jobs.current(), doubts().differing, doubts().stale
+    variables, behind = [each for own in differing.values() for each in shared(own)], list(stale.values())
+    differing.clear()
+    stale.clear()
+    for stream in (sys.stdout, sys.stderr):  # The error below aborts the job.
+        with suppress(OSError, ValueError):
+            stream.flush()
+    place = f"the last replica check, of {describe(variables)}"
+    if not job.synchronizer.sync(place, priority=SyncPriority.EXPECTED).full:
+        return
+    # These errors are not marked as agreed. They then abort the job, which is the only way to set its exit
+    # status once Python has begun to exit.
+    if ranks := next((own[0] for own in job.world.allgather(behind) if own), None):
+        raise HvdtrainError(
+            f"{ranks} took no step before hvd.join(), and so never got the trained weights. Call "
+            "hvd.broadcast_variables(model.variables, root_rank=hvd.join()), or give every rank a batch"
+        )
+    try:
+        if variables:
+            compare(variables)
+    except HvdtrainError as error:
+        raise HvdtrainError(str(error)) from None
+
+
 class Watch:
     """Counts the exchanges of one list of variables, and compares them before some of those."""
 
@@ -64,11 +121,11 @@ class Watch:
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self._variables = list(map(weakref.ref, variables))
-        layout, counts = describe(list(variables)), _watch_counts()
+        layout, counts = describe(list(variables)), watch_counts()
         counts[layout] += 1
         #: Names this watch in the same way on every rank.
         self.identity = (layout, counts[layout])
-        self.exchanges = 0
+        self.exchanges = self.exchanges_at_join = 0
         self._due = float("inf")
 
     @property
@@ -82,9 +139,13 @@ class Watch:
 
         def sync() -> bool:
             self.exchanges += 1
-            doubled = self.exchanges >= FIRST_CHECK and self.exchanges.bit_count() == 1
-            paused = any(fit.in_first_step for fit in job.fits)
-            due = job.checks_replicas and not paused and (doubled or time.monotonic() > self._due)
+            is_early = self.exchanges < FIRST_CHECK
+            # A fit makes early checks of its own.
+            paused = any(is_early or fit.in_first_step for fit in job.fits)
+            due = (
+                self.exchanges.bit_count() == 1 or self in doubts().differing or time.monotonic() > self._due
+            )
+            due = due and job.checks_replicas and not paused
             request = Request.CHECK if due else Request.NONE
             checks = Request.CHECK in job.synchronizer.sync(place, request=request, filler=filler).requests
             if checks and is_compiled:
@@ -112,16 +173,27 @@ class Watch:
             yield done
 
     def check_now(self) -> None:
-        place = f"the replica check of {self.identity}"
+        place = f"the replica check of {self.identity[0]}"
         if jobs.current().synchronizer.sync(place, priority=SyncPriority.EXPECTED).full:
             self._compare(self.variables)
 
     def _compare(self, variables: Sequence[Any], values: Sequence[Any] | None = None) -> None:
-        began = time.monotonic()
+        job, began = jobs.current(), time.monotonic()
+        # A rank that has waited in `join` since before its first step has counted less than the others.
+        self.exchanges, self.identity = max(job.world.allgather((self.exchanges, self.identity)))
+        layout, number = self.identity
+        watch_counts()[layout] = max(watch_counts()[layout], number)
+        doubts().differing.pop(self, None)
+        note_agreement(variables)  # If they differ, this comparison takes the matter over.
+        if self.exchanges < FIRST_CHECK:
+            if any(job.replica.differing_ranks(values or variables)):
+                doubts().differing[self] = list(variables)
+                check_before_shutdown()
+            return
         compare(variables, values)
         self._due = time.monotonic() + _CHECK_INTERVAL_FACTOR * (time.monotonic() - began)
 
 
 #: Each watch by its variables' ids, and the number of watches so far for each set of shapes and types.
 watches: Callable[[], dict[tuple[str, ...], Watch]] = jobs.per_job(dict)
-_watch_counts: Callable[[], Counter[str]] = jobs.per_job(Counter)
+watch_counts: Callable[[], Counter[str]] = jobs.per_job(Counter)

@@ -57,6 +57,26 @@ def test_the_watchdog_names_a_rank_that_hangs_in_fit(tmp_path):
     assert result.returncode == 1 and "Late: rank 1 on" in result.stderr, result.stderr
 
 
+UNBROADCAST = """
+import hvdtrain.tensorflow as hvd
+import keras, tensorflow as tf
+def main():
+    hvd.init()
+    weight, optimizer = tf.Variable(float(hvd.rank())), hvd.DistributedOptimizer(keras.optimizers.SGD())
+    for _ in range(3):
+        optimizer.apply([tf.ones([])], [weight])
+    print("trained")
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_short_loop_with_no_broadcast_fails_as_it_exits(tmp_path):
+    result = run_ranks(2, sys.executable, "-c", UNBROADCAST, cwd=tmp_path, timeout=300)
+    assert result.returncode == 1 and result.stderr.count("drifted apart") == 1, result.stderr
+    assert result.stdout.count("trained") == 2
+
+
 GROUPS = """
 import sys, time
 if sys.argv[1] == "mpi4py":

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain.errors import HvdtrainError
+from hvdtrain.job import drift
 from tests.library.models import X, Y, assert_identical_on_all_ranks, assert_matches, dense_model
 from tests.ranks import Ranks, extra, on, slow
 
@@ -56,6 +57,8 @@ def gradients(model, x, y, wrap=lambda tape: tape):
 
 @pytest.mark.parametrize("way", ["traced tape", extra("eager tape"), extra("codes"), "fit"])
 def test_ranks_with_5_and_8_batches_end_equal(world, way):
+    if world.is_chief:  # An optimizer that one rank has used alone must not confuse the others.
+        keras.optimizers.SGD().apply([tf.ones([])], [tf.Variable(0.0)])
     counts = [5] + [8] * (world.size - 1)
     model, optimizer = dense_model(), keras.optimizers.Adam(0.01)
     compression = hvd.Compression.quantized(8 if way == "codes" else 32)
@@ -101,3 +104,23 @@ def test_a_rank_with_no_batch_at_first(world):
     assert world.is_chief or gradient() == world.size - 1
     hvd.join()
     assert gradient() == world.size
+
+
+def test_a_rank_that_took_no_step_needs_a_broadcast(world):
+    weight, optimizer = tf.Variable(tf.zeros(13)), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+
+    def train():
+        if world.rank != 1:
+            optimizer.apply([tf.ones(13)], [weight])
+        return hvd.join()
+
+    hvd.broadcast_variables([weight], int(train()))
+    hvd.join()
+    drift.check_at_the_end()
+    assert_allclose(weight, [1 / world.size - 1] * 13, rtol=1e-6)
+    train()
+    with pytest.raises(HvdtrainError, match=r"rank 1 on .* took no step.*broadcast_variables"):
+        drift.check_at_the_end()
+    optimizer.apply([tf.ones(13)], [weight])
+    with pytest.raises(HvdtrainError, match="drifted apart"):
+        drift.check_at_the_end()

@@ -1,6 +1,6 @@
 """Replicas that part are noticed, and those that may differ are left alone."""
 
-import logging.handlers
+from functools import partial
 from unittest import mock
 
 import keras
@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 
 import hvdtrain.keras as hvd
 from hvdtrain import job as jobs
-from hvdtrain.errors import HvdtrainError
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.job import drift
 from tests.library.models import X, Y, assert_identical_on_all_ranks, dense_model, fit_together
 from tests.ranks import Ranks, extra, on, slow
 
@@ -99,13 +100,61 @@ def test_a_hand_written_loop(world, traced, taped):
             run()
 
 
+def test_a_trace_from_before_the_optimizer_was_wrapped_is_refused(world):
+    weight, optimizer = tf.Variable(1.0), SGD(1.0)
+    optimizer.build([weight])
+
+    def step():
+        optimizer.apply([tf.constant(2.0 * world.rank)], [weight])
+
+    trace = partial(tf.function, autograph=False)
+    inner = trace(step)
+    stale = [inner, trace(lambda: inner()), trace(lambda: tf.cond(weight < 9, step, lambda: None))]
+    count = trace(lambda: optimizer.iterations + 0)
+    for function in [*stale, count]:
+        function()
+    hvd.DistributedOptimizer(optimizer)
+    for function in [*stale, trace(lambda: inner())]:
+        with pytest.raises(InputError, match="traced before its optimizer was wrapped"):
+            function()
+    weight.assign(0.0)
+    trace(step)()
+    assert weight.numpy() == 1 - world.size and count() == 4
+
+
 @pytest.mark.extra
-def test_wrapping_an_optimizer_that_a_function_has_traced_warns(world):
-    heard, weight, optimizer = logging.handlers.BufferingHandler(9), tf.Variable(1.0), SGD()
-    tf.function(lambda: optimizer.apply([tf.constant(1.0)], [weight]), autograph=False)()
-    with mock.patch.object(logging.getLogger("hvdtrain"), "handlers", [heard]):
-        hvd.DistributedOptimizer(optimizer)
-    assert "goes on without the exchange" in heard.buffer[0].getMessage()
+def test_train_on_batch_is_traced_anew_once_its_optimizer_is_wrapped(world):
+    model = compiled(0, SGD())
+    model.train_on_batch(X[:4], Y[:4])
+    hvd.DistributedOptimizer(model.optimizer)
+    model.train_on_batch(X[world.rank :][:4], Y[world.rank :][:4])
+    assert_identical_on_all_ranks(model.weights)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_short_loop_is_judged_at_the_end_of_the_script(world, traced):
+    def train(steps, broadcast_after=None):
+        weight = tf.Variable([float(world.rank)], name="kernel")
+
+        def step():
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = 1.0 * weight
+            weight.assign_sub(tape.gradient(loss, weight))
+
+        run = tf.function(step, autograph=False) if traced else step
+        for index in range(1, steps + 1):
+            run()
+            if index == broadcast_after:
+                hvd.broadcast_variables([weight], 0)
+        return weight
+
+    # After its training, a rank may do as it likes with its weights.
+    train(1, broadcast_after=1).assign_add([world.rank])
+    train(6, broadcast_after=5).assign_add([world.rank])
+    drift.check_at_the_end()
+    train(3)
+    with parted():
+        drift.check_at_the_end()
 
 
 @pytest.mark.extra
@@ -117,6 +166,19 @@ def test_the_switch_and_a_fit_on_one_rank(world):
     if world.is_chief:
         compiled(0, SGD()).fit(X, Y, verbose=0)
     assert hvd.allreduce(1, op=hvd.Sum) == world.size
+
+
+def test_the_broadcast_leaves_out_the_optimizers_local_layers(world):
+    model = dense_model(world.rank, own := keras.layers.BatchNormalization())
+    values = [np.full(64, 1.0 + world.rank)] * 4
+    own.set_weights(values)
+    model.compile(hvd.PartialDistributedOptimizer(SGD(), local_layers=own), "mse")
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    callback.set_model(model)
+    callback.on_train_begin()
+    callback.on_train_batch_end(0)
+    assert_allclose(own.get_weights(), values)
+    assert_identical_on_all_ranks(model.layers[0].weights)
 
 
 def test_local_layers_are_exempt_and_their_gradients_scaled(world):
