@@ -203,6 +203,33 @@ def test_a_pydataset_is_shared_by_the_batch(world):
     assert [batch[0] for batch in share] == list(range(10 + world.rank, 17 - 7 % world.size, world.size))
 
 
+def test_a_pydataset_must_shuffle_alike_on_all_ranks(world):
+    class Batches(keras.utils.PyDataset):
+        def __init__(self, seed, at_once):
+            super().__init__()
+            self.random, self.order = np.random.default_rng(seed), np.arange(12)
+            self.noise = np.random.default_rng(world.rank).random(5)
+            if at_once:
+                self.on_epoch_end()
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return self.order[index : index + 1]
+
+        def on_epoch_end(self):
+            self.random.shuffle(self.order)
+
+    share = hvd.shard(Batches(0, at_once=True))
+    share.on_epoch_end()
+    assert sorted(hvd.allgather(np.concatenate(list(share))).numpy()) == list(range(12))
+    share = hvd.shard(Batches(world.rank, at_once=False))
+    for call in (share.on_epoch_end, lambda: hvd.shard(Batches(world.rank, at_once=True))):
+        with pytest.raises(InputError, match=r"rows of Batches\.order in another order"):
+            call()
+
+
 def test_data_in_another_order_on_each_rank_is_refused(world):
     from PIL import Image
 
@@ -215,9 +242,17 @@ def test_data_in_another_order_on_each_rank_is_refused(world):
     np.random.seed(world.rank)
     images = partial(keras.utils.image_dataset_from_directory, "images", batch_size=None, verbose=False)
     numbers, own_order = tf.data.Dataset.range(12), np.random.default_rng(world.rank).permutation(12)
+
+    def mapped(rows):
+        np.save(path := f"{world.rank}-{len(rows)}.npy", rows)
+        return np.load(path, mmap_mode="r")
+
+    assert len(hvd.shard(mapped(np.arange(600)))) == 600 // world.size
     for data, cause in [
         (numbers.shuffle(12).batch(2), "with no seed"),
+        (numbers.shuffle(12).repeat(), "with no seed"),
         (images(), "with another seed"),
+        (mapped(own_order), "in another order"),
         (tf.data.Dataset.from_tensor_slices(own_order.astype(str)), "in another order"),
         ((np.ones((12, 5, 9)) * own_order[:, None, None], list(own_order)), "in another order"),
     ]:
