@@ -89,14 +89,8 @@ def _global_moments(
     with replica.guard(f"synchronized batch norm of {channels} channels"):
         inputs = tf.identity(inputs)
     weights = None if mask is None else tf.cast(mask, inputs.dtype)
-    # Mask out the padding. If the layer's input does not have one row for each example, the mask cannot
-    # apply, and all rows count.
     if (rows := _real_rows.get()) is not None:
-        length = tf.shape(inputs)[0]
-        if None in (rows.shape[0], inputs.shape[0]):
-            rows = tf.cond(tf.size(rows) == length, lambda: rows, lambda: tf.ones([length], rows.dtype))
-        elif rows.shape[0] != inputs.shape[0]:
-            rows = tf.ones([length], rows.dtype)
+        rows = _for_each_row(rows, tf.shape(inputs)[0])
         rows = tf.reshape(tf.cast(rows, inputs.dtype), [-1] + [1] * (inputs.shape.rank - 1))
         weights = rows if weights is None else rows * weights
     count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs), axes)), inputs.dtype)
@@ -112,6 +106,17 @@ def _global_moments(
     mean = tf.reshape(mean, [-1])
 
     return _combine(engine, count, mean, spread)
+
+
+def _for_each_row(real: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Spread the examples' mask over a layer's `length` rows.
+
+    After a reshape such as to [examples * time, channels], each example has several rows, one after another.
+    If the rows do not divide among the examples, none can be told to be padding, and all count.
+    """
+    examples = tf.size(real)
+    owners = tf.minimum(tf.range(length) // tf.maximum(length // examples, 1), examples - 1)
+    return tf.where(length % examples == 0, tf.gather(real, owners), tf.ones([], real.dtype))
 
 
 def _combine(engine: Engine, count: tf.Tensor, mean: tf.Tensor, spread: tf.Tensor) -> tuple[Any, Any]:

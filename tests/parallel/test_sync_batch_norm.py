@@ -6,7 +6,7 @@ from keras import layers
 from hvdtrain import job as jobs
 from hvdtrain.exchange.formats import FP32
 from hvdtrain.parallel.replica import Replica, Update
-from hvdtrain.parallel.sync_batch_norm import synchronize_batch_norm
+from hvdtrain.parallel.sync_batch_norm import counting_only, synchronize_batch_norm
 from tests.ranks import Ranks, extra, on, slow
 
 
@@ -53,6 +53,20 @@ def test_unequal_batches_give_one_process_outputs_gradients_and_statistics(world
     synchronize_batch_norm(replica, layer)
     layer(tf.constant(values[own]), mask=tf.constant(mask[own]), training=True)
     np.testing.assert_allclose(layer.moving_variance, values[mask].astype("f8").var(0), rtol=1e-2)
+
+    # Padding is left out, whether an example has one row or several.
+    values, real = random.normal(size=(world.size, 3, 4, 2)).astype("f4"), tf.constant([1.0, 1.0, 0.0])
+    layer = layers.BatchNormalization(momentum=0.0)
+    synchronize_batch_norm(replica, layer)
+
+    def padded(inputs):
+        with counting_only(real):
+            return layer(inputs, training=True)
+
+    any_length = tf.function(padded, input_signature=[tf.TensorSpec([None, 1, 2])], autograph=False)
+    for run, times in [(padded, 4), (any_length, 3), (any_length, 1)]:
+        run(tf.constant(values[world.rank, :, :times].reshape(-1, 1, 2)))
+        np.testing.assert_allclose(layer.moving_variance, values[:, :2, :times].var((0, 1, 2)), rtol=1e-4)
 
     model.save(f"{world.rank}.keras")
     loaded = keras.saving.load_model(f"{world.rank}.keras")
