@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context as eager
 
+from hvdtrain.errors import InputError
 from hvdtrain.parallel.tensorflow import cpu_kernels, devices
 from hvdtrain.parallel.tensorflow.devices import Devices, devices_in_use
 from hvdtrain.patches import probes
@@ -132,8 +133,8 @@ def test_a_script_that_knows_its_ranks_chooses_for_itself(world, under_run):
         assert rank.context.config.gpu_options.allow_growth
         assert after_choosing(rank.gpus[0]) == Devices("card 0", False, 1, True, 0, (8, 0))
         assert after_choosing(rank.gpus[::-1]).shared_gpu
-        mixed = after_choosing(rank.gpus[: world.rank])
-        assert (mixed.gpu, mixed.own_gpu, mixed.shared_gpu) == ([None, "card 0"][world.rank], False, False)
+        with pytest.raises(InputError, match=r"no GPU for rank 0.*Hide the GPUs from all ranks"):
+            after_choosing(rank.gpus[: world.rank])
 
 
 @on(TWO)

@@ -89,27 +89,26 @@ def devices_in_use(world: World, devices: Devices) -> Devices:
             "The script has put several ranks on one GPU. One rank per GPU is faster: "
             "choose gpus[hvd.local_rank()], or leave the choice to hvd.init()."
         )
-    some_have_gpus = any(world.allgather(now.gpu is not None))
-    world.warn(
-        some_have_gpus and now.gpu is None,
-        "The script has hidden the GPUs from %s only. A CPU and a GPU round differently, so the replicas "
-        "may drift apart.",
-    )
+    _require_gpus_on_all_or_none(world, now.gpu is not None, "Hide the GPUs from all ranks, or from none.")
     cpu_kernels.use_on_this_rank(on_cpu=now.gpu is None)
     return now
+
+
+def _require_gpus_on_all_or_none(world: World, has_gpu: bool, advice: str) -> None:
+    without = [rank for rank, has in enumerate(world.allgather(has_gpu)) if not has]
+    with world.raise_together():
+        if 0 < len(without) < world.size:
+            raise InputError(
+                f"TensorFlow sees no GPU for {name_ranks(without, world.hosts)}, though the other ranks have "
+                f"one. A CPU and a GPU round differently, so the replicas would drift apart. {advice}"
+            )
 
 
 def _take_gpu(world: World, tf: Any, gpus: list[Any], threads: int) -> Devices:
     with world.raise_together():
         if not gpus and placement.scheduler_gave_gpus():
             raise InputError(f"Slurm gave this job GPUs, but TensorFlow sees none. {CUDA_ADVICE}")
-    without = [rank for rank, has in enumerate(world.allgather(bool(gpus))) if not has]
-    with world.raise_together():
-        if 0 < len(without) < world.size:
-            raise InputError(
-                f"TensorFlow sees no GPU for {name_ranks(without, world.hosts)}, though the other ranks have "
-                f"one. A CPU and a GPU round differently, so the replicas would drift apart. {CUDA_ADVICE}"
-            )
+    _require_gpus_on_all_or_none(world, bool(gpus), CUDA_ADVICE)
     unused = not gpus and placement.host_has_gpus()
     world.warn(unused, f"The host has a GPU, but TensorFlow sees none for %s. {CUDA_ADVICE}")
 
