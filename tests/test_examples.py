@@ -27,6 +27,7 @@ def test_script(tmp_path, name, least):
     assert float(accuracy) > least
 
 
+@pytest.mark.slow
 def test_the_transformer_on_a_text_file(tmp_path):
     (tmp_path / "text.txt").write_text(
         "".join(f"{n % 7} bottles of bière.\r\n" for n in range(2000)), "utf-8"

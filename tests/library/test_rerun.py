@@ -87,8 +87,8 @@ def interrupt():
     ("way", "options"),
     [
         extra("distribute", {"compression": hvd.Compression.quantized(1), "checkpoint_every": 3}),
-        extra("distribute", {"strategy": "partial", "staleness": 1, "stand_in": True, "checkpoint_every": 3}),
-        extra("distribute", {"strategy": "local", "local_steps": 3, "checkpoint_every": 3}),
+        slow("distribute", {"strategy": "partial", "staleness": 1, "stand_in": True, "checkpoint_every": 3}),
+        slow("distribute", {"strategy": "local", "local_steps": 3, "checkpoint_every": 3}),
         extra("callback", {}),
     ],
     ids=["codes", "partial", "local", "callback"],

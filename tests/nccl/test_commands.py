@@ -44,7 +44,7 @@ def assert_alike(ours, theirs, tolerance=2e-5):
     ("command", "flags", "ranks"),
     [
         extra("normed --sync-batch-norm", COMPILED, 2),
-        extra("normed --sync-batch-norm", COMPILED, 3),
+        slow("normed --sync-batch-norm", COMPILED, 3),
         slow("normed --sync-batch-norm --accumulate 3", COMPILED, 2),
         slow("normed --sync-batch-norm", "--engine nccl", 2),
         slow("normed", COMPILED, 1),

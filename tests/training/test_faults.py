@@ -96,6 +96,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_and_keeps_the_last_checkpoint(images, small_disk, unbroken):
     done = run_ranks(2, *command(images, small_disk), timeout=300)
     assert done.returncode == 1
