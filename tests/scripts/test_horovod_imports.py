@@ -21,7 +21,9 @@ def results(folder, *flags):
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("engine", ["nccl", pytest.param("horovod", marks=[pytest.mark.horovod, pytest.mark.slow])])
+@pytest.mark.parametrize(
+    "engine", ["nccl", pytest.param("horovod", marks=[pytest.mark.horovod, pytest.mark.slow])]
+)
 def test_a_stock_script_trains_with_one_seed_on_all_ranks(tmp_path, engine):
     first, second = results(tmp_path, "--engine", engine, "--seed", 3)
     assert first == second and first["arguments"] == ARGUMENTS
