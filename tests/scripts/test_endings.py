@@ -62,7 +62,7 @@ def test_an_error_in_a_worker_s_rows_reaches_the_script_which_can_go_on(tmp_path
         print("caught", "label value of 5" in str(error))
     print(len(model.fit(x, y, epochs=2, verbose=0).epoch))
     """
-    done = ended(tmp_path, code, "--output-dir", "run", "--compression", "q4", with_model=True)
+    done = ended(tmp_path, code, "--output-dir", "run", "-q", "4", with_model=True)
     assert (done.returncode, done.stdout) == (0, "caught True\n2\n"), done.stderr
     assert "rank 0 works alone" in done.stderr
     summary = json.loads((tmp_path / "run/summary.json").read_text())
