@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from urllib.parse import quote
 
 import pytest
 
@@ -30,7 +31,8 @@ def wheel(folder):
 
 
 def git(folder):
-    return f"hvdtrain[notebook] @ git+{ROOT.as_uri()}"
+    # Older versions of pip refuse a git URL that names no host.
+    return f"hvdtrain[notebook] @ git+file://localhost{quote(str(ROOT))}"
 
 
 @pytest.mark.parametrize("source", [wheel, slow(git)])
