@@ -102,6 +102,8 @@ def _each(names, inputs, **attributes):
 
 _SPECIAL = {
     "Acosh": lambda t: tf.acosh(1 + t.unit),
+    # The last bit of a sigmoid depends on its place in the tensor, and could change a printed digit.
+    "AsString": lambda t: tf.as_string(t.m),
     "Bucketize": lambda t: raw.Bucketize(input=t.t, boundaries=[0.0, 1.0]),
     "Cast": lambda t: tf.cast(t.two * 3, tf.int64),
     "CheckNumerics": lambda t: tf.debugging.check_numerics(t.m, "m"),
