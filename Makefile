@@ -29,7 +29,7 @@ test-extra: setup
 test-cluster: setup
 	$(BIN)/pytest -m "cluster and not slow"
 
-# About two hours on two cores, and up to 14 GB of memory: the ranks stay up from test to test.
+# About two and a half hours on two cores. The ranks stay up from test to test, until they hold 7 GB.
 test-full: setup
 	$(BIN)/pytest
 
