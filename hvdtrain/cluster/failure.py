@@ -20,6 +20,13 @@ _RUNNER, _AUTOGRAPH = f"{_PACKAGE}runner/script.py", "autograph/impl/api.py"
 _aborting = threading.Lock()
 
 
+def flush_output() -> None:
+    """The launcher kills all ranks as soon as one fails, so call this before a point where one might."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
 def explain(error: BaseException, where: str) -> tuple[str, int]:
     """Return the message and exit status for an error. `where` names the rank, or is empty."""
     message, status = _explain(error)

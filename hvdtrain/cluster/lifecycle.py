@@ -1,7 +1,6 @@
 """Start and end the job. It ends cleanly if all ranks end together, and with MPI_Abort if one fails."""
 
 import atexit
-import contextlib
 import os
 import socket
 import sys
@@ -31,13 +30,18 @@ class _Job:
     whole: bool = True
 
 
+#: By default, a job ends once a rank has made no progress for this long.
+STALL_SECONDS = 300
+
 _job: _Job | None = None
 #: This variable holds the id of the process that has joined the job. Its children inherit the launcher's
 #: variables, and would otherwise take themselves for ranks.
 _RANK_PID = "HVDTRAIN_RANK_PID"
 
 
-def run(main: Callable[[World], int], *, stall_timeout: float = 300, same_versions: bool = True) -> int:
+def run(
+    main: Callable[[World], int], *, stall_timeout: float = STALL_SECONDS, same_versions: bool = True
+) -> int:
     """Call `main` on this rank of the job, report any error once, and return the exit status.
 
     A `stall_timeout` of 0 never times out.
@@ -54,7 +58,7 @@ def run(main: Callable[[World], int], *, stall_timeout: float = 300, same_versio
     return status
 
 
-def start(*, stall_timeout: float = 300, members: Any = None) -> World:
+def start(*, stall_timeout: float = STALL_SECONDS, members: Any = None) -> World:
     """Join the job, once. From then on an uncaught error ends all ranks, and a normal exit calls `stop`.
 
     With `members`, an mpi4py communicator or a list of ranks, the world is those ranks alone.
@@ -92,10 +96,7 @@ def stop() -> None:
     if job is None or job.pid != os.getpid():  # A forked child is not a rank.
         return
     world, watchdog = job.world, job.watchdog
-    # The launcher kills the other ranks as soon as one exits with a failure, so nothing may stay buffered.
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+    failure.flush_output()
     _job = None
     try:
         world.heartbeat(FINALIZE)

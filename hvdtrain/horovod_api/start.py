@@ -4,6 +4,7 @@ from collections.abc import Sized
 from typing import Any
 
 from hvdtrain import job as jobs
+from hvdtrain.cluster import STALL_SECONDS
 from hvdtrain.errors import InputError
 from hvdtrain.horovod_api.arguments import refuse
 
@@ -13,7 +14,7 @@ def init(
     process_sets: Any = None,
     *,
     engine: str | None = None,
-    stall_timeout: float = 300,
+    stall_timeout: float = STALL_SECONDS,
     check_replicas: bool | None = None,
 ) -> None:
     """Join the job and take this rank's GPU and threads. From now on an uncaught error ends all ranks.

@@ -1,17 +1,17 @@
 """Detects replicas that have drifted apart, by comparing checksums of their weights."""
 
-import sys
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from hvdtrain import job as jobs
+from hvdtrain.cluster import failure
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.job.sync import JoinFiller, Request, SyncPriority, after, describe
 from hvdtrain.parallel.tensorflow.graph_errors import on_host, run_after_the_call
@@ -86,9 +86,7 @@ def check_at_the_end() -> None:
     variables, behind = [each for own in differing.values() for each in shared(own)], list(stale.values())
     differing.clear()
     stale.clear()
-    for stream in (sys.stdout, sys.stderr):  # The error below aborts the job.
-        with suppress(OSError, ValueError):
-            stream.flush()
+    failure.flush_output()
     place = f"the last replica check, of {describe(variables)}"
     if not job.synchronizer.sync(place, priority=SyncPriority.EXPECTED).full:
         return

@@ -27,8 +27,6 @@ from hvdtrain.workers import Workers, serve
 
 T = TypeVar("T")
 
-_STALL_SECONDS = 300
-
 
 @dataclass
 class RunningFit:
@@ -186,7 +184,7 @@ class Job:
         if engine := options.get("engine"):
             if engine not in ENGINES:
                 raise InputError(f"hvd.init's engine must be one of {', '.join(ENGINES)}, not {engine!r}")
-            if "engine" in vars(self.replica) and self.replica.engine.name != engine:
+            if self.replica.has_opened_its_engine and self.replica.engine.name != engine:
                 raise InputError(
                     f"hvd.init(engine={engine!r}) comes too late, as the {self.replica.engine.name} engine "
                     "is in use. Call hvd.init before any training, and give no --strategy"
@@ -254,7 +252,7 @@ def start(
     comm: Any = None,
     *,
     engine: str | None = None,
-    stall_timeout: float = _STALL_SECONDS,
+    stall_timeout: float = cluster.STALL_SECONDS,
     check_replicas: bool | None = None,
 ) -> None:
     """Join the job, unless this process has done so already. `hvd.init` describes the arguments."""
@@ -263,7 +261,7 @@ def start(
         if _job.script and _job.pid == os.getpid():
             options = {
                 "engine": None if engine == "auto" else engine,
-                "stall_timeout": None if stall_timeout == _STALL_SECONDS else stall_timeout,
+                "stall_timeout": None if stall_timeout == cluster.STALL_SECONDS else stall_timeout,
                 "check_replicas": check_replicas,
             }
             _job.script.run_on_every_rank({name: x for name, x in options.items() if x is not None})

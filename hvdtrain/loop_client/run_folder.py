@@ -84,7 +84,7 @@ class LoopFolder:
         job, options, given = self._job, self._options, supervised.supervision()
         assert job.script
         settings = {"strategy": "allreduce", "compression": options.wire.name if options.wire else "auto"}
-        is_open = "engine" in vars(job.replica)
+        is_open = job.replica.has_opened_its_engine
         return {
             "recipe": Path(sys.argv[0]).name,
             "script": True,

@@ -85,6 +85,10 @@ class Replica:
         with tf.init_scope():
             return self._open_engine()
 
+    @property
+    def has_opened_its_engine(self) -> bool:
+        return "engine" in vars(self)
+
     def strategy(
         self,
         weights: Sequence[Any],

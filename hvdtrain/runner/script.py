@@ -53,7 +53,7 @@ def run_script(target: Target, chosen: dict[str, Any]) -> int:
 
     flags, strategy = dict(chosen), chosen.get("strategy", "allreduce")
     engine = chosen.pop("engine", None if strategy == "allreduce" else "mpi")
-    jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", 300))
+    jobs.start(engine=engine, stall_timeout=chosen.pop("stall_timeout", cluster.STALL_SECONDS))
     job, end_the_job = jobs.current(), sys.excepthook
     job.world.on_chief(target.check)
     seed = job.world.on_chief(lambda: _choose_seed(chosen))
