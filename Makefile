@@ -29,7 +29,7 @@ test-extra: setup
 test-cluster: setup
 	$(BIN)/pytest -m "cluster and not slow"
 
-# About two and a half hours on two cores. The ranks stay up from test to test, until they hold 7 GB.
+# Up to about three hours on two cores. The ranks stay up from test to test, until they hold 7 GB.
 test-full: setup
 	$(BIN)/pytest
 
